@@ -240,5 +240,8 @@ class _Planner:
         if loop_jumps(body):
             summary = _Summary(summary.opening, self._accesses(body))
         if summary.closing and self._conflict(summary.closing, summary.opening, defined_symbols(loop)):
-            body, summary = seq(self._barrier(loop), body), _Summary((), summary.closing, True)
+            # As late as it can be, so that the loads before it are under way while the threads wait.
+            first = 0 if loop_jumps(body) else next(at for at, stmt in enumerate(body) if self._accesses(stmt))
+            body = seq(body.stmts[:first], self._barrier(loop), body.stmts[first:])
+            summary = _Summary((), summary.closing, True)
         return loop.replace(body=body), summary._replace(has_barrier=summary.has_barrier and always_runs)

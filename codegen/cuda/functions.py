@@ -19,8 +19,8 @@ from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem
 from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, AddressOf, Allocate, Assert, Attr, Bind, Break, BufferStore, Call, Constant, Continue,
-    DeclBuffer, DType, Evaluate, For, ForKind, FunctionCall, If, IRModule, LaunchThread, PrimFunc, Return, Seq, Stmt,
-    Var, While, ops, ptx, walk,
+    DeclBuffer, Division, DType, Evaluate, For, ForKind, FunctionCall, If, IRModule, LaunchThread, PrimFunc, Return,
+    Seq, Stmt, Var, While, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.buffer import DEFAULT_ALIGNMENT
 from tir.ir.c_functions import is_atomic
@@ -209,7 +209,8 @@ class _FunctionWriter:
             self._line("#pragma unroll")
         with x.names.scope():
             first, name = f"{x.declaration(loop.var)} = {start}", x.names[loop.var]
-            if not loop.stop.is_pure:
+            # NVRTC moves no division out of a loop, since it takes branches.
+            if not loop.stop.is_pure or loop.stop.contains(Division):
                 limit = x.names.fresh(f"{name}_stop")
                 first, stop = f"{first}, {limit} = {stop}", limit
             with self._braces(f"for ({first}; {name} < {stop}; ++{name})"):

@@ -86,6 +86,13 @@ __device__ inline void mbarrier_wait(void* barrier, int parity) {
     "cluster_rank": """
 __device__ inline int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
 """,
+    "elect": """
+__device__ inline bool elect() {
+  int chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+""",
     "fence_proxy_async": asm_function("fence_proxy_async", "", "fence.proxy.async.shared::cta;"),
     "tma_commit": asm_function("tma_commit", "", "cp.async.bulk.commit_group;"),
     "wgmma_fence": asm_function("wgmma_fence", "", "wgmma.fence.sync.aligned;"),
@@ -218,7 +225,7 @@ def _set_registers(call: Call, _: str, count: str) -> str:
 
 HANDLERS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(
-        """exp2_approx reciprocal_approx
+        """exp2_approx reciprocal_approx elect
         mbarrier_init mbarrier_arrive mbarrier_arrive_in mbarrier_expect mbarrier_wait named_barrier
         named_barrier_arrive cluster_sync cluster_rank fence_proxy_async tma_commit wgmma_fence wgmma_commit""".split(),
         _plain,

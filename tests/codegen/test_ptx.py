@@ -211,6 +211,19 @@ def test_the_blocks_of_a_cluster_share_boxes_and_release_each_other(gpu):
     assert_array_equal(out, a.sum(axis=1).repeat(2, axis=0) + np.array([[0], [1], [0], [1]]))
 
 
+def test_each_warp_elects_one_thread(gpu):
+    @T.prim_func
+    def main(Out: T.Buffer((2, 96), "int32")):
+        b = T.launch_thread("blockIdx.x", 2)
+        t = T.launch_thread("threadIdx.x", 96)
+        if t >= 32 and T.elect():
+            Out[b, t] += 1
+
+    out = np.zeros((2, 96), "int32")
+    gpu(main, out)
+    assert out.reshape(2, 3, 32).sum(axis=2).tolist() == [[0, 1, 1]] * 2
+
+
 def test_warpgroups_trade_registers_and_hand_over_data_at_named_barriers(gpu):
     @T.prim_func
     def main(A: T.Buffer((3, 128), "int32"), Out: T.Buffer((3, 128), "int32")):
@@ -315,6 +328,7 @@ USES = {
     "T.named_barrier_arrive(t // 64 + 1, 64)": None,
     "T.cluster_sync()": "sm_89",
     "Out[0] = T.cluster_rank()": "sm_89",
+    "Out[0] = T.elect()": "sm_89",
     "T.fence_proxy_async()": "sm_89",
     'T.setmaxnreg("dec", 40)': "sm_90",
     "T.tma_load(Tile[0, 0], tensor, [0, t], Barrier[0], multicast=3)": "sm_89",

@@ -1,4 +1,4 @@
-"""Named barriers, and the barrier of a cluster."""
+"""Named barriers, the barrier of a cluster, and a thread's place among those that it meets."""
 
 from dataclasses import dataclass, field
 
@@ -104,3 +104,8 @@ def _cluster_sync(threads: Threads, site: Site) -> None:
 @instruction("cluster_rank")
 def _cluster_rank(threads: Threads, site: Site) -> Value:
     return (threads.block_number % threads.cluster).astype(np.int32)
+
+
+@instruction("elect", WARP_SIZE)
+def _elect(threads: Threads, site: Site) -> Value:
+    return np.arange(len(threads.block_number)) % threads.per_block % WARP_SIZE == 0

@@ -146,6 +146,7 @@ NAMED_BARRIER = declare("named_barrier", 70, *_NAMED)
 NAMED_BARRIER_ARRIVE = declare("named_barrier_arrive", 70, *_NAMED)
 CLUSTER_SYNC = declare("cluster_sync", 90)
 CLUSTER_RANK = declare("cluster_rank", 90, result=INT32, effects=READS_MEMORY)
+ELECT = declare("elect", 90, result=BOOL)
 FENCE_PROXY_ASYNC = declare("fence_proxy_async", 90)
 SETMAXNREG = declare(
     "setmaxnreg",

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from tir.ir import indexing
-from tir.kernels.products import rolled
+from tir.kernels.products import rolled, warp_number
 from tir.script import T
 
 _SIDE = 64  # Tiles are made of columns this wide, whose rows of 128 bytes are what the swizzle permutes.
@@ -139,9 +139,10 @@ def hopper_attention(dtype: str, size: int, is_causal: bool, keys: int = 128, st
             # The later queries of a causal head take longest, so they start first.
             first_query = (tiles - 1 - block % tiles) * _QUERIES
             steps = ((T.min(first_query + _QUERIES, key_count) if is_causal else key_count) - 1) // keys + 1
-            if thread >= _GROUPS * _WARPGROUP:
+            warp = warp_number(thread)
+            if warp >= _GROUPS * 4:
                 T.setmaxnreg("dec", 40)
-                if thread == _GROUPS * _WARPGROUP:
+                if warp == _GROUPS * 4 and T.elect():
                     for group in T.unroll(_GROUPS):
                         copy(Queries, group, q_map, batch, head, first_query + group * _SIDE, Asked[group])
                     for step in range(steps):
@@ -152,7 +153,7 @@ def hopper_attention(dtype: str, size: int, is_causal: bool, keys: int = 128, st
                         copy(Values, stage, v_map, batch, head // heads_per_key, step * keys, Full[1, stage])
             else:
                 T.setmaxnreg("inc", 232)
-                group, lane = thread // _WARPGROUP, thread % 32
+                group, lane = warp // 4, thread % 32
                 query = first_query + thread // 32 * 16 + lane // 4  # This thread has it and the one 8 further.
                 Scores = T.decl_buffer((keys // 2,), "float32", scope="local")
                 Weights = T.decl_buffer((keys // 2,), dtype, scope="local")

@@ -1,7 +1,7 @@
 """A matrix product for sm_90a: one warpgroup copies tiles with TMA, and the others multiply them with wgmma.
 
-The blocks are persistent, so the copies for a block's next tile are under way while it stores the last. The two
-blocks of a cluster take tiles one above the other, and each fetches half of the right operand for both.
+The blocks are persistent, so the copies for a block's next tile are under way while it stores the last. The blocks of
+a cluster take neighbouring tiles, and each fetches for all of them a share of the operand that they have in common.
 """
 # mypy: ignore-errors
 
@@ -10,25 +10,39 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tir.ir import Expr
-from tir.kernels.products import Operand, Results, digits, rolled
+from tir.kernels.products import Operand, Results, digits, rolled, warp_number
 from tir.script import T
 
-SIDE = 64  # Tiles are made of squares, whose rows of 128 bytes are what the swizzle permutes.
+SIDE = 64  # In shared memory a tile is lines of this many elements, which are what the swizzle permutes.
 _WARPGROUP = 128
+_STRIP = 32
+_MOST_STAGES = 12
 _SHARED_BYTES = 224 * 1024
 _BAND = 2048  # Tiles are taken column by column within a band of this many rows, so a wave shares much in L2.
 
 
 class Tiling(NamedTuple):
     rows: int = 128  # 64 for each warpgroup that multiplies.
-    columns: int = 256
-    cluster: int = 2
+    columns: int = 256  # A multiple of 16.
+    cluster: tuple[int, int] = (2, 1)  # Its blocks down and across, of which one number is 1.
+    late_columns: int = 0  # The results of the last so many wait in registers, and are stored during the next tile.
     # For an operand along k, a bound on its rows that is below the tile's. TMA is slow to fill in the zeros past them.
     short_sides: tuple[int | None, int | None] = (None, None)
 
     @property
     def stages(self) -> int:
-        return min(_SHARED_BYTES // ((self.rows + self.columns) * SIDE * 2), 12)
+        return min(_SHARED_BYTES // ((self.rows + self.columns) * SIDE * 2), _MOST_STAGES)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns of a cluster's tiles together."""
+        return self.rows * self.cluster[0], self.columns * self.cluster[1]
+
+    @property
+    def shares(self) -> tuple[int, int]:
+        """The rows of each operand that one block copies: a multiple of 8, or of 64 if the operand is not along k."""
+        a_rows, b_rows = self.short_sides
+        return (a_rows or self.rows) // self.cluster[1], (b_rows or self.columns) // self.cluster[0]
 
 
 def _tensor_map(operand: Operand, k: Expr, batch: list[Expr], rows: int) -> Expr:
@@ -43,48 +57,55 @@ def _coordinates(operand: Operand, batch: list[Expr], row: Expr, depth: Expr) ->
     return [*own, row, depth] if operand.is_along_k else [*own, depth, row]
 
 
-def _descriptor(Tile, operand: Operand, stage: Expr, square: Expr, depth: Expr) -> Expr:
-    first = Tile[stage, square, 0, depth] if operand.is_along_k else Tile[stage, square, depth, 0]
+def _descriptor(Tile, operand: Operand, stage: Expr, row: Expr, depth: Expr) -> Expr:
+    first = Tile[stage, row, depth] if operand.is_along_k else Tile[stage, row + depth, 0]
     return T.wgmma_descriptor(first, leading=SIDE * 128, stride=8 * 128, transpose=not operand.is_along_k)
 
 
 def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     """A macro `(problem, epilogue, attrs)` for host code. No size may be zero, and TMA must take the operands."""
-    height, width, cluster, short_sides = tiling
-    stages, consumers, share = tiling.stages, height // SIDE, width // cluster
-    a_rows, b_rows = short_sides[0] or height, short_sides[1] or width
-    moves_registers = consumers * width > 256
+    height, width, (tall, wide), late_columns, _ = tiling
+    stages, consumers, cluster = tiling.stages, height // SIDE, tall * wide
+    a_rows, b_rows = tiling.shares[0] * wide, tiling.shares[1] * tall
+    moves_registers = consumers > 1 and width + late_columns > 192
+    strip = math.gcd(width, late_columns, _STRIP)  # The columns that the epilogue gets at once.
+    strips, late_strips = width // strip, late_columns // strip
 
     @T.macro
     def locate(problem, work):
         """The batch, the part of k, and the corner of this block's tile, for a cluster's piece of work."""
-        down = T.Cast("int32", T.ceildiv(problem.a.rows, height * cluster))
-        across = T.Cast("int32", T.ceildiv(problem.b.rows, width))
-        band = T.meta_var(_BAND // (height * cluster))
+        down = T.Cast("int32", T.ceildiv(problem.a.rows, height * tall))
+        across = T.Cast("int32", T.ceildiv(problem.b.rows, width * wide))
+        band = T.meta_var(_BAND // (height * tall))
         *batch, split, tile = digits(work, [*problem.batch, problem.splits, down * across])
         top = tile // (band * across) * band
         within, band_height = tile - top * across, T.max(T.min(down - top, band), 1)
         rank = T.cluster_rank() if cluster > 1 else 0
-        return batch, split, ((top + within % band_height) * cluster + rank) * height, within // band_height * width
+        row, column = (top + within % band_height) * tall + rank % tall, within // band_height * wide + rank % wide
+        return batch, split, row * height, column * width
 
     def steps_of(problem, split):
         steps = T.ceildiv(problem.k, SIDE)
         return [T.Cast("int32", steps * T.Cast("int64", end) // problem.splits) for end in (split, split + 1)]
 
     @T.macro
-    def copy(Tile, stage, first, count, operand, tensor, at, barrier, multicast):
-        """`count` squares from the square `first` on. `at` is the batch, the row and the depth of the whole tile."""
-        for square in T.unroll(1 if operand.is_along_k else count):
-            where = T.meta_var(_coordinates(operand, at[0], at[1] + (first + square) * SIDE, at[2]))
-            T.tma_load(Tile[stage, first + square, 0, 0], tensor, where, barrier, multicast)
+    def copy(Tile, stage, count, sharers, operand, tensor, at, barrier):
+        """This block's `count` rows, for all the `sharers`. `at` is the batch, the row and the depth of the tile."""
+        first, multicast = T.meta_var((T.cluster_rank() * count, 2**sharers - 1) if sharers > 1 else (0, 0))
+        for box in T.unroll(1 if operand.is_along_k else count // SIDE):
+            where = T.meta_var(_coordinates(operand, at[0], at[1] + first + box * SIDE, at[2]))
+            T.tma_load(Tile[stage, first + box * SIDE, 0], tensor, where, barrier, multicast)
 
     @T.macro
-    def clear(Tiles, thread):
-        """For the rows that no copy writes."""
-        Words = T.decl_buffer((math.prod(map(int, Tiles.shape)) // 8, 4), "uint32", data=Tiles.data, scope="shared.dyn")
-        for piece in range(thread, Words.shape[0], (consumers + 1) * _WARPGROUP):
-            Words[piece, 0:4] = T.uint32(0)
+    def clear(Tiles, first, thread):
+        """The rows from `first` on, which no copy writes."""
+        pieces = T.meta_var(int(Tiles.shape[1]) * 8)
+        Words = T.decl_buffer((stages, pieces, 4), "uint32", data=Tiles.data, scope="shared.dyn")
+        for stage in range(stages):
+            for piece in range(first * 8 + thread, pieces, consumers * _WARPGROUP):
+                Words[stage, piece, 0:4] = T.uint32(0)
         T.fence_proxy_async()
+        T.named_barrier(1, consumers * _WARPGROUP)
 
     @T.macro
     def produce(problem, works, maps, A, B, Full, Empty):
@@ -95,10 +116,9 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 stage = T.Cast("int32", count % stages)
                 T.mbarrier_wait(Empty[stage], count // stages % 2 ^ 1)
                 T.mbarrier_expect(Full[stage], (a_rows + b_rows) * SIDE * 2)
-                full, own = T.meta_var(Full[stage]), T.cluster_rank() * (share // SIDE) if cluster > 1 else 0
-                copy(A, stage, 0, consumers, problem.a, maps[0], (batch, row, step * SIDE), full, 0)
-                both = T.meta_var(0b11 if cluster > 1 else 0)
-                copy(B, stage, own, share // SIDE, problem.b, maps[1], (batch, column, step * SIDE), full, both)
+                full, depth = T.meta_var((Full[stage], step * SIDE))
+                copy(A, stage, a_rows // wide, wide, problem.a, maps[0], (batch, row, depth), full)
+                copy(B, stage, b_rows // tall, tall, problem.b, maps[1], (batch, column, depth), full)
                 count += 1
 
     @T.macro
@@ -109,33 +129,38 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             T.mbarrier_arrive_in(Empty[stage], lane) if cluster > 1 else T.mbarrier_arrive(Empty[stage])
 
     @T.macro
-    def hand_over(Sums, epilogue, batch, split, row, column, lane):
-        """Neighbouring lanes trade pairs of columns, so that their stores fill whole sectors."""
-        is_odd = lane % 2 == 1
-        for part in rolled(width // SIDE):
-            Values = T.decl_buffer((2, SIDE // 16, 4), "float32", scope="local")
-            for e in rolled(16):
-                left, right = Sums[part * 32 + e // 4 * 8 + e % 4], Sums[part * 32 + e // 4 * 8 + e % 4 + 4]
-                traded = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_odd, left, right), 1)
-                Values[e // 2 % 2, e // 4, e % 2] = T.Select(is_odd, traded, left)
-                Values[e // 2 % 2, e // 4, e % 2 + 2] = T.Select(is_odd, right, traded)
-            first = column + part * SIDE + (lane % 2 * 8 + lane % 4 // 2 * 4)
-            epilogue(Results(Values, batch, split, row + lane // 4, 8, first, 16))
+    def hand_over(Sums, index, epilogue, tile, skipped, thread):
+        """One strip of sums, which begin `skipped` columns into the tile.
+
+        Neighbouring lanes trade pairs of columns, so that their stores fill whole sectors.
+        """
+        batch, split, row, column = T.meta_var(tile)
+        Values = T.decl_buffer((2, strip // 16, 4), "float32", scope="local")
+        is_odd = thread % 2 == 1
+        for e in rolled(strip // 4):
+            at = index * (strip // 2) + e // 4 * 8 + e % 4
+            traded = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_odd, Sums[at], Sums[at + 4]), 1)
+            Values[e // 2 % 2, e // 4, e % 2] = T.Select(is_odd, traded, Sums[at])
+            Values[e // 2 % 2, e // 4, e % 2 + 2] = T.Select(is_odd, Sums[at + 4], traded)
+        first = column + skipped + index * strip + (thread % 2 * 8 + thread % 4 // 2 * 4)
+        epilogue(Results(Values, batch, split, row + (thread // 32 * 16 + thread % 32 // 4), 8, first, 16))
 
     @T.macro
-    def consume(problem, works, epilogue, A, B, Full, Empty, thread):
-        group, lane = thread // _WARPGROUP, thread % 32
+    def consume(problem, works, epilogue, A, B, Full, Empty, thread, warp):
+        group, lane = warp // 4 if consumers > 1 else 0, thread % 32
         Sums = T.decl_buffer((width // 2,), "float32", scope="local")
+        Late = T.decl_buffer((max(late_columns // 2, 1),), "float32", scope="local")
         count = T.uint32(0)
         for work in range(*works):
-            batch, split, row, column = locate(problem, work)
-            first, last = steps_of(problem, split)
+            tile = T.meta_var(locate(problem, work))
+            before = T.meta_var(locate(problem, T.max(work - works[2], 0)) if late_columns else None)
+            first, last = steps_of(problem, tile[1])
             for step in range(first, last):
                 stage = T.Cast("int32", count % stages)
                 T.mbarrier_wait(Full[stage], count // stages % 2)
                 T.wgmma_fence()
                 for depth in T.unroll(SIDE // 16):
-                    a = T.meta_var(_descriptor(A, problem.a, stage, group, depth * 16))
+                    a = T.meta_var(_descriptor(A, problem.a, stage, group * SIDE, depth * 16))
                     b = T.meta_var(_descriptor(B, problem.b, stage, 0, depth * 16))
                     T.wgmma(Sums[0], a, b, width, step > first or depth > 0)
                 T.wgmma_commit()
@@ -143,15 +168,23 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 if step > first:
                     release(Empty, count - 1, lane)
                 count += 1
+                if late_columns and work >= works[2] and step - first < late_strips:
+                    for index in rolled(late_strips):
+                        if step == T.min(first + index, last - 1):
+                            hand_over(Late, index, epilogue, before, width - late_columns, thread)
             T.wgmma_wait(0)
             release(Empty, count - 1, lane)
-            hand_over(Sums, epilogue, batch, split, row + thread // 32 * 16, column, lane)
+            for index in rolled(strips):
+                if index < strips - late_strips or work + works[2] >= works[1]:
+                    hand_over(Sums, index, epilogue, tile, 0, thread)
+            for e in rolled(late_columns // 2):
+                Late[e] = Sums[(width - late_columns) // 2 + e]
 
     @T.macro
     def launch(problem, epilogue, attrs):
-        a_map = _tensor_map(problem.a, problem.k, problem.batch, a_rows)
-        b_map = _tensor_map(problem.b, problem.k, problem.batch, b_rows // cluster)
-        tiles = T.ceildiv(problem.a.rows, height * cluster) * T.ceildiv(problem.b.rows, width)
+        a_map = _tensor_map(problem.a, problem.k, problem.batch, a_rows // wide)
+        b_map = _tensor_map(problem.b, problem.k, problem.batch, b_rows // tall)
+        tiles = T.ceildiv(problem.a.rows, height * tall) * T.ceildiv(problem.b.rows, width * wide)
         total = T.Cast("int32", math.prod(problem.batch, start=tiles * problem.splits))
         clusters = T.max(T.min(total, T.multiprocessor_count() // cluster), 1)
         with T.device_region(
@@ -160,29 +193,30 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             block = T.launch_thread("blockIdx.x", clusters * cluster)
             thread = T.launch_thread("threadIdx.x", (consumers + 1) * _WARPGROUP)
             dtype = T.meta_var(problem.a.first.dtype)
-            A = T.decl_buffer((stages, consumers, SIDE, SIDE), dtype, scope="shared.dyn", align=1024)
-            B = T.decl_buffer((stages, width // SIDE, SIDE, SIDE), dtype, scope="shared.dyn", align=1024)
+            A = T.decl_buffer((stages, height, SIDE), dtype, scope="shared.dyn", align=1024)
+            B = T.decl_buffer((stages, width, SIDE), dtype, scope="shared.dyn", align=1024)
             Full = T.decl_buffer((stages,), "uint64", scope="shared.dyn")
             Empty = T.decl_buffer((stages,), "uint64", scope="shared.dyn")
-            if a_rows < height:
-                clear(A, thread)
-            if b_rows < width:
-                clear(B, thread)
             if thread < stages:
                 T.mbarrier_init(Full[thread], 1)
                 T.mbarrier_init(Empty[thread], consumers * 4 * cluster)
             T.cluster_sync() if cluster > 1 else T.tvm_storage_sync("shared")
             works = T.meta_var((block // cluster, total, clusters))
-            if thread >= consumers * _WARPGROUP:
+            warp = warp_number(thread)
+            if warp >= consumers * 4:
                 if moves_registers:
                     T.setmaxnreg("dec", 40)
-                if thread == consumers * _WARPGROUP:
+                if warp == consumers * 4 and T.elect():
                     produce(problem, works, (a_map, b_map), A, B, Full, Empty)
             else:
                 if moves_registers:
                     T.setmaxnreg("inc", 232)
-                consume(problem, works, epilogue, A, B, Full, Empty, thread)
+                if a_rows < height:
+                    clear(A, a_rows, thread)
+                if b_rows < width:
+                    clear(B, b_rows, thread)
+                consume(problem, works, epilogue, A, B, Full, Empty, thread, warp)
             if cluster > 1:
-                T.cluster_sync()  # Neither block may end while the other can still arrive at its barriers.
+                T.cluster_sync()  # No block may end while another can still arrive at its barriers.
 
     return launch

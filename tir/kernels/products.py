@@ -61,6 +61,11 @@ def rolled(count: int) -> Any:
     return T.serial(count, annotations={"pragma_unroll": True})
 
 
+def warp_number(thread: Expr) -> Expr:
+    """The shuffle shows CUDA that a warp agrees on it, so what follows from it can stay in uniform registers."""
+    return T.tvm_warp_shuffle(0xFFFFFFFF, thread // 32, 0)
+
+
 def expand(macro: Callable[..., None], *args: Any) -> Stmt:
     """The statements of a macro, for IR that is not being parsed."""
     with building() as builder:

@@ -95,6 +95,14 @@ def cluster_rank() -> Expr:
     return ops.call(ptx.CLUSTER_RANK)
 
 
+def elect() -> Expr:
+    """True in one thread of a warp, all of whose threads must ask (sm_90).
+
+    A `tma_load` under this condition takes fewer instructions than one under a test of the thread's index.
+    """
+    return ops.call(ptx.ELECT)
+
+
 def fence_proxy_async() -> Expr:
     """Let `tma_store` and `wgmma` see this thread's stores to shared memory. It goes before the barrier (sm_90)."""
     return ops.call(ptx.FENCE_PROXY_ASYNC)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from tir.ir import INT32, Expr, ThreadAxis, ops
+from tir.ir import INT32, INT64, Expr, ThreadAxis, ops
 from tir.transforms.autoschedule.code import at_least_one, block_indices, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
 from tir.transforms.autoschedule.gpu.rest import rest_of_row
+from tir.transforms.autoschedule.gpu.seams import with_joined_seams
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import Run, accesses_of, vector_lanes, widest
 from tir.transforms.autoschedule.stages import Axis
@@ -19,6 +20,7 @@ _THREADS_FOR_SHORT_ROWS = 256
 _BYTES_PER_THREAD = 64
 _MOST_ELEMENTS = 32
 _MOST_ITEMS = 16
+_PLANES = 2
 _LEAST_PLANE = 1 << 16  # In elements. Above it, the last block of each plane wastes little.
 
 
@@ -26,11 +28,47 @@ def write_pointwise(graph: Graph, work: Workspace) -> None:
     rows, columns = graph.axes[:-1], graph.axes[-1:]
     main = widest(graph, accesses_of(graph), work)
     (lanes,) = vector_lanes(graph, [Run(main, columns[0], not rows)], VECTOR_BYTES, work) if columns else [1]
+    graph = with_joined_seams(graph, work)
     items = _items(graph, lanes, work)
-    if rows and work.sizes.holds(columns[0].extent <= _THREADS_FOR_SHORT_ROWS * lanes):
+    if items >= _PLANES and lanes > 1 and (count := _axes_outside_tables(graph, work)):
+        _write_planes(graph, graph.axes[:count], graph.axes[count:], lanes, items // _PLANES, work)
+    elif rows and work.sizes.holds(columns[0].extent <= _THREADS_FOR_SHORT_ROWS * lanes):
         _write_short_rows(graph, rows, columns[0], lanes, items, work)
     else:
         _write_long_rows(graph, rows, columns, lanes, items, work)
+
+
+def _axes_outside_tables(graph: Graph, work: Workspace) -> int:
+    """How many of the first axes a large broadcast operand leaves out, or 0 if there is none."""
+    for count in range(1, len(graph.axes)):
+        inner = graph.axes[count:]
+        is_table = any(graph.axes_of(var) == {axis.var for axis in inner} for var in graph.loads)
+        if is_table and work.sizes.value(size := work.count(inner)) is not None:
+            is_worth_it = ops.logical_and(size >= _LEAST_PLANE, graph.axes[count - 1].extent > 1)
+            return count if work.sizes.holds(is_worth_it) else 0
+    return 0
+
+
+def _write_planes(
+    graph: Graph, outer: Sequence[Axis], inner: Sequence[Axis], lanes: int, items: int, work: Workspace
+) -> None:
+    """A thread takes the same place in neighbouring planes, so that a table too large for L1 is read less often."""
+    code, sizes, (*fixed_axes, planes), size = work.code, work.sizes, outer, work.count(inner)
+    step = _THREADS * lanes
+    counts = [*(axis.extent for axis in fixed_axes), ceil_div(planes.extent, _PLANES), ceil_div(size, step * items)]
+    with (
+        code.kernel("pointwise"),
+        code.threads("block", ThreadAxis.BLOCK_X, ops.product(counts, INT64)) as block,
+        code.threads("thread", ThreadAxis.THREAD_X, _THREADS) as thread,
+    ):
+        *indices, group, part = block_indices(block, counts)
+        fixed = {axis.var: code.let(axis.var.name, index) for axis, index in zip(fixed_axes, indices, strict=True)}
+        first = code.let("first", part * (step * items) + long(thread) * lanes)
+        with code.when(first < size):
+            limit = None if sizes.holds(planes.extent % _PLANES == 0) else planes.extent
+            down = Walk.within(code, limit, [planes], group * _PLANES, 1, _PLANES)
+            across = Walk.within(code, size if items > 1 else None, inner, first, step, items, lanes)
+            Tile(graph, code, (down, across), fixed).compute((), BOTH, stores=graph.stores)
 
 
 def _write_long_rows(

@@ -23,8 +23,10 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 # Running totals for each column take registers too.
 _ELEMENTS_WITH_COLUMN_TOTALS = 16
 _THREADS_WITH_COLUMN_TOTALS = 768  # On each multiprocessor.
+_EXACT = False
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _COMBINING_ACROSS = Plan(WARP_SIZE, 4, groups=8, is_outer=True, is_streamed=True)
+_COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
 _COMBINING_ALONG = Plan(8 * WARP_SIZE, 4, is_streamed=True)
 
 
@@ -121,13 +123,18 @@ def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: 
         return [first, rest] if rest else [first]
     plan = plan_resident(_rows(graph, rows, columns, False, work), bound, _ELEMENTS_WITH_COLUMN_TOTALS, work)
     assert isinstance(plan.threads, int)
+    _EXACT and work.sizes.holds(length == plan.span)  # If so, the kernel needs no guards.
     resident = max(1, min(4, _THREADS_WITH_COLUMN_TOTALS // (plan.threads * plan.groups)))
     blocks = at_least_one(
         ops.minimum(ceil_div(work.count(rows), plan.rows_per_block), long(resident * multiprocessors(work.target)))
     )
-    # The next kernel asks about this extent, and so it cannot be a let, which the questions would come before.
+    # The next kernel may ask about this extent, and so it cannot be a let, which the questions would come before.
     team = Axis(Var("team", INT64), blocks * plan.groups)
     saves, combining = partials(graph, across, [team, *columns], team, work)
     kernel = RowKernel(Graph(graph.axes, graph.definitions, tuple(other_stores)), rows, columns, plan, work)
-    kernel.write_with_column_totals("inner_outer_persistent", across, saves, team)
-    return [combining.with_stores(column_stores)]
+    kernel.write_with_column_totals("inner_outer_persistent", across, saves, team, resident)
+    last = combining.with_stores(column_stores)
+    if plan.groups > 1 or len(last.reductions) > len(across):
+        return [last]
+    RowKernel(last, columns, [team], _COMBINING_TEAMS, work).write("inner_outer_persistent")
+    return []

@@ -32,17 +32,26 @@ class RowKernel:
 
     def write(self, rule: str, split: Axis | None = None) -> None:
         """With `split`, each block takes a share of its rows, and the graph may use the number of that share."""
-        blocks = ceil_div(self._work.count(self._rows), self._plan.rows_per_block)
-        with self._launch(rule, blocks, split) as block:
-            self._passes(self._tile(long(block), {split.var: long(self._split)} if split else {}))
+        code, plan, count = self._code, self._plan, self._work.count(self._rows)
+        with self._launch(rule, ceil_div(count, plan.rows_per_block), split) as block:
+            fixed = {split.var: long(self._split)} if split else {}
+            if plan.row_items == 1 or plan.is_outer or self._work.sizes.is_sure(count % plan.rows_per_block == 0):
+                self._passes(self._tile(long(block), fixed))
+                return
+            # With a guard on each of a thread's rows, CUDA would repeat for each what they have in common.
+            with code.when(long(block) < count // plan.rows_per_block):
+                self._passes(self._tile(long(block), fixed, is_whole=True))
+            self._plan = plan._replace(row_items=1)
+            with code.when(long(block) >= count // plan.rows_per_block), code.loop("part", plan.row_items) as part:
+                self._passes(self._tile(long(block) * plan.row_items + long(part), fixed))
 
     def write_with_column_totals(
-        self, rule: str, reductions: Sequence[Reduction], stores: Sequence[Store], team: Axis
+        self, rule: str, reductions: Sequence[Reduction], stores: Sequence[Store], team: Axis, resident: int
     ) -> None:
         """Each `team` goes through many rows, and also reduces its columns over them, for `stores` to save."""
         code, plan = self._code, self._plan
         blocks = team.extent // plan.groups
-        with self._launch(rule, blocks, None) as block:
+        with self._launch(rule, blocks, None, resident) as block:
             fixed = {team.var: long(block) * plan.groups + long(self._group)}
             outside = self._tile(long(block), fixed)
             totals = start_totals(outside, reductions, (COLUMNS,))
@@ -53,12 +62,12 @@ class RowKernel:
             outside.compute((), (COLUMNS,), stores=stores)
 
     @contextlib.contextmanager
-    def _launch(self, rule: str, blocks: Expr, split: Axis | None) -> Iterator[Expr]:
+    def _launch(self, rule: str, blocks: Expr, split: Axis | None, resident: int | None = None) -> Iterator[Expr]:
         code, plan = self._code, self._plan
         with contextlib.ExitStack() as scopes:
             # Whole stores pin the order of the code, which was measured to slow a normalisation.
             plain_stores = rule == "inner_persistent"
-            scopes.enter_context(code.kernel(rule, read_once=self._read_once(), plain_stores=plain_stores))
+            scopes.enter_context(code.kernel(rule, resident, self._read_once(), plain_stores))
             block = scopes.enter_context(code.threads("block", ThreadAxis.BLOCK_X, blocks))
             if split:
                 self._split = scopes.enter_context(code.threads("split", ThreadAxis.BLOCK_Y, split.extent))
@@ -89,10 +98,10 @@ class RowKernel:
             each for each in whole if each in self._work.arguments and sum(each is other for other in pointers) == 1
         ]
 
-    def _tile(self, block: Expr, fixed: dict[Var, Expr]) -> Tile:
+    def _tile(self, block: Expr, fixed: dict[Var, Expr], is_whole: bool = False) -> Tile:
         plan, count = self._plan, self._work.count(self._rows)
         lanes = plan.lanes if plan.is_outer else 1
-        limit = None if self._work.sizes.is_sure(count % plan.rows_per_block == 0) else count
+        limit = None if is_whole or self._work.sizes.is_sure(count % plan.rows_per_block == 0) else count
         first = block * plan.rows_per_block + long(self._group) * lanes
         rows = Walk.within(self._code, limit, self._rows, first, plan.groups * lanes, plan.row_items, lanes)
         columns = Walk(self._columns, long(0)) if plan.is_streamed else self._column_walk(long(0))

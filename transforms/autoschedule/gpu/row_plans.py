@@ -10,6 +10,9 @@ from tir.transforms.autoschedule.workspace import Workspace
 
 _LEAST_THREADS = 128
 _STREAMING_THREADS = 256
+_FEW_LANES = 8
+_MOST_ITEMS = 16
+_LEAST_TEAM_BYTES = 0
 # Each is 4/3 or 3/2 of the one before, so a kernel that is made for one serves a fair range of sizes.
 _LENGTHS = (1, *(base << shift for shift in range(16) for base in (2, 3)))
 
@@ -74,7 +77,11 @@ def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
         if sizes.holds(rows.length * rows.kept_bytes <= room):
             sizes.holds(rows.length % streamed.span == 0)  # If so, the kernel needs no guards.
             return streamed._replace(keeps_in_shared=True)
-    return streamed if bound is None else plan_resident(rows, bound, elements, work)
+    if bound is None:
+        return streamed
+    if lanes < _FEW_LANES and bound <= _MOST_ITEMS * MAX_THREADS // 2:
+        elements = min(elements, _MOST_ITEMS * lanes)
+    return plan_resident(rows, bound, elements, work)
 
 
 def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Plan:
@@ -98,7 +105,7 @@ def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Pla
         threads = 1
     else:
         # Fewer threads need fewer shuffles, but they should still read whole sectors.
-        threads = power_of_two_above(max(threads, min(runs, 8)))
+        threads = power_of_two_above(max(threads, min(runs, max(8, _LEAST_TEAM_BYTES // (lanes * rows.read_bytes)))))
     items = -(-runs // threads)
     row_items = min(4, most_items // items) if threads <= WARP_SIZE else 1
     plan = Plan(threads, items, max(1, _LEAST_THREADS // threads), row_items, lanes)

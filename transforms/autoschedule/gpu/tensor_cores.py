@@ -21,7 +21,6 @@ from tir.transforms.autoschedule.workspace import Workspace
 from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 _ALIGNED_ELEMENTS = VECTOR_BYTES // 2
-_LARGEST_TILE = 256  # Every side of a tile, or of a cluster's tiles, divides it.
 
 
 def half_factors(graph: Graph, contraction: Contraction, work: Workspace) -> tuple[Expr, Expr] | None:
@@ -57,14 +56,14 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     graph = _summed_in_float32(graph, contraction.product.reduction)
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
     is_aligned = _is_aligned(graph, problem, work)
-    launch, splits = plan_product(problem, is_aligned, work)
+    launch, sides_of_tile, splits = plan_product(problem, is_aligned, work)
     split, rest = Axis(Var("split", INT64), long(splits)), []
     if splits > 1:
         saves, combining = partials(
             graph, graph.reductions, [split, *contraction.batch, *sides[0], *sides[1]], split, work
         )
         graph, rest = Graph(graph.axes, graph.definitions, tuple(saves)), [combining.with_stores(graph.stores)]
-    epilogue = _epilogue(graph, contraction, split.var, is_aligned, work)
+    epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, is_aligned, work)
     work.code.emit(expand(launch, problem._replace(splits=splits), epilogue, {PLAIN_STORES: True, RULE: "matmul"}))
     return rest
 
@@ -165,18 +164,18 @@ def _is_aligned(graph: Graph, problem: Problem, work: Workspace) -> bool:
 
 
 def _epilogue(
-    graph: Graph, contraction: Contraction, split: Var, uses_vectors: bool, work: Workspace
+    graph: Graph, contraction: Contraction, split: Var, sides: tuple[int, int], uses_vectors: bool, work: Workspace
 ) -> Callable[[Results], Stmt]:
     def epilogue(results: Results) -> Stmt:
         code, sizes, inner = Code(), work.sizes, contraction.columns[-1].extent
         down, across, run = (int(ops.constant_value(size) or 0) for size in results.values.shape)
         is_whole = sizes.value(inner) is not None and sizes.holds(inner % run == 0) or sizes.is_sure(inner % run == 0)
 
-        def walk(axes: Sequence[Axis], first: Expr, step: int, items: int, lanes: int) -> Walk:
+        def walk(axes: Sequence[Axis], side: int, first: Expr, step: int, items: int, lanes: int) -> Walk:
             count = work.count(axes)
             return Walk.within(
                 code,
-                None if sizes.is_sure(count % _LARGEST_TILE == 0) else count,
+                None if sizes.is_sure(count % side == 0) else count,
                 axes,
                 first,
                 step,
@@ -186,8 +185,8 @@ def _epilogue(
             )
 
         walks = (
-            walk(contraction.rows, results.row, results.row_step, down, 1),
-            walk(contraction.columns, results.column, results.column_step, across, run),
+            walk(contraction.rows, sides[ROWS], results.row, results.row_step, down, 1),
+            walk(contraction.columns, sides[COLUMNS], results.column, results.column_step, across, run),
         )
         fixed = {axis.var: long(index) for axis, index in zip(contraction.batch, results.batch, strict=True)}
         tile = Tile(graph, code, walks, {**fixed, split: long(results.split)}, uses_vectors=uses_vectors)
