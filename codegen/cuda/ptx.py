@@ -93,6 +93,7 @@ __device__ inline bool elect() {
   return chosen;
 }
 """,
+    "prefetch_l2": asm_function("prefetch_l2", "const void* place", "prefetch.global.L2 [%0];", inputs='"l"(place)'),
     "fence_proxy_async": asm_function("fence_proxy_async", "", "fence.proxy.async.shared::cta;"),
     "tma_commit": asm_function("tma_commit", "", "cp.async.bulk.commit_group;"),
     "wgmma_fence": asm_function("wgmma_fence", "", "wgmma.fence.sync.aligned;"),
@@ -225,7 +226,7 @@ def _set_registers(call: Call, _: str, count: str) -> str:
 
 HANDLERS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(
-        """exp2_approx reciprocal_approx elect
+        """exp2_approx reciprocal_approx prefetch_l2 elect
         mbarrier_init mbarrier_arrive mbarrier_arrive_in mbarrier_expect mbarrier_wait named_barrier
         named_barrier_arrive cluster_sync cluster_rank fence_proxy_async tma_commit wgmma_fence wgmma_commit""".split(),
         _plain,

@@ -9,7 +9,7 @@ from tir.runtime.abi import TENSOR_MAP_TYPES, DeviceWord
 from tir.runtime.native import I32, I64, word
 
 _WORDS, _ALIGNMENT = 16, 64
-_PROMOTE_TO_L2_BY_256_BYTES = 3
+_PROMOTE_TO_L2_BY_128_BYTES = 2  # With 256, rows that straddle sectors were measured to load a tenth slower.
 
 
 def encode_tensor_map(e: Emitter, call: Call, first: Any, _: Any, *sizes: Any) -> Any:
@@ -29,7 +29,7 @@ def encode_tensor_map(e: Emitter, call: Call, first: Any, _: Any, *sizes: Any) -
     strides = [b.mul(each, word(dtype.bytes)) for each in sizes[rank : 2 * rank - 1]]
     box, steps = array(I32, [b.trunc(side, I32) for side in sizes[2 * rank - 1 :]]), array(I32, [I32(1)] * rank)
     swizzle = ptx.SWIZZLES.index(ops.constant_value(call.args[1]) or 0)
-    options = (I32(each) for each in (0, swizzle, _PROMOTE_TO_L2_BY_256_BYTES, 0))
+    options = (I32(each) for each in (0, swizzle, _PROMOTE_TO_L2_BY_128_BYTES, 0))
     layout = I32(TENSOR_MAP_TYPES[dtype.bytes]), I32(rank), first, shape, array(I64, strides), box, steps
     code = b.call_pointer(device_word(e, DeviceWord.ENCODE_TENSOR_MAP), I32, encoded, *layout, *options)
     rules = "its address and strides must be multiples of 16 bytes, and its sizes from 1 to 2**32"

@@ -17,6 +17,8 @@ from unittest import mock
 # Builds are timed cold, here and in child processes.
 os.environ["TIR_CACHE_DIR"] = "off"
 
+_HEAD_START = 1_000_000  # Cycles of the GPU, in which even a slow host has launched what is timed.
+
 Trial = dict[str, Callable[[], float]]  # Contestants by name.
 
 
@@ -63,7 +65,6 @@ def host_time(
 def _larger_than_the_cache() -> Any:
     import torch
 
-    # It also takes long enough for the host to have launched what is timed.
     return torch.empty(768 << 20, dtype=torch.uint8, device="cuda")
 
 
@@ -73,6 +74,7 @@ def device_time(function: Callable[[], Any]) -> Callable[[], float]:
 
     def trial() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START)
         _larger_than_the_cache().zero_()
         start.record()
         function()
@@ -131,3 +133,4 @@ def _work(prepare: Callable[..., Trial], jobs: list[Any], rounds: int, ready: An
     for number, trial in trials.items():
         with turn, reporting_errors(number):
             results.put((number, dict(zip(trial, medians(list(trial.values()), rounds), strict=True))))
+    ready.wait()  # A process that ends holds up the driver for the others.

@@ -328,6 +328,7 @@ USES = {
     "T.named_barrier_arrive(t // 64 + 1, 64)": None,
     "T.cluster_sync()": "sm_89",
     "Out[0] = T.cluster_rank()": "sm_89",
+    "T.prefetch_l2(Out[0])": None,
     "Out[0] = T.elect()": "sm_89",
     "T.fence_proxy_async()": "sm_89",
     'T.setmaxnreg("dec", 40)': "sm_90",

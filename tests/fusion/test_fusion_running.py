@@ -339,3 +339,29 @@ def test_no_input_is_written_unless_all_can_be():
         with pytest.raises(tir.TirError, match=message):
             fd.execute([x, bad])
     assert_close([x, y], [normal(3, 2, seed=1), normal(3, 2)])
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+@pytest.mark.parametrize(("shape", "seam"), [((3, 512, 128), 64), ((2, 2, 520, 128), 21), ((5, 7, 24), 8)], ids=str)
+def test_a_rotation_reads_one_side_of_its_seam(target, shape, seam):
+    def rotated(ops, x, table):
+        *outer, width = x.shape()
+        starts = [0] * len(outer)
+        low, high = ops.slice(x, [*starts, 0], [*outer, seam]), ops.slice(x, [*starts, seam], [*outer, width])
+        return ops.cast(x + ops.cat([-high, low], dim=-1) * table, DataType.Half)
+
+    x, table = normal(*shape, dtype="float16"), normal(*shape[-2:], dtype="float16")
+    fd = define(rotated, x, table)
+    wide = x.astype("float32")
+    expected = wide + np.concatenate([-wide[..., seam:], wide[..., :seam]], axis=-1) * table
+    assert_close(execute(fd, [x, table], target), [expected], 1e-3)
+    assert schedulers(fd) == ["pointwise"]
+
+
+def test_products_of_nearly_one_size_share_a_kernel():
+    w = normal(72, 64, dtype="float16")
+    fd, modules = define(lambda ops, x, w: ops.linear(x, w), w, w), []
+    for x in (normal(height, 64, dtype="float16") for height in (200, 216, 24)):
+        assert_close(fd.execute([x, w], target="cuda-sim"), [x.astype("float32") @ w.T.astype("float32")], 1e-2)
+        modules.append(fd.last_segments()[0].module)
+    assert modules[0] is modules[1] is not modules[2]

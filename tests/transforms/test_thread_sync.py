@@ -30,6 +30,14 @@ def kernel(*lines):
         ["S[t] = 1", BARRIER, "S[t + 1] = 2"],
         ["S[t] = t", "R[t] = t", BARRIER, "Out[t] = S[7 - t]", "Out[t] += R[7 - t]"],
         ["for k in range(3):", f"    {BARRIER}", "    S[t] = k", f"    {BARRIER}", "    Out[t] += S[7 - t]"],
+        [
+            "for k in range(3):",
+            "    x = Out[t]",
+            f"    {BARRIER}",
+            "    S[t] = x",
+            f"    {BARRIER}",
+            "    Out[t] = S[7 - t]",
+        ],
     ],
 )
 def test_a_barrier_goes_between_threads_that_meet_and_only_once(lines):

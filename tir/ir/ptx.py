@@ -133,6 +133,7 @@ STMATRIX = declare(
 )
 EXP2_APPROX = declare("exp2_approx", 70, value("its operand", FLOAT32), result=FLOAT32, effects=0)
 RECIPROCAL_APPROX = declare("reciprocal_approx", 70, value("its operand", FLOAT32), result=FLOAT32, effects=0)
+PREFETCH_L2 = declare("prefetch_l2", 70, element("what to fetch", ("global",)), reads_only=(0,))
 
 # Barriers.
 _BARRIER = element("the barrier", _SHARED, ("uint64",))

@@ -57,6 +57,18 @@ def _coordinates(operand: Operand, batch: list[Expr], row: Expr, depth: Expr) ->
     return [*own, row, depth] if operand.is_along_k else [*own, depth, row]
 
 
+class _Start(NamedTuple):
+    at: Expr
+    repeated: Expr  # How many of the tile's first rows belong to the tile before.
+
+
+def _start(operand: Operand, index: Expr, side: int, unit: int) -> _Start:
+    """A tile that would hang over the edge moves back by whole units, since TMA is slow to fill in zeros."""
+    furthest = T.Cast("int32", T.ceildiv(T.max(operand.rows - side, 0), unit) * unit)
+    at = T.min(index * side, furthest)
+    return _Start(at, index * side - at)
+
+
 def _descriptor(Tile, operand: Operand, stage: Expr, row: Expr, depth: Expr) -> Expr:
     first = Tile[stage, row, depth] if operand.is_along_k else Tile[stage, row + depth, 0]
     return T.wgmma_descriptor(first, leading=SIDE * 128, stride=8 * 128, transpose=not operand.is_along_k)
@@ -73,7 +85,7 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
 
     @T.macro
     def locate(problem, work):
-        """The batch, the part of k, and the corner of this block's tile, for a cluster's piece of work."""
+        """The batch, the part of k, and the row and column of this block's tile, for a cluster's piece of work."""
         down = T.Cast("int32", T.ceildiv(problem.a.rows, height * tall))
         across = T.Cast("int32", T.ceildiv(problem.b.rows, width * wide))
         band = T.meta_var(_BAND // (height * tall))
@@ -82,7 +94,7 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
         within, band_height = tile - top * across, T.max(T.min(down - top, band), 1)
         rank = T.cluster_rank() if cluster > 1 else 0
         row, column = (top + within % band_height) * tall + rank % tall, within // band_height * wide + rank % wide
-        return batch, split, row * height, column * width
+        return batch, split, _start(problem.a, row, height, 16), _start(problem.b, column, width, strip)
 
     def steps_of(problem, split):
         steps = T.ceildiv(problem.k, SIDE)
@@ -111,14 +123,15 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     def produce(problem, works, maps, A, B, Full, Empty):
         count = T.uint32(0)
         for work in range(*works):
-            batch, split, row, column = locate(problem, work)
+            batch, split, row, column = T.meta_var(locate(problem, work))
+            top, left = row.at, column.at
             for step in range(*steps_of(problem, split)):
                 stage = T.Cast("int32", count % stages)
                 T.mbarrier_wait(Empty[stage], count // stages % 2 ^ 1)
                 T.mbarrier_expect(Full[stage], (a_rows + b_rows) * SIDE * 2)
                 full, depth = T.meta_var((Full[stage], step * SIDE))
-                copy(A, stage, a_rows // wide, wide, problem.a, maps[0], (batch, row, depth), full)
-                copy(B, stage, b_rows // tall, tall, problem.b, maps[1], (batch, column, depth), full)
+                copy(A, stage, a_rows // wide, wide, problem.a, maps[0], (batch, top, depth), full)
+                copy(B, stage, b_rows // tall, tall, problem.b, maps[1], (batch, left, depth), full)
                 count += 1
 
     @T.macro
@@ -142,8 +155,10 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             traded = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_odd, Sums[at], Sums[at + 4]), 1)
             Values[e // 2 % 2, e // 4, e % 2] = T.Select(is_odd, traded, Sums[at])
             Values[e // 2 % 2, e // 4, e % 2 + 2] = T.Select(is_odd, Sums[at + 4], traded)
-        first = column + skipped + index * strip + (thread % 2 * 8 + thread % 4 // 2 * 4)
-        epilogue(Results(Values, batch, split, row + (thread // 32 * 16 + thread % 32 // 4), 8, first, 16))
+        down = thread // 32 * 16 + thread % 32 // 4
+        across = skipped + index * strip + (thread % 2 * 8 + thread % 4 // 2 * 4)
+        if down >= row.repeated and skipped + index * strip >= column.repeated:
+            epilogue(Results(Values, batch, split, row.at + down, 8, column.at + across, 16))
 
     @T.macro
     def consume(problem, works, epilogue, A, B, Full, Empty, thread, warp):

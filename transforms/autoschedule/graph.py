@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 
 from tir.arith.polynomial import Polynomial
 from tir.ir import BufferLoad, Expr, Reducer, Var, walk
-from tir.transforms.autoschedule.stages import TRUE, Axis
+from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +154,12 @@ class Graph:
             var for each in (*whole.stores, *kept.values()) if isinstance(each, Store | Reduction) for var in each.axes
         }
         return Graph(tuple(axis for axis in self.axes if axis.var in used), kept, whole.stores)
+
+    def with_named_results(self) -> "Graph":
+        """The same graph, in which what is stored everywhere is a value that can be held until then."""
+        names = {store: Var("result", store.value.dtype) for store in self.stores if is_true(store.condition)}
+        stores = tuple(replace(store, value=names.get(store, store.value)) for store in self.stores)
+        return Graph(self.axes, {**self.definitions, **{var: store.value for store, var in names.items()}}, stores)
 
     def with_accesses(self, change: Callable[[Load | Store], Load | Store]) -> "Graph":
         loads = {var: change(load) for var, load in self.loads.items()}

@@ -5,7 +5,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tir.ir import INT32, Buffer, BufferLoad, BufferStore, DType, Expr, ForKind, If, Var, ops, seq, substitute
+from tir.ir import (
+    INT32, AddressOf, Buffer, BufferLoad, BufferStore, DType, Evaluate, Expr, ForKind, If, Var, ops, ptx, seq,
+    substitute,
+)  # fmt: skip
 from tir.transforms.autoschedule.code import Code, long, unravel
 from tir.transforms.autoschedule.graph import Graph, Load, Store, parts_of
 from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
@@ -201,6 +204,13 @@ class Tile:
                 with self._items(sides, is_guarded=True) as steps:
                     self._load(load, source, steps)
                 self.held[var] = source
+
+    def prefetch(self, load: Load) -> None:
+        """Ask the GPU's L2 cache for the first element of each run."""
+        with self._items(BOTH, is_guarded=True) as steps:
+            (element,) = self.at(steps, [load.place])
+            assert isinstance(element, BufferLoad)
+            self.code.emit(Evaluate(ops.call(ptx.PREFETCH_L2, AddressOf(element.buffer, element.indices))))
 
     def _load(self, load: Load, target: Source, outer: Steps) -> None:
         with self._lanes(outer, True, self._kind_for(load)) as steps:

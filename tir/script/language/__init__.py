@@ -40,8 +40,8 @@ from tir.script.language.statements import (
 from tir.script.language.tensor_cores import (
     cluster_rank, cluster_sync, elect, exp2_approx, fence_proxy_async, ldmatrix, mbarrier_arrive, mbarrier_arrive_in,
     mbarrier_expect, mbarrier_init, mbarrier_wait, multiprocessor_count, named_barrier, named_barrier_arrive,
-    reciprocal_approx, setmaxnreg, stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, wgmma, wgmma_commit,
-    wgmma_descriptor, wgmma_fence, wgmma_wait,
+    prefetch_l2, reciprocal_approx, setmaxnreg, stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, wgmma,
+    wgmma_commit, wgmma_descriptor, wgmma_fence, wgmma_wait,
 )  # fmt: skip
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
@@ -113,16 +113,16 @@ __all__ = [
     "log1p", "log2", "log10", "macro", "match_buffer", "max", "max_value", "maximum", "mbarrier_arrive",
     "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_init", "mbarrier_wait", "memory_fence", "meta_var", "min",
     "min_value", "minimum", "mma", "multiprocessor_count", "named_barrier", "named_barrier_arrive", "nearbyint",
-    "nextafter", "parallel", "pinned", "popcount", "pow", "power", "prefetch", "prim_func", "ptr", "q_multiply_shift",
-    "q_multiply_shift_per_axis", "ramp", "reads", "realize", "reciprocal_approx", "reinterpret", "ret", "round",
-    "rsqrt", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg", "shift_left", "shift_right",
-    "sigmoid", "sin", "sinh", "sqrt", "start_profile_intrinsic", "stmatrix", "store_release", "syncthreads_or", "tan",
-    "tanh", "target", "tensor_map", "tgamma", "thread_binding", "thread_return", "tma_commit", "tma_load", "tma_store",
-    "tma_wait", "trunc", "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce",
-    "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up",
-    "tvm_warp_shuffle_xor", "type_annotation", "uint8", "uint16", "uint32", "uint64", "undef", "unroll", "var",
-    "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "void", "wgmma", "wgmma_commit", "wgmma_descriptor",
-    "wgmma_fence", "wgmma_wait", "where", "writes",
+    "nextafter", "parallel", "pinned", "popcount", "pow", "power", "prefetch", "prefetch_l2", "prim_func", "ptr",
+    "q_multiply_shift", "q_multiply_shift_per_axis", "ramp", "reads", "realize", "reciprocal_approx", "reinterpret",
+    "ret", "round", "rsqrt", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg", "shift_left",
+    "shift_right", "sigmoid", "sin", "sinh", "sqrt", "start_profile_intrinsic", "stmatrix", "store_release",
+    "syncthreads_or", "tan", "tanh", "target", "tensor_map", "tgamma", "thread_binding", "thread_return", "tma_commit",
+    "tma_load", "tma_store", "tma_wait", "trunc", "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync",
+    "tvm_thread_allreduce", "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation", "uint8", "uint16", "uint32", "uint64", "undef",
+    "unroll", "var", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "void", "wgmma", "wgmma_commit",
+    "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes",
 ]  # fmt: skip
 
 

@@ -47,6 +47,11 @@ def reciprocal_approx(x: Any) -> Expr:
     return ops.call(ptx.RECIPROCAL_APPROX, ops.adapt(x, FLOAT32))
 
 
+def prefetch_l2(element: Any) -> Expr:
+    """Start to bring an element of global memory into the L2 cache, so that a later load waits less."""
+    return ops.call(ptx.PREFETCH_L2, as_pointer(element))
+
+
 def mbarrier_init(barrier: Any, count: Any) -> Expr:
     """Make a shared uint64 a barrier, whose phase ends after `count` arrivals and all the bytes that it expects."""
     return ops.call(ptx.MBARRIER_INIT, as_pointer(barrier), as_integer(count))

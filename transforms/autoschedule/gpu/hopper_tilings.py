@@ -8,22 +8,24 @@ from typing import NamedTuple
 from tir.kernels.hopper_matmul import SIDE, Tiling
 
 LATE_COLUMNS = 96  # What the registers have room for beside the widest tile.
-_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
+_LOST_TO_LARGE_CLUSTERS = 12  # Multiprocessors that are left over in their groups, at most.
+_MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.
 
 # Cycles, of which only the differences between choices matter.
-_TO_START_A_CLUSTER = 2100
-_LEAST_FOR_A_STEP = 240
-_TO_RECEIVE_A_ROW = 1.5
-_TO_ASK_FOR_A_ROW = 0.53, 2.05  # With rows that start at a sector, and with rows that don't.
-_OF_L2_FOR_A_ROW = 0.015, 0.036
-_FOR_A_TILE = 3500
-_FOR_A_RESULT = 0.017, 0.107  # In the tiles whose stores overlap the next, and in the last.
+_TO_START_A_CLUSTER = 1700
+_LEAST_FOR_A_STEP = 200, 280  # For a block alone, and in a cluster.
+_TO_RECEIVE_A_ROW = 1.3
+_TO_ASK_FOR_A_ROW = 1.2, 2.8  # With rows that start at a sector, and with rows that don't.
+_OF_L2_FOR_A_ROW = 0.007, 0.032
+_FOR_A_TILE = 1400
+_FOR_A_RESULT = 0.07
 _TO_COMBINE = 6300
 # Bytes in a cycle.
-_FROM_MEMORY = 1750
-_OF_PARTIAL_SUMS = 4200
+_FROM_MEMORY = 1800
+_OF_PARTIAL_SUMS = 3700
 
 
 class Shape(NamedTuple):
@@ -38,17 +40,21 @@ class Shape(NamedTuple):
 def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
     """A tiling, and the number of parts that k is cut into."""
     splits = [each for each in _SPLITS if each == 1 or each * _LEAST_STEPS * SIDE <= shape.k]
-    choices = itertools.product(tilings(shape), splits)
-    tiling, parts = min(choices, key=lambda choice: cycles(shape, *choice, multiprocessors))
+    choices = (
+        (tiling, parts)
+        for tiling, parts in itertools.product(tilings(shape), splits)
+        if max(tiling.cluster) <= 2 or _blocks(shape, tiling, parts) <= multiprocessors - _LOST_TO_LARGE_CLUSTERS
+    )
+    tiling, parts = min(choices, key=lambda choice: cycles(shape, choice[0], choice[1], multiprocessors))
     has_later_tiles = _blocks(shape, tiling, parts) > multiprocessors
     return tiling._replace(late_columns=min(tiling.columns, LATE_COLUMNS) * has_later_tiles), parts
 
 
 def tilings(shape: Shape) -> Iterator[Tiling]:
     for rows, columns, (tall, wide) in itertools.product((64, 128), range(16, 257, 16), _CLUSTERS):
-        if (tall > 1 and shape.m <= rows) or (wide > 1 and shape.n <= columns):
+        if shape.m <= rows * (tall // 2) or shape.n <= columns * (wide // 2):
             continue
-        needed = (-(-size // 16) * 16 for size in (shape.m, shape.n))
+        needed = (size + -size % max(16, 8 * sharers) for size, sharers in ((shape.m, wide), (shape.n, tall)))
         a_rows, b_rows = (
             count if is_along_k and count < side else None
             for count, side, is_along_k in zip(needed, (rows, columns), shape.are_along_k, strict=True)
@@ -66,10 +72,13 @@ def _blocks(shape: Shape, tiling: Tiling, splits: int) -> int:
 
 def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> float:
     blocks, steps = _blocks(shape, tiling, splits), math.ceil(shape.k / SIDE / splits)
-    waves, asked = math.ceil(blocks / multiprocessors), sum(tiling.shares)
+    # A long product is limited by power, of which idle multiprocessors leave more to the others.
+    waves = blocks / multiprocessors if blocks > _MANY_WAVES * multiprocessors else math.ceil(blocks / multiprocessors)
+    asked = sum(tiling.shares)
     rows, columns = tiling.short_sides[0] or tiling.rows, tiling.short_sides[1] or tiling.columns
+    is_cluster = tiling.cluster != (1, 1)
     limits = (
-        _LEAST_FOR_A_STEP,
+        _LEAST_FOR_A_STEP[is_cluster],
         tiling.rows * tiling.columns / 32,  # The tensor cores.
         tiling.rows // SIDE * (SIDE + tiling.columns),  # Each warpgroup reads all of the right tile from shared memory.
         (rows + columns) * _TO_RECEIVE_A_ROW,
@@ -77,7 +86,10 @@ def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> f
         asked * blocks / waves * _OF_L2_FOR_A_ROW[shape.straddles],
         shape.batch * (shape.m + shape.n) * shape.k * 2 / _FROM_MEMORY / (waves * steps),
     )
-    step = sum(limit**4 for limit in limits) ** 0.25  # Limits that come close to the greatest add to it.
-    storing = rows * columns * ((waves - 1) * _FOR_A_RESULT[0] + _FOR_A_RESULT[1])
+    step = math.pow(sum(limit**4 for limit in limits), 0.25)  # Limits that come close to the greatest add to it.
     combining = _TO_COMBINE + shape.batch * shape.m * shape.n * splits * 8 / _OF_PARTIAL_SUMS if splits > 1 else 0
-    return _TO_START_A_CLUSTER * (tiling.cluster != (1, 1)) + waves * (steps * step + _FOR_A_TILE) + storing + combining
+    return (
+        _TO_START_A_CLUSTER * is_cluster
+        + waves * (steps * step + _FOR_A_TILE + rows * columns * _FOR_A_RESULT)
+        + combining
+    )

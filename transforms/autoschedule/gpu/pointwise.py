@@ -20,6 +20,7 @@ _THREADS_FOR_SHORT_ROWS = 256
 _BYTES_PER_THREAD = 64
 _MOST_ELEMENTS = 32
 _MOST_ITEMS = 16
+_FULL_RUN = 4  # Elements.
 _PLANES = 2
 _LEAST_PLANE = 1 << 16  # In elements. Above it, the last block of each plane wastes little.
 
@@ -35,7 +36,8 @@ def write_pointwise(graph: Graph, work: Workspace) -> None:
     elif rows and work.sizes.holds(columns[0].extent <= _THREADS_FOR_SHORT_ROWS * lanes):
         _write_short_rows(graph, rows, columns[0], lanes, items, work)
     else:
-        _write_long_rows(graph, rows, columns, lanes, items, work)
+        # With whole vectors, twice as many threads were measured to keep the memory a little busier.
+        _write_long_rows(graph, rows, columns, lanes, max(1, items // 2) if lanes >= _FULL_RUN else items, work)
 
 
 def _axes_outside_tables(graph: Graph, work: Workspace) -> int:
@@ -68,7 +70,10 @@ def _write_planes(
             limit = None if sizes.holds(planes.extent % _PLANES == 0) else planes.extent
             down = Walk.within(code, limit, [planes], group * _PLANES, 1, _PLANES)
             across = Walk.within(code, size if items > 1 else None, inner, first, step, items, lanes)
-            Tile(graph, code, (down, across), fixed).compute((), BOTH, stores=graph.stores)
+            tile = Tile(graph.with_named_results(), code, (down, across), fixed)
+            # With a store between them, NVRTC would start the second plane's loads only after the first's were used.
+            tile.hold(tile.graph.values_in(each.value for each in tile.graph.stores))
+            tile.compute((), BOTH, stores=tile.graph.stores)
 
 
 def _write_long_rows(

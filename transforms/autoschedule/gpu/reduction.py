@@ -22,8 +22,8 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 # Running totals for each column take registers too.
 _ELEMENTS_WITH_COLUMN_TOTALS = 16
-_THREADS_WITH_COLUMN_TOTALS = 768  # On each multiprocessor.
-_EXACT = False
+_REGISTERS = 1 << 16  # Of a multiprocessor.
+_WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _COMBINING_ACROSS = Plan(WARP_SIZE, 4, groups=8, is_outer=True, is_streamed=True)
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
@@ -121,10 +121,12 @@ def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: 
     if bound is None or across_results.intersection(before):
         first, rest = cut_after(graph, first_reductions(graph, graph.reductions[0].axes), work)
         return [first, rest] if rest else [first]
-    plan = plan_resident(_rows(graph, rows, columns, False, work), bound, _ELEMENTS_WITH_COLUMN_TOTALS, work)
+    shape = _rows(graph, rows, columns, False, work)
+    plan = plan_resident(shape, bound, _ELEMENTS_WITH_COLUMN_TOTALS, work)
     assert isinstance(plan.threads, int)
-    _EXACT and work.sizes.holds(length == plan.span)  # If so, the kernel needs no guards.
-    resident = max(1, min(4, _THREADS_WITH_COLUMN_TOTALS // (plan.threads * plan.groups)))
+    column_bytes = shape.read_bytes * plan.row_items + sum(var.dtype.bytes for var in across_results)
+    registers = plan.items * plan.lanes * column_bytes // 4 + _WORKING_REGISTERS
+    resident = max(1, min(4, _REGISTERS // (registers * plan.threads * plan.groups)))
     blocks = at_least_one(
         ops.minimum(ceil_div(work.count(rows), plan.rows_per_block), long(resident * multiprocessors(work.target)))
     )
@@ -134,7 +136,7 @@ def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: 
     kernel = RowKernel(Graph(graph.axes, graph.definitions, tuple(other_stores)), rows, columns, plan, work)
     kernel.write_with_column_totals("inner_outer_persistent", across, saves, team, resident)
     last = combining.with_stores(column_stores)
-    if plan.groups > 1 or len(last.reductions) > len(across):
+    if plan.groups > 1:  # So many teams may need more than one kernel to combine them.
         return [last]
     RowKernel(last, columns, [team], _COMBINING_TEAMS, work).write("inner_outer_persistent")
     return []

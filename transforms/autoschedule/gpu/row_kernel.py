@@ -25,7 +25,7 @@ class RowKernel:
         self._stores_last = (
             isinstance(plan.threads, int) and plan.threads == 1 and not (plan.is_streamed or plan.is_outer)
         )
-        graph = _with_named_results(graph) if self._stores_last else graph
+        graph = graph.with_named_results() if self._stores_last else graph
         self._graph, self._rows, self._columns, self._plan, self._work = graph, rows, columns, plan, work
         self._code, self._length = work.code, work.count(columns)
         self._rank = self._group = self._split = ops.as_expr(0)
@@ -48,7 +48,10 @@ class RowKernel:
     def write_with_column_totals(
         self, rule: str, reductions: Sequence[Reduction], stores: Sequence[Store], team: Axis, resident: int
     ) -> None:
-        """Each `team` goes through many rows, and also reduces its columns over them, for `stores` to save."""
+        """Each `team` goes through many rows, and also reduces its columns over them, for `stores` to save.
+
+        `resident` blocks are to fit on a multiprocessor.
+        """
         code, plan = self._code, self._plan
         blocks = team.extent // plan.groups
         with self._launch(rule, blocks, None, resident) as block:
@@ -57,9 +60,20 @@ class RowKernel:
             totals = start_totals(outside, reductions, (COLUMNS,))
             rounds = ceil_div(self._work.count(self._rows), plan.rows_per_block)
             with code.loop("round", (rounds - long(block) + blocks - 1) // ops.maximum(blocks, long(1))) as step:
-                self._passes(self._tile(step * blocks + long(block), fixed), reductions, totals)
+                own = code.let("own", step * blocks + long(block))
+                with code.when(ops.logical_and(plan.lanes > 1, own + blocks < rounds)):
+                    self._prefetch(self._tile(own + blocks, fixed), parts_of(*self._graph.stores, *reductions))
+                self._passes(self._tile(own, fixed), reductions, totals)
             outside.held |= totals
             outside.compute((), (COLUMNS,), stores=stores)
+
+    def _prefetch(self, tile: Tile, exprs: Sequence[Expr]) -> None:
+        """So few teams fit on a multiprocessor that memory would be idle while they reduce their rows."""
+        graph = self._graph
+        for var in graph.needed(exprs):
+            load = graph.loads.get(var)
+            if load and is_true(load.condition) and not graph.inputs[var] and tile.sides_of(var) == BOTH:
+                tile.prefetch(load)
 
     @contextlib.contextmanager
     def _launch(self, rule: str, blocks: Expr, split: Axis | None, resident: int | None = None) -> Iterator[Expr]:
@@ -208,12 +222,6 @@ class RowKernel:
             values = tuple(totals[var](steps) for each in reductions for var in each.results)
             places = tuple(AddressOf(each.buffer, each.indices) for each in values if isinstance(each, BufferLoad))
             self._code.emit(AllReduce(side_by_side(reductions), values, TRUE, places, (self._rank,)))
-
-
-def _with_named_results(graph: Graph) -> Graph:
-    names = {store: Var("result", store.value.dtype) for store in graph.stores if is_true(store.condition)}
-    stores = tuple(replace(store, value=names.get(store, store.value)) for store in graph.stores)
-    return Graph(graph.axes, {**graph.definitions, **{var: store.value for store, var in names.items()}}, stores)
 
 
 def _worth_keeping(tile: Tile, now: Sequence[Expr], later: Sequence[Expr]) -> list[Var]:

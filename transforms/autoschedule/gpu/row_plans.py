@@ -7,12 +7,12 @@ from tir.runtime.limits import MAX_THREADS, WARP_SIZE, max_shared_bytes
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
 from tir.transforms.autoschedule.workspace import Workspace
+from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 _LEAST_THREADS = 128
 _STREAMING_THREADS = 256
-_FEW_LANES = 8
-_MOST_ITEMS = 16
-_LEAST_TEAM_BYTES = 0
+# Up to these lengths, a thread with narrow accesses takes fewer elements: if the length is known, and if not.
+_SHORT_ROW, _SHORT_SYMBOLIC_ROW = 1024, 4096
 # Each is 4/3 or 3/2 of the one before, so a kernel that is made for one serves a fair range of sizes.
 _LENGTHS = (1, *(base << shift for shift in range(16) for base in (2, 3)))
 
@@ -60,27 +60,26 @@ def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
     else:
         elements = max(lanes, min(32 if lanes > 1 else 16, power_of_two_above(128 // rows.read_bytes + 1) // 2))
         capacity = elements * _STREAMING_THREADS
-    bound = sizes.round_up(rows.length, [each for each in _LENGTHS if each <= capacity], (32, 256, capacity))
+    is_narrow, is_known = lanes * rows.read_bytes < VECTOR_BYTES, sizes.value(rows.length) is not None
+    # Each bound on a length that is not known costs a kernel.
+    coarse = (32, 128, 256, *[_SHORT_SYMBOLIC_ROW] * (is_narrow and capacity > _SHORT_SYMBOLIC_ROW), capacity)
+    bound = sizes.round_up(rows.length, [each for each in _LENGTHS if each <= capacity], coarse)
     streamed = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
     if bound is None and (splits := _splits(rows, streamed, 1 if rows.kept_bytes else 4, work)) is not None:
         return streamed._replace(splits=splits)
     if rows.kept_bytes:
         streamed = streamed._replace(threads=2 * _STREAMING_THREADS)
     # A block that fills an SM's registers leaves it idle while it waits for its row. Shared memory has room for two.
-    if (
-        rows.kept_bytes
-        and may_use_shared
-        and sizes.value(rows.length) is not None
-        and (bound is None or bound > capacity // 2)
-    ):
+    if rows.kept_bytes and may_use_shared and is_known and (bound is None or bound > capacity // 2):
         room = max_shared_bytes(work.target.options["arch"]) // 2 - 4096
         if sizes.holds(rows.length * rows.kept_bytes <= room):
             sizes.holds(rows.length % streamed.span == 0)  # If so, the kernel needs no guards.
             return streamed._replace(keeps_in_shared=True)
     if bound is None:
         return streamed
-    if lanes < _FEW_LANES and bound <= _MOST_ITEMS * MAX_THREADS // 2:
-        elements = min(elements, _MOST_ITEMS * lanes)
+    if is_narrow and bound <= (_SHORT_ROW if is_known else _SHORT_SYMBOLIC_ROW):
+        # Narrow accesses fill sectors only if many neighbours make them together.
+        elements = min(elements, lanes * (8 if rows.is_costly or lanes == 1 else 4))
     return plan_resident(rows, bound, elements, work)
 
 
@@ -105,7 +104,7 @@ def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Pla
         threads = 1
     else:
         # Fewer threads need fewer shuffles, but they should still read whole sectors.
-        threads = power_of_two_above(max(threads, min(runs, max(8, _LEAST_TEAM_BYTES // (lanes * rows.read_bytes)))))
+        threads = power_of_two_above(max(threads, min(runs, 8)))
     items = -(-runs // threads)
     row_items = min(4, most_items // items) if threads <= WARP_SIZE else 1
     plan = Plan(threads, items, max(1, _LEAST_THREADS // threads), row_items, lanes)

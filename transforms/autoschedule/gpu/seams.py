@@ -11,7 +11,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 def with_joined_seams(graph: Graph, work: Workspace) -> Graph:
     """The graph's accesses are flat."""
     waiting: dict[Var, Load] = {}
-    sources: dict[Var, tuple[Var, Load]] = {}
+    sources: dict[Var, tuple[Var, Load]] = {}  # For both loads of a pair, the one that replaces them.
     for var, load in graph.loads.items():
         if is_true(load.condition) or graph.inputs[var] or len(load.place.indices) != 1:
             continue
@@ -27,13 +27,12 @@ def with_joined_seams(graph: Graph, work: Workspace) -> Graph:
 
     def without_zeros(choice: Select) -> Expr:
         """On its own side of the seam, a load is never the zero that stands in for it."""
-        a, b = (
-            substitute(
-                side, {var: sources[var][0] for var in sources if agrees(graph.loads[var].condition, choice.condition)}
-            )
-            for side, agrees in ((choice.true_value, structural_equal), (choice.false_value, _are_opposite))
+        made = [(var, value, graph.loads[var].condition) for var, (value, _) in sources.items()]
+        if_true = {var: value for var, value, condition in made if structural_equal(condition, choice.condition)}
+        if_false = {var: value for var, value, condition in made if _are_opposite(condition, choice.condition)}
+        return choice.replace(
+            true_value=substitute(choice.true_value, if_true), false_value=substitute(choice.false_value, if_false)
         )
-        return choice.replace(true_value=a, false_value=b)
 
     definitions: dict[Var, Definition] = {}
     for var, definition in graph.definitions.items():

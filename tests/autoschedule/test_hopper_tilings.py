@@ -1,0 +1,65 @@
+"""Every kind of tiling of the Hopper product, whether or not the model would choose it at sizes this small."""
+
+import random
+
+import numpy as np
+import pytest
+
+import tir
+from tests.support import Runner, parse
+from tir.kernels.hopper_matmul import SIDE, Tiling
+from tir.transforms.autoschedule.gpu import product_plans
+from tir.transforms.autoschedule.gpu.hopper_tilings import Shape, fastest
+
+
+def accumulating_product(m, n, k, is_b_along_k):
+    """A result that is stored twice, as overlapping tiles might, is then added twice."""
+    text = f"""
+    @T.prim_func
+    def main(A: T.Buffer((m, k), "float16"), B: T.Buffer({"(n, k)" if is_b_along_k else "(k, n)"}, "float16"),
+             Out: T.Buffer((m, n), "float32")):
+        for i, j in T.grid(m, n):
+            total = T.float32(0)
+            for r in range(k):
+                total += T.Cast("float32", A[i, r]) * T.Cast("float32", B[{"j, r" if is_b_along_k else "r, j"}])
+            Out[i, j] += total
+    """
+    return parse(text, m=m, n=n, k=k)
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+@pytest.mark.parametrize(
+    ("tiling", "splits", "sizes", "is_b_along_k"),
+    [
+        (Tiling(128, 80, (1, 2), 80, short_sides=(96, None)), 1, (81, 200, 200), True),
+        (Tiling(64, 48, (2, 1), 32), 3, (150, 104, 584), True),
+        (Tiling(64, 32, (4, 1), 16), 1, (270, 200, 72), True),
+        (Tiling(64, 16, (1, 4), short_sides=(32, None)), 1, (21, 136, 1000), True),
+        (Tiling(64, 144, (1, 1), 96), 1, (200, 600, 136), True),
+        (Tiling(128, 256, (2, 1), 96), 1, (300, 552, 72), False),
+    ],
+    ids=str,
+)
+def test_each_result_is_stored_once(monkeypatch, target, tiling, splits, sizes, is_b_along_k):
+    monkeypatch.setattr(product_plans, "fastest", lambda shape, multiprocessors: (tiling, splits))
+    m, n, k = sizes
+    if target == "cuda" and not tiling.short_sides[0]:
+        m += 5000  # So that each block has several tiles, as it does on the simulator's few multiprocessors.
+    rng = np.random.default_rng(0)
+    a, b, out = (rng.integers(-3, 4, shape).astype("float16") for shape in ((m, k), (n, k), (m, n)))
+    expected, out = out + a.astype("float64") @ b.astype("float64").T, out.astype("float32")
+    func = accumulating_product(m, n, k, is_b_along_k)
+    assert f"n{tiling.columns}k16" in tir.build(func, "cuda-sim").device_source
+    Runner(target)(func, a, b if is_b_along_k else b.T.copy(), out)
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_the_model_chooses_only_what_the_kernel_can_do():
+    dice = random.Random(0)
+    for _ in range(300):
+        m, n, k, batch = (round(2 ** dice.uniform(0, most)) for most in (14, 14, 14, 4))
+        are_along_k = dice.random() < 0.5, dice.random() < 0.5
+        tiling, splits = fastest(Shape(m, n, k, batch, are_along_k, dice.random() < 0.5), 132)
+        assert splits == 1 or splits * SIDE <= k
+        assert all(share % (8 if along else SIDE) == 0 for share, along in zip(tiling.shares, are_along_k, strict=True))
+        assert all(size <= (bound or size) for size, bound in zip((m, n), tiling.short_sides, strict=True))
