@@ -1,9 +1,10 @@
 """Definitions, inputs, outputs, segments, caches and errors."""
 
+import cProfile
 import functools
+import pstats
 import re
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,32 +21,35 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def benchmark(monkeypatch):
+def fusions(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(sys, "path", [str(ROOT / "scripts/bench"), *sys.path])
     return __import__("fusions")
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_each_benchmark_is_one_right_segment(benchmark, device):
+def test_each_benchmark_is_one_right_segment(fusions, device):
     if device == "cuda":
         needs_gpu()
     named = {}
-    for name, case in {case.workload: case for case in benchmark.MEMORY_BOUND + benchmark.OF_MODELS}.items():
+    for name, case in {case.workload: case for case in fusions.MEMORY_BOUND + fusions.OF_MODELS}.items():
         case = case._replace(sizes=(40, 48, 16)[: len(case.sizes)])
-        inputs = benchmark.inputs_of(case, device)
-        fd = benchmark.fusion_of(case, inputs)
-        benchmark.check_results(case, inputs, fd.execute(inputs))
+        inputs = fusions.inputs_of(case, device)
+        fd = fusions.fusion_of(case, inputs)
+        fusions.check_results(case, inputs, fd.execute(inputs))
         (named[name],) = set(schedulers(fd)) - {"alias"}
         assert len(fd.last_segments()) <= 2
     assert named["layer_norm_backward"] == "inner_outer_persistent" and named["cross_entropy"] == "inner_persistent"
     assert (named["rotary"], named["transpose"], named["gemv"]) == ("pointwise", "transpose", "reduction")
 
 
-def test_three_thousand_ops_segment_in_near_linear_time(benchmark):
-    start = time.process_time()
-    benchmark.segmenting_time(3000)
-    assert time.process_time() - start < 4
+def test_ten_times_the_ops_are_not_much_more_than_ten_times_the_work_to_segment(fusions):
+    def calls(count):
+        with cProfile.Profile() as profile:
+            fusions.segmenting_time(count)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(3000) < 12 * calls(300)
 
 
 def test_the_printed_program_rebuilds_the_definition():
