@@ -64,7 +64,8 @@ def _machine(level: int) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    return _llvm().create_lljit_compiler(_machine(2))
+    # The older linker maps each section by itself, and aborts if two land more than 2 GiB apart.
+    return _llvm().create_lljit_compiler(_machine(2), use_jit_link=True)
 
 
 def compile_object(text: str, optimize: bool = True) -> bytes:

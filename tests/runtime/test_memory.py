@@ -157,3 +157,31 @@ def test_calls_leak_nothing_whether_they_work_or_fail(target, count):
     heap, objects = growth_per_step(call, count)
     assert heap * count < 50_000
     assert objects * count < 200
+
+
+_SCATTERED_HOLES = """
+import ctypes, mmap
+from tir.runtime import jit
+
+code = jit.compile_object('''
+@table = internal global [4 x i32] [i32 1, i32 2, i32 3, i32 4]
+define i32 @look_up(i64 %i) {
+  %place = getelementptr [4 x i32], ptr @table, i64 0, i64 %i
+  %value = load volatile i32, ptr %place
+  ret i32 %value
+}''')
+first = jit.Library(code, ["look_up"])
+pages, reserved = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(5000)], []
+for _ in range(8):
+    reserved.append(mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0))
+    pages += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(500)]
+for page in pages[5250::500]:
+    page.close()
+second = jit.Library(code, ["look_up"])
+print(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_long)(second.address("look_up"))(2))
+"""
+
+
+def test_code_links_where_the_free_pages_are_gigabytes_apart():
+    """As they are between the ranges that a GPU's driver reserves."""
+    assert subprocess.check_output([sys.executable, "-c", _SCATTERED_HOLES], cwd=Path(__file__).parents[2]) == b"3\n"

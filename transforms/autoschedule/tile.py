@@ -205,12 +205,15 @@ class Tile:
                     self._load(load, source, steps)
                 self.held[var] = source
 
-    def prefetch(self, load: Load) -> None:
-        """Ask the GPU's L2 cache for the first element of each run."""
-        with self._items(BOTH, is_guarded=True) as steps:
-            (element,) = self.at(steps, [load.place])
-            assert isinstance(element, BufferLoad)
-            self.code.emit(Evaluate(ops.call(ptx.PREFETCH_L2, AddressOf(element.buffer, element.indices))))
+    def prefetch(self, exprs: Iterable[Expr]) -> None:
+        """Ask the GPU's L2 cache for each run that `exprs` need, of the loads that wait for nothing else."""
+        for var in self.graph.needed(exprs):
+            load = self.graph.loads.get(var)
+            if load and is_true(load.condition) and not self.graph.inputs[var] and self.sides_of(var) == BOTH:
+                with self._items(BOTH, is_guarded=True) as steps:
+                    (element,) = self.at(steps, [load.place])
+                    assert isinstance(element, BufferLoad)
+                    self.code.emit(Evaluate(ops.call(ptx.PREFETCH_L2, AddressOf(element.buffer, element.indices))))
 
     def _load(self, load: Load, target: Source, outer: Steps) -> None:
         with self._lanes(outer, True, self._kind_for(load)) as steps:

@@ -1,7 +1,7 @@
 """The kernel that takes rows through one pass for each round of reductions, and a last one for the stores."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tir.ir import AddressOf, AllReduce, BufferLoad, Call, Division, Expr, ThreadAxis, Var, ops
@@ -12,7 +12,7 @@ from tir.transforms.autoschedule.gpu.rest import rest_of_row
 from tir.transforms.autoschedule.gpu.row_plans import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
 from tir.transforms.autoschedule.layout import ONE
-from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
+from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.tile import BOTH, COLUMNS, ROWS, Source, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -61,19 +61,15 @@ class RowKernel:
             rounds = ceil_div(self._work.count(self._rows), plan.rows_per_block)
             with code.loop("round", (rounds - long(block) + blocks - 1) // ops.maximum(blocks, long(1))) as step:
                 own = code.let("own", step * blocks + long(block))
-                with code.when(ops.logical_and(plan.lanes > 1, own + blocks < rounds)):
-                    self._prefetch(self._tile(own + blocks, fixed), parts_of(*self._graph.stores, *reductions))
-                self._passes(self._tile(own, fixed), reductions, totals)
+
+                def prefetch() -> None:
+                    """So few teams fit on a multiprocessor that memory would be idle while they reduce their rows."""
+                    with code.when(ops.logical_and(plan.lanes > 1, own + blocks < rounds)):
+                        self._tile(own + blocks, fixed).prefetch(parts_of(*self._graph.stores, *reductions))
+
+                self._passes(self._tile(own, fixed), reductions, totals, prefetch)
             outside.held |= totals
             outside.compute((), (COLUMNS,), stores=stores)
-
-    def _prefetch(self, tile: Tile, exprs: Sequence[Expr]) -> None:
-        """So few teams fit on a multiprocessor that memory would be idle while they reduce their rows."""
-        graph = self._graph
-        for var in graph.needed(exprs):
-            load = graph.loads.get(var)
-            if load and is_true(load.condition) and not graph.inputs[var] and tile.sides_of(var) == BOTH:
-                tile.prefetch(load)
 
     @contextlib.contextmanager
     def _launch(self, rule: str, blocks: Expr, split: Axis | None, resident: int | None = None) -> Iterator[Expr]:
@@ -166,7 +162,11 @@ class RowKernel:
                 yield part(walk)
 
     def _passes(
-        self, tile: Tile, across: Sequence[Reduction] = (), across_totals: dict[Var, Source] | None = None
+        self,
+        tile: Tile,
+        across: Sequence[Reduction] = (),
+        across_totals: dict[Var, Source] | None = None,
+        after_first: Callable[[], None] | None = None,
     ) -> None:
         graph = self._graph
         rounds: dict[int, list[Reduction]] = {}
@@ -186,6 +186,8 @@ class RowKernel:
             for part in self._parts(tile, operands, backwards=position % 2 == 1 and not reductions[0].is_ordered):
                 keep = [] if self._plan.is_streamed else _worth_keeping(part, operands, later)
                 accumulate(part, reductions, totals, keep, saves)
+            if after_first and position == 0:
+                after_first()
             self._across_threads(tile, reductions, totals)
             tile.held |= totals
             if reloads:
