@@ -75,4 +75,7 @@ def test_one_graph_serves_every_size(device):
         assert_same(*results)
         gradients = [torch.autograd.grad(a.square().sum() + b.square().sum(), [x, layer.bias]) for a, b in results]
         torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
-    assert (len(report.graphs), report.share) == (2, 1)
+    assert len(report.graphs) == 2
+    # PyTorch makes CPU scalars of the size and its root. Beside a GPU's tensors, those stay with it.
+    left = {each.op.split(".")[1] for each in report.fallbacks}
+    assert left <= ({"scalar_tensor", "convert_element_type", "pow"} if device == "cuda" else set())

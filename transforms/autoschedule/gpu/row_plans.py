@@ -69,6 +69,8 @@ def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
         return streamed._replace(splits=splits)
     if rows.kept_bytes:
         streamed = streamed._replace(threads=2 * _STREAMING_THREADS)
+    elif bound is None and _are_few_and_long(rows, streamed, work):
+        streamed = streamed._replace(threads=MAX_THREADS)
     # A block that fills an SM's registers leaves it idle while it waits for its row. Shared memory has room for two.
     if rows.kept_bytes and may_use_shared and is_known and (bound is None or bound > capacity // 2):
         room = max_shared_bytes(work.target.options["arch"]) // 2 - 4096
@@ -139,6 +141,12 @@ def plan_in_order(rows: Rows, is_outer: bool) -> Plan:
     """One thread goes through each row, with many loads in flight since the threads may be few."""
     lanes = 1 if is_outer else rows.lanes
     return Plan(1, 16 if lanes == 1 else 8, 2 * WARP_SIZE, lanes=lanes, is_outer=is_outer, is_streamed=True)
+
+
+def _are_few_and_long(rows: Rows, plan: Plan, work: Workspace) -> bool:
+    """Whether the blocks of a second wave would be left alone, each with too few loads in flight to finish soon."""
+    question = ops.logical_and(rows.number < 8 * multiprocessors(work.target), rows.length > plan.span * 4)
+    return not rows.is_costly and work.sizes.value(question) is not None and work.sizes.holds(question)
 
 
 def _splits(rows: Rows, plan: Plan, least_waves: int, work: Workspace) -> Expr | None:
