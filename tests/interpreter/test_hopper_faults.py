@@ -351,3 +351,17 @@ def test_without_checks_the_kernels_give_the_same_answers(run):
 def test_a_grid_must_be_whole_clusters(run):
     with pytest.raises(tir.TirError, match=r"3 blocks along blockIdx\.x do not make whole clusters of 2"):
         run(changed(CLUSTER, {'"blockIdx.x", 4': '"blockIdx.x", 3'}))
+
+
+@pytest.mark.parametrize(("threads", "condition"), [(64, "t % 2 == 1 and T.elect()"), (48, "T.elect()")])
+def test_part_of_a_warp_cannot_elect(threads, condition):
+    func = parse(f"""
+        @T.prim_func
+        def main(Out: T.Buffer((2, 64), "int32")):
+            b = T.launch_thread("blockIdx.x", 2)
+            t = T.launch_thread("threadIdx.x", {threads})
+            if {condition}:
+                Out[b, t] = 1
+    """)
+    with pytest.raises(tir.TirError, match=r"T\.elect"):
+        tir.build(func, "cuda-sim")(np.zeros((2, 64), "int32"))

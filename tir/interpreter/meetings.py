@@ -108,4 +108,10 @@ def _cluster_rank(threads: Threads, site: Site) -> Value:
 
 @instruction("elect", WARP_SIZE)
 def _elect(threads: Threads, site: Site) -> Value:
-    return np.arange(len(threads.block_number)) % threads.per_block % WARP_SIZE == 0
+    # The warp has come to the statement together, but a condition within it may leave some of its threads out.
+    who = running(threads)
+    _, firsts, counts = np.unique(who // WARP_SIZE, return_index=True, return_counts=True)
+    if (counts < WARP_SIZE).any():
+        where = threads.describe(int(who[firsts[counts.argmin()]]))
+        raise ThreadFault(f"all threads of a warp must come to T.elect, but only {counts.min()} do{where}", site.span)
+    return np.arange(len(threads.block_number)) % WARP_SIZE == 0

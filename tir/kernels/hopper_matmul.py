@@ -15,7 +15,7 @@ from tir.script import T
 
 SIDE = 64  # In shared memory a tile is lines of this many elements, which are what the swizzle permutes.
 _WARPGROUP = 128
-_STRIP = 32
+_STRIP = 32  # The most columns that the epilogue gets at once.
 _MOST_STAGES = 12
 _SHARED_BYTES = 224 * 1024
 _BAND = 2048  # Tiles are taken column by column within a band of this many rows, so a wave shares much in L2.
@@ -57,13 +57,24 @@ def _coordinates(operand: Operand, batch: list[Expr], row: Expr, depth: Expr) ->
     return [*own, row, depth] if operand.is_along_k else [*own, depth, row]
 
 
+class _Works(NamedTuple):
+    """The pieces of work of one cluster, as a range."""
+
+    first: Expr
+    end: Expr
+    stride: Expr
+
+
 class _Start(NamedTuple):
     at: Expr
     repeated: Expr  # How many of the tile's first rows belong to the tile before.
 
 
 def _start(operand: Operand, index: Expr, side: int, unit: int) -> _Start:
-    """A tile that would hang over the edge moves back by whole units, since TMA is slow to fill in zeros."""
+    """A tile that would hang over the edge moves back by whole units, since TMA is slow to fill in zeros.
+
+    A unit is what a warp stores at once, so that it is either all new or all repeated.
+    """
     furthest = T.Cast("int32", T.ceildiv(T.max(operand.rows - side, 0), unit) * unit)
     at = T.min(index * side, furthest)
     return _Start(at, index * side - at)
@@ -80,7 +91,7 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     stages, consumers, cluster = tiling.stages, height // SIDE, tall * wide
     a_rows, b_rows = tiling.shares[0] * wide, tiling.shares[1] * tall
     moves_registers = consumers > 1 and width + late_columns > 192
-    strip = math.gcd(width, late_columns, _STRIP)  # The columns that the epilogue gets at once.
+    strip = math.gcd(width, late_columns, _STRIP)
     strips, late_strips = width // strip, late_columns // strip
 
     @T.macro
@@ -168,8 +179,10 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
         count = T.uint32(0)
         for work in range(*works):
             tile = T.meta_var(locate(problem, work))
-            before = T.meta_var(locate(problem, T.max(work - works[2], 0)) if late_columns else None)
-            first, last = steps_of(problem, tile[1])
+            before = T.meta_var(locate(problem, T.max(work - works.stride, 0)) if late_columns else None)
+            _, split, _, _ = T.meta_var(tile)
+            first, last = steps_of(problem, split)
+            has_before, has_next = work >= works.stride, work + works.stride < works.end
             for step in range(first, last):
                 stage = T.Cast("int32", count % stages)
                 T.mbarrier_wait(Full[stage], count // stages % 2)
@@ -183,14 +196,14 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 if step > first:
                     release(Empty, count - 1, lane)
                 count += 1
-                if late_columns and work >= works[2] and step - first < late_strips:
+                if late_columns and has_before and step - first < late_strips:
                     for index in rolled(late_strips):
-                        if step == T.min(first + index, last - 1):
+                        if step == T.min(first + index, last - 1):  # One a step, and the rest in the last.
                             hand_over(Late, index, epilogue, before, width - late_columns, thread)
             T.wgmma_wait(0)
             release(Empty, count - 1, lane)
             for index in rolled(strips):
-                if index < strips - late_strips or work + works[2] >= works[1]:
+                if index < strips - late_strips or not has_next:
                     hand_over(Sums, index, epilogue, tile, 0, thread)
             for e in rolled(late_columns // 2):
                 Late[e] = Sums[(width - late_columns) // 2 + e]
@@ -216,7 +229,7 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 T.mbarrier_init(Full[thread], 1)
                 T.mbarrier_init(Empty[thread], consumers * 4 * cluster)
             T.cluster_sync() if cluster > 1 else T.tvm_storage_sync("shared")
-            works = T.meta_var((block // cluster, total, clusters))
+            works = T.meta_var(_Works(block // cluster, total, clusters))
             warp = warp_number(thread)
             if warp >= consumers * 4:
                 if moves_registers:

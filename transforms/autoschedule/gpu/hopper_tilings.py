@@ -52,9 +52,10 @@ def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
 
 def tilings(shape: Shape) -> Iterator[Tiling]:
     for rows, columns, (tall, wide) in itertools.product((64, 128), range(16, 257, 16), _CLUSTERS):
-        if shape.m <= rows * (tall // 2) or shape.n <= columns * (wide // 2):
+        is_half_idle = shape.m <= rows * (tall // 2) or shape.n <= columns * (wide // 2)
+        if is_half_idle:
             continue
-        needed = (size + -size % max(16, 8 * sharers) for size, sharers in ((shape.m, wide), (shape.n, tall)))
+        needed = _rounded_up(shape.m, max(16, 8 * wide)), _rounded_up(shape.n, max(16, 8 * tall))
         a_rows, b_rows = (
             count if is_along_k and count < side else None
             for count, side, is_along_k in zip(needed, (rows, columns), shape.are_along_k, strict=True)
@@ -63,6 +64,10 @@ def tilings(shape: Shape) -> Iterator[Tiling]:
         units = (8 if is_along_k else SIDE for is_along_k in shape.are_along_k)
         if all(share % unit == 0 for share, unit in zip(tiling.shares, units, strict=True)):
             yield tiling
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def _blocks(shape: Shape, tiling: Tiling, splits: int) -> int:

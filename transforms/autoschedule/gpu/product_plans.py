@@ -18,8 +18,11 @@ _FOR_ANY_LARGE, _FOR_ANY_SMALL = Tiling(128, 256, (2, 1), LATE_COLUMNS), Tiling(
 _UNALIGNED = mma_matmul.Tiling(64, 64, 32, 2)
 _MMA_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _SECTOR = 16  # In elements.
-_BATCHES = (1, 2, 3, *(base << shift for shift in range(30) for base in (4, 5, 6, 7)))
-_SIDES = tuple(16 * each for each in _BATCHES)
+
+# What expected sizes are rounded up to. Each bound costs a build, so only short sides have more than one to a doubling.
+_BATCHES = tuple(1 << shift for shift in range(63))
+_SIDES = (16, 32, 48, 64, 96, *_BATCHES[7:])
+_DEPTHS = _BATCHES[8:]  # The least is never split, and any other k is more than half its bound, so no part is empty.
 
 
 class ProductPlan(NamedTuple):
@@ -51,7 +54,8 @@ def _plan_with_mma(problem: Problem, is_aligned: bool, work: Workspace) -> Produ
     # On Hopper, constant sizes come here only with a misaligned pointer, which is not worth a large kernel's build.
     is_large = is_aligned and work.sizes.holds(_tiles(problem, 128, 128) >= count)
     tiling, splits = mma_matmul.LARGE if is_large else mma_matmul.SMALL if is_aligned else _UNALIGNED, 1
-    if not is_large and (bounds := _bounds(problem, work)):
+    may_split = not is_large and work.sizes.value(problem.k) is not None and work.sizes.holds(problem.k > 8 * SIDE)
+    if may_split and (bounds := _bounds(problem, work)):
         m, n, k, batch = bounds
         tiles = batch * math.ceil(m / tiling.rows) * math.ceil(n / tiling.columns)
         splits = max(each for each in _MMA_SPLITS if each == 1 or (each * tiles <= 2 * count and each * 8 * SIDE <= k))
@@ -71,8 +75,10 @@ def _bounds(problem: Problem, work: Workspace) -> tuple[int, int, int, int] | No
     sizes = problem.a.rows, problem.b.rows, problem.k, _batch(problem)
     if any(work.sizes.value(size) is None for size in sizes):
         return None
-    m, n, k, batch = (
-        ops.constant_value(size) or work.sizes.round_up(size, steps, ()) or steps[-1]
-        for size, steps in zip(sizes, (_SIDES, _SIDES, _SIDES, _BATCHES), strict=True)
-    )
+
+    def bound(size: Expr, steps: tuple[int, ...]) -> int:
+        constant = ops.constant_value(size)
+        return (work.sizes.round_up(size, steps, ()) if constant is None else constant) or 1
+
+    m, n, k, batch = map(bound, sizes, (_SIDES, _SIDES, _DEPTHS, _BATCHES))
     return m, n, k, batch

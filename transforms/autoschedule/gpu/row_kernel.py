@@ -41,7 +41,7 @@ class RowKernel:
             # With a guard on each of a thread's rows, CUDA would repeat for each what they have in common.
             with code.when(long(block) < count // plan.rows_per_block):
                 self._passes(self._tile(long(block), fixed, is_whole=True))
-            self._plan = plan._replace(row_items=1)
+            self._plan = plan._replace(row_items=1)  # The last block takes its rows in as many parts.
             with code.when(long(block) >= count // plan.rows_per_block), code.loop("part", plan.row_items) as part:
                 self._passes(self._tile(long(block) * plan.row_items + long(part), fixed))
 

@@ -144,7 +144,7 @@ def plan_in_order(rows: Rows, is_outer: bool) -> Plan:
 
 
 def _are_few_and_long(rows: Rows, plan: Plan, work: Workspace) -> bool:
-    """Whether the blocks of a second wave would be left alone, each with too few loads in flight to finish soon."""
+    """Such rows may need a second wave of a few blocks, which keep the memory busy only if they are large."""
     question = ops.logical_and(rows.number < 8 * multiprocessors(work.target), rows.length > plan.span * 4)
     return not rows.is_costly and work.sizes.value(question) is not None and work.sizes.holds(question)
 
