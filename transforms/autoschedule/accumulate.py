@@ -25,8 +25,7 @@ def start_totals(tile: Tile, reductions: Sequence[Reduction], sides: Sides) -> d
         if reduction.is_ordered:
 
             def begin(steps: Steps, starts: list[Expr], sources: list[Source] = sources) -> None:
-                for source, start in zip(sources, starts, strict=True):
-                    tile.code.store(source(steps), start)
+                tile.code.store_each([source(steps) for source in sources], starts)
 
             tile.compute(reduction.starts, sides, begin)
     return totals
@@ -66,8 +65,7 @@ def update(code: Code, reducer: Reducer, places: Sequence[Expr], operands: Seque
         with_fresh_symbols(each, dict(zip(reducer.left + reducer.right, sides, strict=True)))
         for each in reducer.results
     ]
-    for place, result in zip(places, results, strict=True):
-        code.store(place, result)
+    code.store_each(places, results)
 
 
 def _summarise(tile: Tile, reduction: Reduction, totals: Mapping[Var, Source]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from tir.ir import (
-    INT32, INT64, Bind, Buffer, BufferStore, DeviceRegion, DType, Expr, For, ForKind, If, LaunchThread, Seq, Stmt,
-    ThreadAxis, Var, allocate, new_buffer, ops, seq, serial_loop,
+    INT32, INT64, Bind, Buffer, BufferStore, DeviceRegion, DType, Evaluate, Expr, For, ForKind, If, LaunchThread, Seq,
+    Stmt, ThreadAxis, Var, allocate, intrinsics, new_buffer, ops, seq, serial_loop,
 )  # fmt: skip
-from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RULE
+from tir.ir.function import MIN_BLOCKS, OWN_BARRIERS, PLAIN_STORES, READ_ONCE, RULE
 from tir.ir.stmt import UNROLL_LATE
 
 
@@ -65,6 +65,10 @@ class Code:
         """`place` is a load of the element."""
         self.emit(BufferStore(place.buffer, value, place.indices).at(place))  # type: ignore[attr-defined]
 
+    def store_each(self, places: Sequence[Expr], values: Sequence[Expr]) -> None:
+        for place, value in zip(places, values, strict=True):
+            self.store(place, value)
+
     @contextmanager
     def nested(self, wrap: Callable[[Seq], Stmt]) -> Iterator[None]:
         self._bodies.append([])
@@ -76,10 +80,24 @@ class Code:
     def when(self, condition: Expr) -> AbstractContextManager[None]:
         return self.nested(seq if ops.constant_value(condition) == 1 else lambda body: If(condition, body))
 
+    def barrier(self) -> None:
+        self.emit(Evaluate(ops.call(intrinsics.BARRIER, "shared")))
+
     def kernel(
-        self, rule: str, min_blocks: int | None = None, read_once: Sequence[Var] = (), plain_stores: bool = False
+        self,
+        rule: str,
+        min_blocks: int | None = None,
+        read_once: Sequence[Var] = (),
+        plain_stores: bool = False,
+        own_barriers: bool = False,
     ) -> AbstractContextManager[None]:
-        given = {MIN_BLOCKS: min_blocks, PLAIN_STORES: plain_stores, READ_ONCE: tuple(read_once), RULE: rule}
+        given = {
+            MIN_BLOCKS: min_blocks,
+            OWN_BARRIERS: own_barriers,
+            PLAIN_STORES: plain_stores,
+            READ_ONCE: tuple(read_once),
+            RULE: rule,
+        }
         attrs = {key: value for key, value in given.items() if value}
         return self.nested(lambda body: DeviceRegion(body, attrs=attrs))
 
@@ -88,12 +106,13 @@ class Code:
         """A loop from zero, or just its body if it has one step.
 
         An unrolled one is left for the back end to write out, since the passes would take as many times longer.
+        If its extent is symbolic, that is done a few steps at a time.
         """
         extent = ops.as_expr(extent)
         if ops.constant_value(extent) == 1:
             yield ops.const(0, extent.dtype)
             return
-        is_late = kind is ForKind.UNROLLED
+        is_late = kind is ForKind.UNROLLED and ops.constant_value(extent) is not None
         header: For = serial_loop(Var(name, extent.dtype), extent, kind=ForKind.SERIAL if is_late else kind)
         with self.nested(lambda body: header.replace(body=body, annotations={UNROLL_LATE: True} if is_late else {})):
             yield header.var

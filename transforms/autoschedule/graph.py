@@ -1,12 +1,12 @@
 """What one kernel computes: values over a box of indices, with no loops yet."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from tir.arith.polynomial import Polynomial
-from tir.ir import BufferLoad, Expr, Reducer, Var, walk
+from tir.ir import BufferLoad, Call, Expr, Reducer, Var, walk
 from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 
 
@@ -91,6 +91,12 @@ class Graph:
     def loads(self) -> dict[Var, Load]:
         return {var: each for var, each in self.definitions.items() if isinstance(each, Load)}
 
+    @functools.cached_property
+    def is_costly(self) -> bool:
+        """Whether each element goes through a function such as exp."""
+        everywhere = (each for var, each in self.definitions.items() if len(self.axes_of(var)) == len(self.axes))
+        return any(isinstance(each, Expr) and each.contains(Call) for each in everywhere)
+
     def values_in(self, exprs: Iterable[Expr]) -> list[Var]:
         return list(dict.fromkeys(var for expr in exprs for var in walk(expr, Var) if var in self.definitions))
 
@@ -160,6 +166,15 @@ class Graph:
         names = {store: Var("result", store.value.dtype) for store in self.stores if is_true(store.condition)}
         stores = tuple(replace(store, value=names.get(store, store.value)) for store in self.stores)
         return Graph(self.axes, {**self.definitions, **{var: store.value for store, var in names.items()}}, stores)
+
+    def with_axes(self, axes: Sequence[Axis], indices: Mapping[Var, Expr]) -> "Graph":
+        """The same work over other axes. `indices` gives each axis that is gone, none of them reduced, from those."""
+        moved = Graph(tuple(axes), {**indices, **self.definitions}, ())
+        stores = [
+            replace(store, axes=tuple(axis.var for axis in axes if axis.var in moved.axes_of(*store.axes)))
+            for store in self.stores
+        ]
+        return replace(moved, stores=tuple(stores))
 
     def with_accesses(self, change: Callable[[Load | Store], Load | Store]) -> "Graph":
         loads = {var: change(load) for var, load in self.loads.items()}

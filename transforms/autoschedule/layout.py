@@ -10,7 +10,7 @@ from tir.arith.polynomial import Polynomial
 from tir.ir import BufferLoad, Expr, Var, indexing, ops
 from tir.transforms.autoschedule.code import long
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
-from tir.transforms.autoschedule.stages import Axis
+from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.workspace import Workspace
 
 ONE = Polynomial.number(1)
@@ -34,6 +34,13 @@ def _offset(access: Access, graph: Graph, work: Workspace) -> _Offset:
     base, slopes, is_linear = work.algebra.slopes(offset, axes | graph.definitions.keys())
     strides = {var: slope for var, slope in slopes.items() if var in axes and slope}
     return _Offset(base, strides, is_linear and slopes.keys() <= axes)
+
+
+def dense_start(graph: Graph, access: Access, work: Workspace) -> Expr | None:
+    """The offset of the first element, if the access goes through the graph's box in order and without gaps."""
+    base, strides, is_linear = _offset(access, graph, work)
+    steps = {axis.var: work.algebra(work.count(graph.axes[at + 1 :])) for at, axis in enumerate(graph.axes)}
+    return work.algebra.expr(base) if is_linear and strides == steps else None
 
 
 def accesses_of(graph: Graph) -> list[Access]:
@@ -134,15 +141,22 @@ class Run(NamedTuple):
     may_be_ragged: bool = False  # The rule deals with a rest that does not fill a vector.
 
 
-def vector_lanes(graph: Graph, runs: Sequence[Run], vector_bytes: int, work: Workspace) -> list[int]:
-    """For each run, how many neighbours to move at once, so that its accesses stay aligned.
+def vector_lanes(
+    graph: Graph, runs: Sequence[Run], vector_bytes: int, work: Workspace, provided: Expr = TRUE
+) -> list[int]:
+    """For each run, how many neighbours to move at once, so that its accesses stay aligned. It is 1 unless `provided`.
 
     Where that is left to the call, there is one question for all of them, since each answer costs a kernel.
     """
     needs = [_Needs(graph, run, vector_bytes, work) for run in runs]
-    if not all(work.sizes.value(size) is not None for each in needs for size in each.sizes):
-        fits = work.sizes.holds(ops.all_of(each.condition(each.widest, checks_addresses=True) for each in needs))
+    if all(each.widest == 1 for each in needs):
+        return [1] * len(needs)
+    if not all(map(work.sizes.is_known, [provided, *(size for each in needs for size in each.sizes)])):
+        aligned = [each.condition(each.widest, checks_addresses=True) for each in needs]
+        fits = work.sizes.holds(ops.all_of([provided, *aligned]))
         return [each.widest if fits else 1 for each in needs]
+    if not work.sizes.holds(provided):
+        return [1] * len(needs)
     choices = ([each.widest >> shift for shift in range(each.widest.bit_length())] for each in needs)
     return [
         next(lanes for lanes in widths if work.sizes.holds(each.condition(lanes, checks_addresses=False)))
@@ -160,7 +174,7 @@ class _Needs:
         riders = [each for each in accesses_of(graph) if each.strides.get(var) == ONE]
         self._elements = {each.place.buffer.data: each.place.dtype.bytes for each in (*self._running, *riders)}
         self._vector_bytes = vector_bytes
-        self.widest = vector_bytes // max((each.place.dtype.bytes for each in self._running), default=vector_bytes)
+        self.widest = min((max(1, vector_bytes // each.place.dtype.bytes) for each in self._running), default=1)
         sizes = [] if run.may_be_ragged else [work.algebra(run.axis.extent)]
         for offset in (_offset(each, graph, work) for each in self._running):
             if offset.is_linear:

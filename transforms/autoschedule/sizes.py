@@ -33,6 +33,9 @@ class Sizes:
             return ops.constant_value(simplify(size, self._analyzer))
         return ops.constant_value(simplify(substitute(size, self._expected)))
 
+    def is_known(self, size: Expr) -> bool:
+        return self.value(size) is not None
+
     def estimate(self, size: Expr) -> int:
         value = self.value(size)
         if value is None:
@@ -58,6 +61,10 @@ class Sizes:
             self._asked.append((plain, answer))
         self._analyzer.assume(plain, answer)
         return answer
+
+    def is_known_to_hold(self, condition: Expr) -> bool:
+        """`holds`, for what is not worth another kernel: if only the call can tell, the answer is no."""
+        return self.holds(condition) if self.is_known(condition) else self.is_sure(condition)
 
     def is_aligned(self, pointer: Var, size: int) -> Expr:
         """The condition that an argument's address is a multiple of `size`, as SpecializeKernels would write it."""

@@ -292,6 +292,10 @@ class Tile:
                             self.code.store(place, source(steps))
         self.held |= kept
 
+    def hold_results(self, stores: Iterable[Store]) -> None:
+        """Compute all that is to be stored, so that the stores follow each other. The graph has named its results."""
+        self.hold(self.graph.values_in(each.value for each in stores))
+
     def row_values(self, exprs: Sequence[Expr]) -> list[Var]:
         """The values that don't vary along the columns, and that `exprs` or a value that does vary uses directly."""
         varying = [var for var in self.graph.needed(exprs, self.held) if COLUMNS in self.sides_of(var)]

@@ -32,7 +32,7 @@ class _Operand(NamedTuple):
 def is_worth_tiles(contraction: Contraction, work: Workspace) -> bool:
     """With few outputs for each operand, the time goes into reading, which the rules for reductions do better."""
     lengths = [work.count(axes) for axes in (contraction.rows, contraction.columns)]
-    return not any(work.sizes.value(size) is not None and work.sizes.holds(size <= 4) for size in lengths)
+    return not any(work.sizes.is_known_to_hold(size <= 4) for size in lengths)
 
 
 def write_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> bool:
@@ -41,7 +41,7 @@ def write_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> boo
         work.count([*contraction.batch, *contraction.rows, *contraction.columns]),
         work.count(contraction.depth),
     )
-    is_known = work.sizes.value(outputs * k) is not None
+    is_known = work.sizes.is_known(outputs * k)
     is_deep = ops.logical_and(outputs <= 4096, k > 4096)
     if is_known and not contraction.product.reduction.is_ordered and work.sizes.holds(is_deep):
         return False

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tir.ir import INT32, INT64, Expr, ThreadAxis, ops
 from tir.transforms.autoschedule.code import at_least_one, block_indices, ceil_div, long
+from tir.transforms.autoschedule.gpu.folded import write_folded
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
 from tir.transforms.autoschedule.gpu.rest import rest_of_row
 from tir.transforms.autoschedule.gpu.seams import with_joined_seams
@@ -30,6 +31,8 @@ def write_pointwise(graph: Graph, work: Workspace) -> None:
     main = widest(graph, accesses_of(graph), work)
     (lanes,) = vector_lanes(graph, [Run(main, columns[0], not rows)], VECTOR_BYTES, work) if columns else [1]
     graph = with_joined_seams(graph, work)
+    if lanes < _FULL_RUN and write_folded(graph, work):
+        return
     items = _items(graph, lanes, work)
     if items >= _PLANES and lanes > 1 and (count := _axes_outside_tables(graph, work)):
         _write_planes(graph, graph.axes[:count], graph.axes[count:], lanes, items // _PLANES, work)
@@ -45,7 +48,7 @@ def _axes_outside_tables(graph: Graph, work: Workspace) -> int:
     for count in range(1, len(graph.axes)):
         inner = graph.axes[count:]
         is_table = any(graph.axes_of(var) == {axis.var for axis in inner} for var in graph.loads)
-        if is_table and work.sizes.value(size := work.count(inner)) is not None:
+        if is_table and work.sizes.is_known(size := work.count(inner)):
             is_worth_it = ops.logical_and(size >= _LEAST_PLANE, graph.axes[count - 1].extent > 1)
             return count if work.sizes.holds(is_worth_it) else 0
     return 0
@@ -72,7 +75,7 @@ def _write_planes(
             across = Walk.within(code, size if items > 1 else None, inner, first, step, items, lanes)
             tile = Tile(graph.with_named_results(), code, (down, across), fixed)
             # With a store between them, NVRTC would start the second plane's loads only after the first's were used.
-            tile.hold(tile.graph.values_in(each.value for each in tile.graph.stores))
+            tile.hold_results(tile.graph.stores)
             tile.compute((), BOTH, stores=tile.graph.stores)
 
 

@@ -45,7 +45,7 @@ def _hopper_tiling(problem: Problem, work: Workspace) -> tuple[Tiling, int]:
         is_large = sizes.holds(ops.logical_and(_tiles(problem, 128, 256) >= count // 2, a.rows > 128))
         return _FOR_ANY_LARGE if is_large else _FOR_ANY_SMALL, 1
     in_sectors = ops.all_of(each.stride % _SECTOR == 0 for each in (a, b))
-    straddles = sizes.value(in_sectors) is not None and not sizes.holds(in_sectors)
+    straddles = sizes.is_known_to_hold(ops.logical_not(in_sectors))
     return fastest(Shape(*bounds, (a.is_along_k, b.is_along_k), straddles), count)
 
 
@@ -54,7 +54,7 @@ def _plan_with_mma(problem: Problem, is_aligned: bool, work: Workspace) -> Produ
     # On Hopper, constant sizes come here only with a misaligned pointer, which is not worth a large kernel's build.
     is_large = is_aligned and work.sizes.holds(_tiles(problem, 128, 128) >= count)
     tiling, splits = mma_matmul.LARGE if is_large else mma_matmul.SMALL if is_aligned else _UNALIGNED, 1
-    may_split = not is_large and work.sizes.value(problem.k) is not None and work.sizes.holds(problem.k > 8 * SIDE)
+    may_split = not is_large and work.sizes.is_known_to_hold(problem.k > 8 * SIDE)
     if may_split and (bounds := _bounds(problem, work)):
         m, n, k, batch = bounds
         tiles = batch * math.ceil(m / tiling.rows) * math.ceil(n / tiling.columns)
@@ -73,7 +73,7 @@ def _tiles(problem: Problem, rows: int, columns: int) -> Expr:
 def _bounds(problem: Problem, work: Workspace) -> tuple[int, int, int, int] | None:
     """m, n, k and the batch, if known. A size that is only expected is rounded up, so those near it share its plan."""
     sizes = problem.a.rows, problem.b.rows, problem.k, _batch(problem)
-    if any(work.sizes.value(size) is None for size in sizes):
+    if not all(map(work.sizes.is_known, sizes)):
         return None
 
     def bound(size: Expr, steps: tuple[int, ...]) -> int:

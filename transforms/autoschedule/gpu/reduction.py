@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.ir import INT64, Call, Expr, Var, ops
+from tir.ir import INT64, Var, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
 from tir.transforms.autoschedule.contraction import find_product
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_plans import Plan, Rows, plan_in_order, plan_inner, plan_outer, plan_resident
+from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
+from tir.transforms.autoschedule.gpu.staging import find_staging, plan_staged
 from tir.transforms.autoschedule.graph import Graph, parts_of
 from tir.transforms.autoschedule.layout import (
     Run, accesses_of, in_memory_order, innermost, joined, vector_lanes, widest,
@@ -24,8 +26,10 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 _ELEMENTS_WITH_COLUMN_TOTALS = 16
 _REGISTERS = 1 << 16  # Of a multiprocessor.
 _WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
+_REGISTER_BYTES = 4
+_LEAST_PAIRED, _MOST_PAIRED = 128, 4096  # The symbolic lengths for which pairs are worth their kernels.
 _LONGEST_RESIDENT = 32 * MAX_THREADS
-_COMBINING_ACROSS = Plan(WARP_SIZE, 4, groups=8, is_outer=True, is_streamed=True)
+_COMBINING_ACROSS = Plan(4 * WARP_SIZE, 8, groups=8, is_outer=True, is_streamed=True)
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
 _COMBINING_ALONG = Plan(8 * WARP_SIZE, 4, is_streamed=True)
 
@@ -47,25 +51,33 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     graph, (rows, columns) = joined(graph, [rows, columns], work)
     if len(directions) > 1:
         return _write_both_ways(graph, rows, columns, work)
+    staging = None if is_outer else find_staging(graph, columns, work)
+    if staging and (plan := plan_staged(graph, staging, work)):
+        StagedKernel(graph, staging, plan, work).write(_rule(graph, is_outer, bool(_kept_bytes(graph, work))))
+        return []
     is_ordered = leading.is_ordered
     shape = _rows(graph, rows, columns, is_outer, work, has_lanes=not (is_outer and is_ordered))
     if is_ordered:
         plan = plan_in_order(shape, is_outer)
     else:
-        plan = plan_outer(shape, work) if is_outer else plan_inner(shape, work, may_use_shared=len(columns) == 1)
+        plan = (
+            plan_outer(shape, work)
+            if is_outer
+            else plan_inner(shape._replace(could_be_staged=bool(staging)), work, len(columns) == 1)
+        )
     if plan.is_streamed and not plan.keeps_in_shared:
         graph = with_online_reductions(graph)
     if plan.splits is None:
-        RowKernel(graph, rows, columns, plan, work).write(_rule(graph, rows, is_outer, shape))
+        RowKernel(graph, rows, columns, plan, work).write(_rule(graph, is_outer, bool(shape.kept_bytes)))
         return []
     reductions = first_reductions(graph, [axis.var for axis in columns])
     first, rest = cut_after(graph, reductions, work)
-    _write_split(first, rows, columns, plan, _rule(graph, rows, is_outer, shape._replace(kept_bytes=0)), work)
+    _write_split(first, rows, columns, plan, _rule(graph, is_outer, is_persistent=False), work)
     return [rest] if rest else []
 
 
-def _rule(graph: Graph, rows: Sequence[Axis], is_outer: bool, shape: Rows) -> str:
-    if shape.kept_bytes:
+def _rule(graph: Graph, is_outer: bool, is_persistent: bool) -> str:
+    if is_persistent:
         return "outer_persistent" if is_outer else "inner_persistent"
     product = find_product(graph)
     return "gemv" if product and graph.axes_of(product.a) != graph.axes_of(product.b) else "reduction"
@@ -79,16 +91,22 @@ def _rows(
     is_lone_row = not rows and len(columns) == 1 and not work.sizes.is_sure(length <= _LONGEST_RESIDENT)
     run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
     (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
-    loads = {var: load for var, load in graph.loads.items() if load in main}
+    if lanes == 1 and has_lanes and rows and not is_outer and not work.sizes.is_known(length):
+        # A half float takes a whole register while it is on its way, and two of them take no more.
+        is_medium = ops.logical_and(length > _LEAST_PAIRED, length <= _MOST_PAIRED)
+        (lanes,) = vector_lanes(graph, [run], _REGISTER_BYTES, work, is_medium)
+    read_bytes = max(1, sum(var.dtype.bytes for var, load in graph.loads.items() if load in main))
+    return Rows(work.count(rows), length, lanes, read_bytes, _kept_bytes(graph, work), graph.is_costly)
+
+
+def _kept_bytes(graph: Graph, work: Workspace) -> int:
+    """What a later pass over a row needs again of each element. It is 0 only if there is no such pass."""
+    main = widest(graph, accesses_of(graph), work)
     wide_stores = [store for store in graph.stores if len(store.axes) == len(graph.axes)]
     parts = parts_of(*wide_stores, *(each for each in graph.reductions if graph.phases[each.results[0]] > 1))
     reduced = {var for each in graph.reductions for var in each.results}
-    kept = sum(var.dtype.bytes for var in graph.needed(parts, reduced) if var in loads)
-    is_persistent = graph.phase_of(*parts) > 0
-    read_bytes = max(1, sum(var.dtype.bytes for var in loads))
-    each_element = (graph.definitions[var] for var in graph.definitions if len(graph.axes_of(var)) == len(graph.axes))
-    is_costly = any(isinstance(each, Expr) and each.contains(Call) for each in each_element)
-    return Rows(work.count(rows), length, lanes, read_bytes, max(kept, 1) if is_persistent else 0, is_costly)
+    kept = sum(var.dtype.bytes for var in graph.needed(parts, reduced) if graph.loads.get(var) in main)
+    return max(kept, 1) if graph.phase_of(*parts) > 0 else 0
 
 
 def _write_split(graph: Graph, rows: list[Axis], columns: list[Axis], plan: Plan, rule: str, work: Workspace) -> None:
@@ -114,16 +132,13 @@ def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: 
     across_results = {var for each in across for var in each.results}
     before = graph.needed(parts_of(*other_stores, *across))
     length, capacity = work.count(columns), _ELEMENTS_WITH_COLUMN_TOTALS * MAX_THREADS // 2
-    is_known = work.sizes.value(length) is not None
-    bound = (
-        work.sizes.round_up(length, [1 << shift for shift in range(capacity.bit_length())], ()) if is_known else None
-    )
+    bound = work.sizes.round_up(length, [1 << shift for shift in range(capacity.bit_length())], coarse=())
     if bound is None or across_results.intersection(before):
         first, rest = cut_after(graph, first_reductions(graph, graph.reductions[0].axes), work)
         return [first, rest] if rest else [first]
     shape = _rows(graph, rows, columns, False, work)
     plan = plan_resident(shape, bound, _ELEMENTS_WITH_COLUMN_TOTALS, work)
-    assert isinstance(plan.threads, int)
+    assert isinstance(plan.threads, int) and isinstance(plan.groups, int)
     column_bytes = shape.read_bytes * plan.row_items + sum(var.dtype.bytes for var in across_results)
     registers = plan.items * plan.lanes * column_bytes // 4 + _WORKING_REGISTERS
     resident = max(1, min(4, _REGISTERS // (registers * plan.threads * plan.groups)))

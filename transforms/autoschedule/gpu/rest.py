@@ -13,7 +13,7 @@ _ITEMS = 4
 
 @contextlib.contextmanager
 def rest_of_row(
-    code: Code, axes: Sequence[Axis], start: Expr, stop: Expr, thread: Expr, threads: int
+    code: Code, axes: Sequence[Axis], start: Expr, stop: Expr, thread: Expr, threads: Expr | int
 ) -> Iterator[Walk]:
     with code.loop("part", ceil_div(stop - start, threads * _ITEMS)) as part:
-        yield Walk.within(code, stop, axes, start + part * (threads * _ITEMS) + long(thread), threads, _ITEMS)
+        yield Walk.within(code, stop, axes, start + part * long(threads * _ITEMS) + long(thread), threads, _ITEMS)

@@ -169,7 +169,7 @@ def _epilogue(
     def epilogue(results: Results) -> Stmt:
         code, sizes, inner = Code(), work.sizes, contraction.columns[-1].extent
         down, across, run = (int(ops.constant_value(size) or 0) for size in results.values.shape)
-        is_whole = sizes.value(inner) is not None and sizes.holds(inner % run == 0) or sizes.is_sure(inner % run == 0)
+        is_whole = sizes.is_known_to_hold(inner % run == 0)
 
         def walk(axes: Sequence[Axis], side: int, first: Expr, step: int, items: int, lanes: int) -> Walk:
             count = work.count(axes)

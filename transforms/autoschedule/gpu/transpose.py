@@ -1,10 +1,11 @@
 """Elementwise work whose inputs run along another axis than its output: they turn round in shared memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tir.ir import Buffer, BufferLoad, Expr, ThreadAxis, Var, ops
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
+from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import Run, accesses_of, turned_loads, vector_lanes, widest
 from tir.transforms.autoschedule.stages import Axis
@@ -37,7 +38,7 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
         area //= 4
     if area * width > _MOST_SHARED_BYTES:
         return False
-    read_length, written_length = _shape(read, written, area, work)
+    read_length, written_length = _shape(read, written, area, graph.stores[0].place.dtype.bytes, work)
     runs = [Run(list(turned.values()), read), Run([each for each in main if each not in turned.values()], written)]
     read_lanes, written_lanes = vector_lanes(graph, runs, VECTOR_BYTES, work)
     most_lanes = area // _THREADS
@@ -65,45 +66,64 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
             )
             for var in turned
         }
-        reader, row, column = _tile(graph, along_written, along_read, fixed, thread, work)
-
-        def put(steps: Steps, values: list[Expr]) -> None:
-            for buffer, value in zip(shared.values(), values, strict=True):
-                code.store(BufferLoad(buffer, (row + steps[ROWS].offset, column + steps[COLUMNS].offset)), value)
-
-        reader.compute(list(turned), BOTH, put)
-        writer, row, column = _tile(graph, along_read, along_written, fixed, thread, work)
-        writer.held = {var: _turned_round(buffer, row, column) for var, buffer in shared.items()}
-        writer.compute((), BOTH, stores=graph.stores)
+        for reader, row, column in _tiles(graph, along_written, along_read, fixed, thread, work):
+            _read_into(shared, reader, row, column)
+        for writer, row, column in _tiles(graph, along_read, along_written, fixed, thread, work):
+            writer.held = {var: _turned_round(buffer, row, column) for var, buffer in shared.items()}
+            writer.compute((), BOTH, stores=graph.stores)
     return True
+
+
+def _read_into(shared: Mapping[Var, Buffer], reader: Tile, row: Expr, column: Expr) -> None:
+    def put(steps: Steps, values: list[Expr]) -> None:
+        for buffer, value in zip(shared.values(), values, strict=True):
+            reader.code.store(BufferLoad(buffer, (row + steps[ROWS].offset, column + steps[COLUMNS].offset)), value)
+
+    reader.compute(list(shared), BOTH, put)
 
 
 def _turned_round(buffer: Buffer, row: Expr, column: Expr) -> Source:
     return lambda steps: BufferLoad(buffer, (column + steps[COLUMNS].offset, row + steps[ROWS].offset))
 
 
-def _shape(first: Axis, second: Axis, area: int, work: Workspace) -> tuple[int, int]:
-    """A square, unless one of the axes is too short to fill it."""
+def _shape(first: Axis, second: Axis, area: int, width: int, work: Workspace) -> tuple[int, int]:
+    """A square, unless one of the axes is too short to fill it. `width` is the size of a stored element."""
     side = 1 << (area.bit_length() - 1) // 2
     fine, coarse = ([each for each in options if each < side] for options in ((2, 4, 8, 16, 32), (8, 32)))
     if short := work.sizes.round_up(first.extent, fine, coarse):
         return short, area // short
     if short := work.sizes.round_up(second.extent, fine, coarse):
         return area // short, short
+    # Stores that start within a sector are dear, so each should go on for longer.
+    if side >= _SIDE and work.sizes.is_known_to_hold(
+        ops.logical_and(second.extent % (SECTOR_BYTES // width) != 0, first.extent >= 4 * side)
+    ):
+        return side // 2, side * 2
     return side, side
 
 
-def _tile(
+def _tiles(
     graph: Graph, across: _Side, along: _Side, fixed: Mapping[Var, Expr], thread: Expr, work: Workspace
-) -> tuple[Tile, Expr, Expr]:
+) -> Iterator[tuple[Tile, Expr, Expr]]:
     """A tile in which neighbouring threads go `along`, and where in the block's square this thread starts."""
     width = min(along.length // along.lanes, _THREADS)
     height = _THREADS // width
     row, column = thread // width, thread % width * along.lanes
 
-    def walk(side: _Side, start: Expr, step: int, lanes: int) -> Walk:
-        limit = None if work.sizes.is_sure(side.axis.extent % side.length == 0) else side.axis.extent
+    def walk(side: _Side, start: Expr, step: int, lanes: int, is_whole: bool = False) -> Walk:
+        limit = None if is_whole or work.sizes.is_sure(side.axis.extent % side.length == 0) else side.axis.extent
         return Walk.within(work.code, limit, [side.axis], side.origin + long(start), step, side.length // step, lanes)
 
-    walks = walk(across, row, height, 1), walk(along, column, width * along.lanes, along.lanes)
-    return Tile(graph, work.code, walks, fixed), row, column
+    def tile(is_whole: bool) -> tuple[Tile, Expr, Expr]:
+        walks = walk(across, row, height, 1, is_whole), walk(along, column, width * along.lanes, along.lanes)
+        return Tile(graph, work.code, walks, fixed), row, column
+
+    if along.lanes > 1 or work.sizes.is_known(along.axis.extent):
+        yield tile(is_whole=False)
+        return
+    # Between guards, NVRTC multiplies by a symbolic stride anew for each element.
+    is_whole = across.origin + across.length <= across.axis.extent
+    with work.code.when(is_whole):
+        yield tile(is_whole=True)
+    with work.code.when(ops.logical_not(is_whole)):
+        yield tile(is_whole=False)

@@ -1,0 +1,189 @@
+"""Rows that are not whole vectors, and the plans that only many rows get."""
+
+import random
+import textwrap
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tir
+from scripts.bench import workloads
+from tests.autoschedule.test_rules import REFERENCES, SIZES, build, check
+from tests.support import has_gpu, parse
+from tir.script import T
+from tir.transforms.autoschedule import schedule_function
+from tir.transforms.autoschedule.gpu import machine
+from tir.transforms.targets import resolve_target
+
+ON_MATRICES = [name for name in REFERENCES if name not in SIZES]
+
+
+@pytest.fixture(autouse=True)
+def one_multiprocessor(monkeypatch):
+    """A few hundred rows are then many, and the simulator has time to check every access."""
+    monkeypatch.setattr(machine, "_MULTIPROCESSORS", dict.fromkeys(range(200), 1))
+
+
+@pytest.fixture(params=["cuda-sim", "cuda"])
+def target(request):
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+def check_random_sizes(name, seed, target):
+    dice = random.Random(f"{name} {seed}")
+    n = dice.choice([dice.randint(1, 40), dice.randint(1, 300), dice.randint(1, 40) * 4, dice.randint(1, 1200)])
+    step = 1 << dice.randint(0, 7)
+    m = max(1, dice.randint(1, min(3000, 200_000 // n)) // step * step + dice.choice([0, 0, 1, -1]))
+    if dice.random() < 0.6:
+        func = getattr(workloads, name)(m, n)
+    else:
+        func = getattr(workloads, name)(T.int32(), T.int32())
+        func = schedule_function(func, resolve_target(target), dict(zip(func.buffers[0].shape, (m, n), strict=True)))
+    check(build(func, target), name, (m, n), misaligned=dice.random() < 0.15)
+
+
+@pytest.mark.parametrize("name", ON_MATRICES)
+def test_random_sizes(target, name):
+    for seed in range(4 if target == "cuda-sim" else 12):
+        check_random_sizes(name, seed, target)
+
+
+@pytest.mark.parametrize("sizes", [(1152, 8), (1040, 64)])
+def test_a_last_block_whose_teams_each_have_some_of_their_rows_stays_in_bounds(target, sizes):
+    check(build(workloads.row_sum(*sizes), target), "row_sum", sizes)
+
+
+def function(body, m, n):
+    head = """
+        @T.prim_func
+        def main(
+            A: T.Buffer((m, n), "int32"), Small: T.Buffer((m, n), "int8"), Down: T.Buffer((m,), "int32"),
+            Across: T.Buffer((n,), "int32"), Out: T.Buffer((m, n), "int32"), Wide: T.Buffer((m, n), "int64"),
+        ):
+    """
+    return parse(textwrap.dedent(head) + textwrap.indent(textwrap.dedent(body), "    "), m=m, n=n)
+
+
+def check_program(run, expected, m, n):
+    rng = np.random.default_rng(m + n)
+    shapes = [((m, n), "int32"), ((m, n), "int8"), (m, "int32"), (n, "int32"), ((m, n), "int32"), ((m, n), "int64")]
+    arrays = [rng.integers(-99, 99, shape, dtype) for shape, dtype in shapes]
+    names = ("A", "Small", "Down", "Across", "Out", "Wide")
+    wanted = {name: each.astype("int64") for name, each in zip(names, arrays, strict=True)}
+    exec(expected, {"np": np, "i": np.arange(m)[:, None], "j": np.arange(n)}, wanted)
+    run(*arrays)
+    for name, result in zip(names, arrays, strict=True):
+        assert_array_equal(result, wanted[name], f"{name} at {m}x{n}")
+
+
+STAGED = {
+    "in place, with operands for each row and column": (
+        """
+        for i in range(m):
+            total = Down[i]
+            for k in range(n):
+                total += A[i, k] * Across[k]
+            for j in range(n):
+                A[i, j] = A[i, j] - total + i
+        """,
+        "A += i - (Down + A @ Across)[:, None]",
+    ),
+    "inputs of two widths, and a total that adds to its place": (
+        """
+        for i, k in T.grid(m, n):
+            Down[i] += A[i, k] * T.Cast("int32", Small[i, k])
+        """,
+        "Down += (A * Small).sum(1)",
+    ),
+    "a result of another type than any input": (
+        """
+        for i in range(m):
+            most = T.int32(-1000)
+            for k in range(n):
+                most = T.max(most, T.Cast("int32", Small[i, k]))
+            for j in range(n):
+                Out[i, j] = T.Cast("int32", Small[i, j]) * most + j
+        """,
+        "Out[:] = Small * Small.max(1, keepdims=True, initial=-1000) + j",
+    ),
+}
+FOLDED = {
+    "operands for each row and column, and the indices": (
+        """
+        for i, j in T.grid(m, n):
+            Out[i, j] = A[i, j] * Across[j] + Down[i] + i * 3 - j
+        """,
+        "Out[:] = A * Across + Down[:, None] + i * 3 - j",
+    ),
+    "in place, under a condition": (
+        """
+        for i, j in T.grid(m, n):
+            if Across[j] > 0:
+                A[i, j] = A[i, j] + T.Cast("int32", Small[i, j])
+        """,
+        "A += np.where(Across > 0, Small, 0)",
+    ),
+    "a neighbour that is there for some columns": (
+        """
+        for i, j in T.grid(m, n):
+            Wide[i, j] = T.Cast("int64", A[i, j] + T.if_then_else(j > 0, Across[j - 1], 0))
+        """,
+        "Wide[:] = A; Wide[:, 1:] += Across[:-1]",
+    ),
+}
+PROGRAMS = STAGED | FOLDED
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_at_constant_sizes(target, name):
+    body, expected = PROGRAMS[name]
+    for sizes in (259, 3), (300, 37):
+        module = tir.build(function(body, *sizes), "cuda-sim")
+        assert "load_vector" in module.device_source or "load_once<4>" in module.device_source
+        check_program(build(function(body, *sizes), target), expected, *sizes)
+
+
+@pytest.mark.parametrize("name", [*list(STAGED)[1:2], *list(FOLDED)[:1]])
+def test_programs_at_symbolic_sizes(target, name):
+    body, expected = PROGRAMS[name]
+    run = build(function(body, T.int32(), T.int32()), target)
+    for sizes in (0, 3), (70, 0), (1, 1), (257, 1), (131, 6), (65, 13), (97, 38), (64, 59):
+        check_program(run, expected, *sizes)
+
+
+def test_rows_over_several_axes(target):
+    @T.prim_func
+    def main(X: T.Buffer((9, 31, 10), "int32"), Scale: T.Buffer((31,), "int32"), Out: T.Buffer((9, 31, 10), "int32")):
+        for b, i in T.grid(9, 31):
+            total = T.int32(0)
+            for k in range(10):
+                total += X[b, i, k]
+            for j in range(10):
+                Out[b, i, j] = X[b, i, j] * Scale[i] - total + b
+
+    x, scale = np.arange(2790, dtype="int32").reshape(9, 31, 10) % 17, np.arange(31, dtype="int32")
+    out = np.zeros_like(x)
+    build(main, target)(x, scale, out)
+    assert "X_rows" in tir.build(main, "cuda-sim").device_source
+    assert_array_equal(out, x * scale[:, None] - x.sum(2, keepdims=True) + np.arange(9)[:, None, None])
+
+
+def test_a_plain_sum_of_floats_keeps_its_order(target):
+    @T.prim_func
+    def main(X: T.Buffer((300, 13), "float32"), Out: T.Buffer((300,), "float32")):
+        for i, k in T.grid(300, 13):
+            Out[i] += X[i, k]
+
+    x, out = np.exp(np.random.default_rng(0).normal(0, 5, (300, 13))).astype("float32"), np.zeros(300, "float32")
+    build(main, target)(x, out)
+    assert "X_rows" in tir.build(main, "cuda-sim").device_source
+    assert_array_equal(out, np.cumsum(x, 1)[:, -1])
+
+
+def test_a_gpu_without_asynchronous_copies_stages_rows_too():
+    module = tir.build(workloads.row_sum(T.int32(), T.int32()), "cuda-sim -arch=sm_75")
+    assert "A_rows" in module.device_source and "cp_async" not in module.device_source
+    check(module, "row_sum", (300, 37))

@@ -1,0 +1,86 @@
+"""A block's copy of a stretch of elements between global and shared memory, in vectors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tir.ir import INT32, INT64, AddressOf, Buffer, BufferLoad, Evaluate, Expr, Var, While, mma, ops
+from tir.runtime.limits import WARP_SIZE, capability_of
+from tir.transforms.autoschedule.code import long
+from tir.transforms.autoschedule.graph import Graph, Load, Store
+from tir.transforms.autoschedule.layout import ONE
+from tir.transforms.autoschedule.stages import Axis
+from tir.transforms.autoschedule.tile import BOTH, Tile, Walk
+from tir.transforms.autoschedule.workspace import Workspace
+from tir.transforms.lower_device_vectors import VECTOR_BYTES
+
+
+class Stretch(NamedTuple):
+    buffer: Buffer
+    start: Expr
+
+    def at(self, position: Expr) -> BufferLoad:
+        return BufferLoad(self.buffer, (self.start + position,))
+
+
+class BlockCopy:
+    """Copies `size` elements from the first stretch of each pair to the second, `lanes` at a time."""
+
+    def __init__(self, pairs: Sequence[tuple[Stretch, Stretch]], size: Expr, lanes: int, work: Workspace) -> None:
+        self._pairs, self._size, self._lanes, self._work, self._code = pairs, size, lanes, work, work.code
+        axis = Axis(Var("position", INT64), size)
+        values, strides = [Var(source.buffer.name, source.buffer.dtype) for source, _ in pairs], {axis.var: ONE}
+        loads = {
+            var: Load(source.at(axis.var), strides=strides) for var, (source, _) in zip(values, pairs, strict=True)
+        }
+        stores = tuple(
+            Store(target.at(axis.var), var, (axis.var,), strides=strides)
+            for var, (_, target) in zip(values, pairs, strict=True)
+        )
+        self._graph = Graph((axis,), loads, stores)
+
+    def write_unrolled(self, thread: Expr, items: int) -> None:
+        """Each thread has up to `items` vectors in flight. This is the faster way if most threads need them all."""
+        lanes = self._lanes
+        whole = self._code.let("whole", self._size // lanes * lanes)
+        first = self._code.let("first", (thread // WARP_SIZE * (WARP_SIZE * items) + thread % WARP_SIZE) * lanes)
+        with self._code.when(long(first) < whole):
+            self._move(Walk.within(self._code, whole, self._graph.axes, first, WARP_SIZE * lanes, items, lanes))
+        self._move_rest(thread)
+
+    def write_loop(self, thread: Expr, threads: Expr) -> None:
+        """The stretches must be aligned."""
+        code, lanes, is_async = self._code, self._lanes, self._can_be_async()
+        # Counting the steps first would take a division.
+        counter = BufferLoad(code.buffer("counter", INT32, [1]), (ops.as_expr(0),))
+        code.store(counter, thread)
+        with code.nested(lambda body: While(counter < ops.cast(INT32, self._size // lanes), body)):
+            vector = code.let("vector", counter)
+            if is_async:
+                self._start_async(long(vector * lanes))
+            else:
+                self._move(Walk.within(code, None, self._graph.axes, vector * lanes, lanes=lanes))
+            code.store(counter, vector + threads)
+        self._move_rest(thread)
+        if is_async:
+            code.emit(Evaluate(ops.call(mma.CP_ASYNC_COMMIT)))
+            code.emit(Evaluate(ops.call(mma.CP_ASYNC_WAIT, 0)))
+
+    def _can_be_async(self) -> bool:
+        return capability_of(self._work.target.options["arch"]) >= 80 and all(
+            target.buffer.scope() == "shared" and target.buffer.dtype.bytes * self._lanes >= VECTOR_BYTES // 4
+            for _, target in self._pairs
+        )
+
+    def _start_async(self, position: Expr) -> None:
+        for source, target in self._pairs:
+            places = (AddressOf(each.buffer, each.at(position).indices) for each in (target, source))
+            size = self._lanes * source.buffer.dtype.bytes
+            self._code.emit(Evaluate(ops.call(mma.CP_ASYNC, *places, size, size)))
+
+    def _move_rest(self, thread: Expr) -> None:
+        with self._code.when(long(thread) < self._size % self._lanes):
+            first = self._size // self._lanes * self._lanes + long(thread)
+            self._move(Walk.within(self._code, None, self._graph.axes, first))
+
+    def _move(self, walk: Walk) -> None:
+        Tile(self._graph, self._code, (Walk([], long(0)), walk)).compute((), BOTH, stores=self._graph.stores)

@@ -1,0 +1,132 @@
+"""The kernel for short rows that are not whole sectors. A block copies its rows through shared memory, in vectors.
+
+There, each thread of a warp takes a row of its own, so no lane is idle whatever the length, and none has to shuffle.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tir.ir import INT32, INT64, Buffer, BufferLoad, Expr, ForKind, ThreadAxis, Var, ops
+from tir.transforms.autoschedule.accumulate import side_by_side, update
+from tir.transforms.autoschedule.code import ceil_div, long, unravel
+from tir.transforms.autoschedule.gpu.block_copy import BlockCopy, Stretch
+from tir.transforms.autoschedule.gpu.row_passes import RowPasses
+from tir.transforms.autoschedule.gpu.row_plans import Plan
+from tir.transforms.autoschedule.gpu.staging import Staging
+from tir.transforms.autoschedule.graph import Graph, Load, Reduction
+from tir.transforms.autoschedule.layout import ONE, Access
+from tir.transforms.autoschedule.stages import TRUE, Axis
+from tir.transforms.autoschedule.tile import ROWS, Source, Tile, Walk
+from tir.transforms.autoschedule.workspace import Workspace
+
+
+class StagedKernel(RowPasses):
+    def __init__(self, graph: Graph, staging: Staging, plan: Plan, work: Workspace) -> None:
+        super().__init__(graph, graph.axes[:-1], graph.axes[-1:], plan, work)
+        self._staging = staging
+        self._runs = ops.cast(INT32, self._length // plan.lanes)
+        self._share = work.code.let("share", (self._runs + plan.threads - 1) // plan.threads)  # In runs.
+
+    def write(self, rule: str) -> None:
+        code, plan, height, homes = self._code, self._plan, long(self._plan.rows_per_block), self._staging.homes
+        with (
+            # No analysis sees that a thread keeps to its own elements, and so it would put barriers in the loops.
+            code.kernel(rule, read_once=self._read_once(), own_barriers=True),
+            code.threads("block", ThreadAxis.BLOCK_X, ceil_div(self._count, height)) as block,
+            code.threads("group", ThreadAxis.THREAD_X, plan.groups) as self._group,
+            code.threads("rank", ThreadAxis.THREAD_Y, plan.threads) as self._rank,
+        ):
+            first_row = code.let("first_row", long(block) * height)
+            rows = code.let("rows", ops.minimum(self._count - first_row, height))
+            start, size = code.let("start", first_row * self._length), code.let("size", rows * self._length)
+            buffers = {
+                each: code.buffer(f"{each.place.buffer.name}_rows", each.place.dtype, [height * self._length], "shared")
+                for each in dict.fromkeys(homes.values())
+            }
+            shared = {each: buffers[home] for each, home in homes.items()}
+            pairs = {
+                each: (Stretch(each.place.buffer, base + start), Stretch(shared[each], long(0)))
+                for each, base in self._staging.starts.items()
+            }
+            self._copy([pair for each, pair in pairs.items() if isinstance(each, Load)], size)
+            code.barrier()
+            self._passes(self._tile(shared, first_row, rows))
+            if results := [
+                (inside, outside) for each, (outside, inside) in pairs.items() if not isinstance(each, Load)
+            ]:
+                code.barrier()
+                self._copy(results, size)
+
+    def _copy(self, pairs: Sequence[tuple[Stretch, Stretch]], size: Expr) -> None:
+        plan, lanes = self._plan, self._staging.lanes
+        copy = BlockCopy(pairs, size, lanes, self._work)
+        thread = self._code.let("thread", self._rank * plan.groups + self._group)
+        if plan.is_streamed:
+            copy.write_loop(thread, ops.as_expr(plan.threads * plan.groups))
+        else:
+            copy.write_unrolled(thread, -(-plan.row_items * plan.items * plan.lanes // lanes))
+
+    def _tile(self, shared: Mapping[Access, Buffer], first_row: Expr, rows: Expr) -> Tile:
+        code, plan, (column,) = self._code, self._plan, self._columns
+        row = Axis(Var("row", INT64), long(plan.rows_per_block))
+
+        def moved(access: Access) -> Access:
+            if access not in shared:
+                return access
+            place = BufferLoad(shared[access], (row.var * self._length + column.var,))
+            return replace(access, place=place, strides={column.var: ONE})
+
+        indices = unravel(first_row + row.var, [axis.extent for axis in self._rows])
+        named = {axis.var: index for axis, index in zip(self._rows, indices, strict=True)}
+        graph, step = self._graph.with_accesses(moved).with_axes((row, column), named), ops.as_expr(plan.groups)
+        if plan.is_streamed:
+            # A thread that has no second row takes its first twice, which keeps guards out of its loops.
+            step = code.let("step", ops.if_then_else(long(self._group + step) < rows, step, ops.as_expr(0)))
+        down = Walk.within(code, rows, [row], self._group, step, plan.row_items)
+        return Tile(graph, code, (down, Walk([column], long(0)) if plan.is_streamed else self._whole_share()))
+
+    def _whole_share(self) -> Walk:
+        plan, sizes = self._plan, self._work.sizes
+        limit = None if sizes.is_sure(self._length == plan.span) else self._length
+        first = self._rank * (plan.items * plan.lanes)
+        walk = Walk.within(self._code, limit, self._columns, first, plan.lanes, plan.items, plan.lanes)
+        of_last_thread = self._runs - (plan.threads - 1) * plan.items
+        return replace(walk, sure_items=sum(sizes.is_sure(of_last_thread > item) for item in range(plan.items)))
+
+    def _parts(self, tile: Tile, exprs: Sequence[Expr], backwards: bool = False) -> Iterator[Tile]:
+        code, lanes, down = self._code, self._plan.lanes, tile.walks[ROWS]
+        if not self._plan.is_streamed:
+            yield tile
+            return
+        tile.hold(tile.row_values(exprs))
+        first = code.let("first_run", self._rank * self._share)
+        with (
+            code.when(TRUE if down.remaining is None else down.remaining > 0),
+            code.loop("run", ops.minimum(self._runs - first, self._share), ForKind.UNROLLED) as run,
+        ):
+            across = Walk.within(code, None, self._columns, (first + run) * lanes, lanes=lanes)
+            yield replace(tile, walks=(replace(down, remaining=None), across), held=dict(tile.held))
+
+    def _across_threads(self, tile: Tile, reductions: Sequence[Reduction], totals: dict[Var, Source]) -> None:
+        code, plan, threads = self._code, self._plan, ops.as_expr(self._plan.threads)
+        if ops.constant_value(threads) == 1:
+            return
+        results = [var for each in reductions for var in each.results]
+        shape = (threads, plan.row_items, plan.groups)
+        partials = [code.buffer("partials", var.dtype, shape, "shared") for var in results]
+
+        def each_row(rank: Expr) -> Iterator[tuple[list[Expr], list[Expr]]]:
+            """This thread's totals, and the places for those of the thread `rank`."""
+            with tile.positions((ROWS,), is_guarded=False) as steps:
+                places: list[Expr] = [BufferLoad(each, (rank, steps[ROWS].item, self._group)) for each in partials]
+                yield [totals[var](steps) for var in results], places
+
+        with code.when(threads > 1):
+            for own, places in each_row(self._rank):
+                code.store_each(places, own)
+            code.barrier()
+            for own, places in each_row(ops.as_expr(0)):
+                code.store_each(own, places)
+            with code.loop("other", threads - 1, ForKind.UNROLLED) as other:
+                for own, places in each_row(other + 1):
+                    update(code, side_by_side(reductions), own, places)

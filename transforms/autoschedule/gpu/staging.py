@@ -1,0 +1,103 @@
+"""Which short rows a block copies through shared memory, and how its threads then share them out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tir.ir import INT32, Expr, ops
+from tir.runtime.limits import WARP_SIZE
+from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
+from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
+from tir.transforms.autoschedule.gpu.row_plans import Plan
+from tir.transforms.autoschedule.graph import Graph, Load, Store
+from tir.transforms.autoschedule.layout import Access, Run, accesses_of, dense_start, reach, vector_lanes
+from tir.transforms.autoschedule.stages import Axis, is_true
+from tir.transforms.autoschedule.workspace import Workspace
+from tir.transforms.lower_device_vectors import VECTOR_BYTES
+
+_SHARED_BYTES_PER_SHARE = 64
+_LEAST_WARPS = 4  # Of a block.
+# The most warps that share a row. Longer rows were measured to do better without the copy.
+_MOST_WARPS, _MOST_WARPS_IF_CHEAP = 5, 8
+_MOST_HELD = 32  # Elements in a thread's registers.
+_LENGTHS = (4, 8, 12, 16, 24, *range(32, _SHARED_BYTES_PER_SHARE * _MOST_WARPS_IF_CHEAP + 1, 16))  # For expected ones.
+
+
+class Staging(NamedTuple):
+    """The accesses that vary both along the rows and across them. Each goes through memory in order."""
+
+    starts: dict[Access, Expr]
+    homes: dict[Access, Access]  # Whose shared buffer each uses. A result takes the place of an input of its type.
+
+    @property
+    def lanes(self) -> int:
+        """Of the copy."""
+        return VECTOR_BYTES // max(each.place.dtype.bytes for each in self.starts)
+
+    @property
+    def share(self) -> int:
+        """The most elements of one row that a thread takes."""
+        size = sum(each.place.dtype.bytes for each in set(self.homes.values()))
+        return _SHARED_BYTES_PER_SHARE // size // self.lanes * self.lanes
+
+
+def find_staging(graph: Graph, columns: Sequence[Axis], work: Workspace) -> Staging | None:
+    along, starts = {axis.var for axis in columns}, {}
+    for access in accesses_of(graph):
+        if (used := reach(graph, access)) & along and used - along:
+            if not is_true(access.condition) or (start := dense_start(graph, access, work)) is None:
+                return None
+            starts[access] = start
+    inputs = [each for each in starts if isinstance(each, Load)]
+    if len(columns) != 1 or not inputs or any(each.place.dtype.bytes > VECTOR_BYTES for each in starts):
+        return None
+    homes = {each: each for each in starts}
+    for store in (each for each in starts if isinstance(each, Store)):
+        if load := next((each for each in inputs if each.place.dtype is store.place.dtype), None):
+            inputs.remove(load)
+            homes[store] = load
+    staging = Staging(starts, homes)
+    return staging if staging.share else None
+
+
+def plan_staged(graph: Graph, staging: Staging, work: Workspace) -> Plan | None:
+    """The plan, if the sizes call for one."""
+    code, column = work.code, graph.axes[-1]
+    is_known, most_warps = work.sizes.is_known(column.extent), _most_warps(graph, work)
+    if not work.sizes.holds(ops.logical_and(column.extent <= staging.share * most_warps, _suits(graph, staging, work))):
+        return None
+    # A symbolic length is no multiple of a whole vector here, so the one question is about half of one.
+    (lanes,) = vector_lanes(graph, [Run(list(staging.starts), column)], VECTOR_BYTES // (1 if is_known else 2), work)
+    if is_known:
+        length = ops.constant_value(column.extent) or work.sizes.round_up(column.extent, _LENGTHS, ()) or 1
+        threads = -(-length // staging.share)
+        items = -(-length // lanes // threads)
+        groups, row_items = WARP_SIZE * max(1, _LEAST_WARPS // threads), 2 if 2 * items * lanes <= _MOST_HELD else 1
+        return Plan(threads, items, groups, row_items, lanes, is_staged=True)
+    needed = at_least_one(ceil_div(column.extent, staging.share))
+    warps = code.let("warps", ops.cast(INT32, ops.minimum(needed, long(most_warps))))
+    rows = code.let("groups", WARP_SIZE * at_least_one(_LEAST_WARPS // warps))
+    return Plan(warps, staging.share // lanes, rows, 2, lanes, is_streamed=True, is_staged=True)
+
+
+def _most_warps(graph: Graph, work: Workspace) -> int:
+    if any(each.is_ordered for each in graph.reductions):
+        return 1
+    is_cheap = work.sizes.is_known(graph.axes[-1].extent) and not graph.is_costly
+    return _MOST_WARPS_IF_CHEAP if is_cheap else _MOST_WARPS
+
+
+def _suits(graph: Graph, staging: Staging, work: Workspace) -> Expr:
+    sizes, lanes, length, count = work.sizes, staging.lanes, graph.axes[-1].extent, work.count(graph.axes[:-1])
+    is_constant = ops.constant_value(length) is not None
+    # Rows of whole sectors would start in the same few banks, and they do well without the copy.
+    whole = lanes * SECTOR_BYTES // VECTOR_BYTES if sizes.is_known(length) else lanes
+    conditions = [length % whole != 0, *(start % lanes == 0 for start in staging.starts.values())]
+    if sizes.is_known(count):
+        conditions.append(count >= multiprocessors(work.target) * WARP_SIZE * _LEAST_WARPS)
+    for access in staging.starts:
+        # With a constant length, a misaligned argument can be left to the second version that lowering makes.
+        if (pointer := access.place.buffer.data) in work.arguments and (
+            not is_constant or sizes.knows_address(pointer)
+        ):
+            conditions.append(sizes.is_aligned(pointer, lanes * access.place.dtype.bytes))
+    return ops.all_of(conditions)
