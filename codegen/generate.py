@@ -8,10 +8,10 @@ from tir.codegen.cuda.functions import DeviceCode, generate_device
 from tir.codegen.llvm.functions import generate_host
 from tir.codegen.llvm.launch import KernelRecord
 from tir.ir import IRModule, PrimFunc
-from tir.ir.function import GLOBAL_SYMBOL, PACKED_PARAMS, RULE, RULES
+from tir.ir.function import GLOBAL_SYMBOL, PACKED_PARAMS, RULE, RULES, STARTS_EARLY
 from tir.runtime import jit, nvrtc
 from tir.runtime.abi import ResultKind
-from tir.runtime.limits import max_shared_bytes
+from tir.runtime.limits import capability_of, max_shared_bytes
 from tir.runtime.signature import Signature
 from tir.transforms.pipeline import lower_module
 from tir.transforms.verify_gpu_code import static_shared_bytes
@@ -27,6 +27,7 @@ def generate(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
             position,
             max_shared_bytes(target.options["arch"]) - static_shared_bytes(lowered[name]),
             name in device_code.can_fail,
+            bool(lowered[name].attrs.get(STARTS_EARLY)) and capability_of(target.options["arch"]) >= 90,
         )
         for position, name in enumerate(device_code.symbols)
     }

@@ -26,6 +26,7 @@ _INVALID_VALUE, _OUT_OF_MEMORY, _FAILED = 1, 2, 999  # The driver's codes.
 
 _SIGNATURES: dict[DeviceWord, tuple[Any, ...]] = {
     DeviceWord.LAUNCH: (_WORD, *[_UNSIGNED] * 7, _WORD, _WORDS, _WORD),
+    DeviceWord.LAUNCH_EARLY: (_INTS, _WORD, _WORDS, _WORD),
     DeviceWord.ALLOCATE: (_WORDS, _WORD, _WORD, _WORD),
     DeviceWord.FREE: (_WORD, _WORD),
     DeviceWord.CLEAR: (_WORD, _UNSIGNED, _WORD, _WORD),
@@ -96,6 +97,10 @@ class _SimulatedCall:
         kernel, params = self._kernels[handle]
         grid, block, pointers = args[:3], args[3:6], args[8]
         kernel.run(grid, block, {param: self._argument(param, pointers[at]) for at, param in enumerate(params)})
+
+    def _launch_early(self, config: Any, handle: int, pointers: Any, extra: int) -> None:
+        """The arguments are those of cuLaunchKernelEx. The kernel would wait for the last, which here has ended."""
+        self._launch(handle, *config[:7], 0, pointers, extra)
 
     def _argument(self, param: Var, address: int) -> Any:
         if param.scope == ptx.TENSOR_MAP_SCOPE:

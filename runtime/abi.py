@@ -82,12 +82,25 @@ class DeviceWord(IntEnum):
     POP_CONTEXT = 8  # cuCtxPopCurrent
     IS_CAPTURING = 9  # cuStreamIsCapturing
     ENCODE_TENSOR_MAP = 10  # cuTensorMapEncodeTiled
-    CONTEXT = 11
-    POOL = 12
-    MULTIPROCESSORS = 13
-    WAS_CAPTURED = 14  # Not zero once a CUDA graph may hold one of the kernels.
-    KERNELS = 15  # A handle for each kernel of the module, in order.
+    LAUNCH_EARLY = 11  # cuLaunchKernelEx
+    CONTEXT = 12
+    POOL = 13
+    MULTIPROCESSORS = 14
+    WAS_CAPTURED = 15  # Not zero once a CUDA graph may hold one of the kernels.
+    KERNELS = 16  # A handle for each kernel of the module, in order.
 
+
+class ConfigWord(IntEnum):
+    """The driver's CUlaunchConfig. The grid, the block and the shared bytes come first, in 32 bits each."""
+
+    STREAM = 4
+    ATTRIBUTES = 5
+    ATTRIBUTE_COUNT = 6
+    SIZE = 7
+
+
+# A CUlaunchAttribute, in words, which allows "programmatic stream serialization".
+EARLY_START = (6, 1, *[0] * 7)
 
 # The driver's code for a tensor map's elements, by their size. A copy needs to know no more of them.
 TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}

@@ -30,6 +30,7 @@ _DRIVER_FUNCTIONS = {
     DeviceWord.POP_CONTEXT: "cuCtxPopCurrent_v2",
     DeviceWord.IS_CAPTURING: "cuStreamIsCapturing",
     DeviceWord.ENCODE_TENSOR_MAP: "cuTensorMapEncodeTiled",
+    DeviceWord.LAUNCH_EARLY: "cuLaunchKernelEx",
 }
 
 

@@ -24,9 +24,9 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.buffer import DEFAULT_ALIGNMENT
 from tir.ir.c_functions import is_atomic
-from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RESTRICT
+from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RESTRICT, STARTS_EARLY
 from tir.ir.names import NameTable
-from tir.ir.stmt import UNROLL_LATE
+from tir.ir.stmt import KEEP_ROLLED, UNROLL_LATE
 from tir.runtime.limits import MAX_BLOCK, MAX_GRID, MAX_LOCAL, MAX_THREADS
 from tir.runtime.signature import FailureKind, assertion_text
 
@@ -101,7 +101,9 @@ class _FunctionWriter:
         products = [call.args[0] for call in walk(func, Call) if call.op is ptx.WGMMA]
         self._accumulators = {each.buffer.data for each in products if isinstance(each, AddressOf)}
         self._global = set(func.params if func.is_kernel and not func.attrs.get(PLAIN_STORES) else ())
-        params = []
+        starts_early = func.is_kernel and func.attrs.get(STARTS_EARLY)
+        # NVRTC takes restricted data to be constant, and could read it before the wait.
+        restricted, params = () if starts_early else func.attrs.get(RESTRICT, ()), []
         for position, param in enumerate(func.params):
             if param.scope == ptx.TENSOR_MAP_SCOPE:
                 params.append(
@@ -109,7 +111,7 @@ class _FunctionWriter:
                 )
                 continue
             kind, name = self._x.declaration(param).rsplit(" ", 1)
-            if position in func.attrs.get(RESTRICT, ()):
+            if position in restricted:
                 kind = f"{kind} __restrict__" if param in written else f"const {kind} __restrict__"
                 if position in func.attrs.get(READ_ONCE, ()) and param not in written:
                     self._x.read_once.add(param)
@@ -124,6 +126,8 @@ class _FunctionWriter:
         else:
             opening = f"__device__ {c_type(func.return_type)}"
         with self._braces(f"{opening} {self._symbols[func.name]}({', '.join(params)})"):
+            if starts_early:
+                self._line("wait_for_last_kernel();")
             self._sequence(func.body, func)
         return "\n".join(self._lines)
 
@@ -207,6 +211,8 @@ class _FunctionWriter:
             self._line("#pragma unroll 4")
         elif loop.annotations.get(UNROLL_LATE):
             self._line("#pragma unroll")
+        elif loop.annotations.get(KEEP_ROLLED):
+            self._line("#pragma unroll 1")
         with x.names.scope():
             first, name = f"{x.declaration(loop.var)} = {start}", x.names[loop.var]
             # NVRTC moves no division out of a loop, since it takes branches.

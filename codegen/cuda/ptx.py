@@ -94,6 +94,13 @@ __device__ inline bool elect() {
 }
 """,
     "prefetch_l2": asm_function("prefetch_l2", "const void* place", "prefetch.global.L2 [%0];", inputs='"l"(place)'),
+    "wait_for_last_kernel": """
+__device__ inline void wait_for_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+""",
     "fence_proxy_async": asm_function("fence_proxy_async", "", "fence.proxy.async.shared::cta;"),
     "tma_commit": asm_function("tma_commit", "", "cp.async.bulk.commit_group;"),
     "wgmma_fence": asm_function("wgmma_fence", "", "wgmma.fence.sync.aligned;"),

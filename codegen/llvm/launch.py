@@ -8,9 +8,9 @@ from tir.codegen.llvm.emitter import Emitter
 from tir.codegen.llvm.expressions import ExpressionWriter
 from tir.codegen.llvm.memory import Allocator
 from tir.ir import Expr, LaunchKernel, Var, ptx
-from tir.runtime.abi import CallWord, DeviceWord
+from tir.runtime.abi import EARLY_START, CallWord, ConfigWord, DeviceWord
 from tir.runtime.limits import LAUNCH_LIMITS, MAX_BLOCK, MAX_GRID, MAX_THREADS
-from tir.runtime.native import I32, POINTER, word
+from tir.runtime.native import I32, I64, POINTER, word
 from tir.runtime.signature import FailureKind
 
 
@@ -18,6 +18,7 @@ class KernelRecord(NamedTuple):
     position: int  # Among the kernels of the device table.
     free_shared_bytes: int  # What is left for the dynamic allocation.
     can_fail: bool  # It has assertions, and takes a last argument where it leaves the status.
+    starts_early: bool  # It waits for the kernel before it, so the driver need not.
 
 
 def launch(
@@ -66,8 +67,22 @@ def _start(e: Emitter, kernel: KernelRecord, sizes: list[Any], args: list[Any]) 
         b.write(pointers, position, arg)
     handle, stream = device_word(e, DeviceWord.KERNELS + kernel.position), b.read(e.call, CallWord.STREAM)
     narrow = [b.trunc(size, I32) for size in sizes]
-    check_driver(
-        e,
-        b.call_pointer(device_word(e, DeviceWord.LAUNCH), I32, handle, *narrow, stream, pointers, POINTER(None)),
-        "the kernel could not be launched",
-    )
+    if kernel.starts_early:
+        function, first = DeviceWord.LAUNCH_EARLY, [_early_config(e, narrow, stream), handle]
+    else:
+        function, first = DeviceWord.LAUNCH, [handle, *narrow, stream]
+    outcome = b.call_pointer(device_word(e, function), I32, *first, pointers, POINTER(None))
+    check_driver(e, outcome, "the kernel could not be launched")
+
+
+def _early_config(e: Emitter, sizes: list[Any], stream: Any) -> Any:
+    b = e.b
+    config, attribute = b.slot(I64, int(ConfigWord.SIZE)), b.slot(I64, len(EARLY_START))
+    for position, value in enumerate(EARLY_START):
+        b.write(attribute, position, word(value))
+    for position, size in enumerate(sizes):
+        b.store(size, b.gep(config, [word(position)], source_etype=I32))
+    b.write(config, ConfigWord.STREAM, stream)
+    b.write(config, ConfigWord.ATTRIBUTES, attribute)
+    b.write(config, ConfigWord.ATTRIBUTE_COUNT, word(1))
+    return config

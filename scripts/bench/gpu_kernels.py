@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ import tir
 from tir.script import T
 
 ODD_SIZES = [(10007, 4099), (1048576, 24), (8, 4000037)]
+SHORT_LENGTHS = (7, 12, 20, 40, 101, 130, 200, 300, 601, 1100)
+ON_MATRICES = ("bias_gelu", "softmax", "layer_norm", "rms_norm", "transpose", "row_sum", "column_sum", "gemv")
 
 
 class Case(NamedTuple):
@@ -55,6 +58,12 @@ def cases() -> Iterator[Case]:
             )
 
 
+def short_rows() -> Iterator[Case]:
+    """Few of these lengths are whole vectors. Each matrix has about 24 million elements."""
+    for length, name, is_symbolic in itertools.product(SHORT_LENGTHS, ON_MATRICES, (False, True)):
+        yield Case(name, (24_000_000 // length + 1, length), 0.9, is_symbolic=is_symbolic)
+
+
 def in_torch(workload: str) -> Callable[..., Any]:
     import torch
     from torch.nn import functional
@@ -83,6 +92,15 @@ def function(case: Case) -> tir.PrimFunc:
         *([T.int32() for _ in case.sizes] if case.is_symbolic else case.sizes)
     )
     return func
+
+
+@functools.cache
+def _symbolic_module(workload: str, rank: int) -> Any:
+    return tir.build(function(Case(workload, (1,) * rank, is_symbolic=True)), "cuda")
+
+
+def module(case: Case) -> Any:
+    return _symbolic_module(case.workload, len(case.sizes)) if case.is_symbolic else tir.build(function(case), "cuda")
 
 
 def arrays(case: Case) -> list[Any]:
@@ -130,7 +148,7 @@ def prepare(group: list[Case], compiles: bool) -> Trial:
     if compiles:
         contestants["compile"] = functools.partial(torch.compile(eager, dynamic=False), *inputs)
     for case in group:
-        contestants[str(case)] = functools.partial(tir.build(function(case), "cuda"), *inputs, out)
+        contestants[str(case)] = functools.partial(module(case), *inputs, out)
         out.fill_(7)
         contestants[str(case)]()
         check(out, reference)
@@ -150,7 +168,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="time only the cases that this regular expression finds")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args()
-    chosen = [case for case in cases() if re.search(options.pattern, str(case))]
+    chosen = [case for case in (*cases(), *short_rows()) if re.search(options.pattern, str(case))]
     groups = by_shape(chosen)
     outcomes = in_turns(prepare, [(group, not options.no_compile) for group in groups])
     print(f"{'microseconds':<34}{'tir':>9}{'eager':>9}{'compile':>9}{'copy':>9}{'of peer':>8}{'of copy':>8}")

@@ -115,7 +115,11 @@ def _compile_without_tuning(trial: Trial) -> None:
 
 
 def _work(prepare: Callable[..., Trial], jobs: list[Any], rounds: int, ready: Any, turn: Any, results: Any) -> None:
+    import torch
+
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    # Past its limit of shapes for one function, torch.compile would run the eager code and seem slow.
+    torch._dynamo.config.recompile_limit = len(jobs) + 8
 
     @contextlib.contextmanager
     def reporting_errors(number: int) -> Iterator[None]:

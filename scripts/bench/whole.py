@@ -13,8 +13,6 @@ import gpu_kernels
 import tensor_cores
 from timing import in_turns
 
-_MATRIX_WORKLOADS = ("bias_gelu", "softmax", "layer_norm", "rms_norm", "transpose", "row_sum", "column_sum", "gemv")
-
 
 class Figure(NamedTuple):
     group: str
@@ -28,7 +26,7 @@ def _between(generator: random.Random, low: float, high: float) -> int:
 
 
 def random_kernels(generator: random.Random) -> Iterator[gpu_kernels.Case]:
-    for workload in _MATRIX_WORKLOADS:
+    for workload in gpu_kernels.ON_MATRICES:
         for multiple in (1, 8):
             columns = _between(generator, 64, 65536) // multiple * multiple
             yield gpu_kernels.Case(workload, (_between(generator, 1 << 24, 1 << 26) // columns, columns), of_peer=0.9)
@@ -56,13 +54,14 @@ def _figure(group: str, case: Any, times: dict[str, float] | str) -> Figure:
 def measure(seed: int) -> Iterator[Figure]:
     generator = random.Random(seed)
     drawn = [*random_kernels(generator), *random_products(generator)]
-    groups = gpu_kernels.by_shape(
-        [*gpu_kernels.cases(), *(each for each in drawn if isinstance(each, gpu_kernels.Case))]
-    )
+    kinds = {
+        **dict.fromkeys(gpu_kernels.short_rows(), "Short rows"),
+        **{each: "Odd and symbolic" if each.of_peer == 0.9 else "Loops" for each in gpu_kernels.cases()},
+        **{each: "Random shapes" for each in drawn if isinstance(each, gpu_kernels.Case)},
+    }
+    groups = gpu_kernels.by_shape(list(kinds))
     for group, times in zip(groups, in_turns(gpu_kernels.prepare, [(each, True) for each in groups]), strict=True):
-        for case in group:
-            is_odd = case.is_symbolic or case.of_peer == 0.9
-            yield _figure("Random shapes" if case in drawn else "Odd and symbolic" if is_odd else "Loops", case, times)
+        yield from (_figure(kinds[case], case, times) for case in group)
     fused = fusions.MEMORY_BOUND + fusions.OF_MODELS
     for case, times in zip(fused, in_turns(fusions.prepare, [(each, True) for each in fused]), strict=True):
         yield _figure("Fusions", case, times)

@@ -2,13 +2,17 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tir
+from scripts.bench import workloads
 from tests.support import _call_on_gpu, has_gpu, numpy_type, parse
+from tir.kernels.hopper_matmul import Tiling
 from tir.script import T
+from tir.transforms.autoschedule.gpu import product_plans
 
 LAYOUTS = ["mk nk", "mk kn", "km nk", "km kn"]
 TINY = [(5, 8, 8), (72, 136, 200), (33, 70, 19), (8, 8, 0), (0, 8, 8)]
@@ -89,6 +93,21 @@ def test_constant_sizes_with_an_epilogue(target, sizes):
     sizes = dict(zip("mnk", sizes, strict=True))
     module = tir.build(product("mk nk", sizes, "bfloat16", "T.max({}, 0)", "nm"), target)
     check(module, target, "mk nk", sizes, "bfloat16", lambda x: np.maximum(x, 0), "nm")
+
+
+@pytest.mark.parametrize("sizes", [(70, 24, 64), (130, 520, 72), (2000, 4008, 128)], ids=str)
+def test_half_results_whose_rows_start_within_a_sector(target, sizes):
+    if "sim" in target and sizes[0] > 200:
+        pytest.skip("too large for the simulator")
+    m, n, k = sizes
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, (rows, k)).astype("float16") for rows in (m, n))
+    out = np.full((m, n), np.nan, "float16")
+    with mock.patch.object(product_plans, "fastest", return_value=(Tiling(128, 64, (1, 1), 32), 1)):
+        module = tir.build(workloads.linear(m, n, k, "float16"), target)
+    assert ("vec<half, 8>" in module.device_source) == ("sm_80" not in target)
+    (module if "sim" in target else functools.partial(_call_on_gpu, module))(a, b, out)
+    np.testing.assert_array_equal(out, a.astype("float32") @ b.astype("float32").T)
 
 
 @pytest.mark.parametrize("layout", ["bmk bkn", "bmk nk", "mbk nbk", "mkb bnk"])

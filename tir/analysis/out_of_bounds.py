@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tir.analysis.accesses import Access, AccessFinder, Guard, Loop, loops_of
 from tir.analysis.dependence import index_form
 from tir.analysis.footprints import conditions_of, find_footprint
-from tir.analysis.pointers import Positions, size_in_bytes
+from tir.analysis.pointers import PointerTargets, size_in_bytes
 from tir.analysis.symbols import stepped_variable, variables
 from tir.arith import Analyzer, simplify
 from tir.ir import (
@@ -37,7 +37,7 @@ def find_overrun(func: PrimFunc) -> Overrun | None:
     """The first access that leaves its buffer in every call in which its loops run at all."""
     # A buffer over another's pointer often has a token shape, so it is held only to the memory behind it.
     views = {declaration.buffer for declaration in walk(func, DeclBuffer)}
-    positions, finder, analyzer = Positions(func), _SureAccesses(), Analyzer()
+    targets, finder, analyzer = PointerTargets(func), _SureAccesses(), Analyzer()
     analyzer.enter(func)
     # An assert outside all loops only says which calls there are.
     for stmt in func.body:
@@ -48,7 +48,7 @@ def find_overrun(func: PrimFunc) -> Overrun | None:
         if access.buffer is None:
             continue
         is_view = access.buffer in views
-        limits = _memory_limits(access.buffer, access.indices, positions) if is_view else _axis_limits(access)
+        limits = _memory_limits(access.buffer, access.indices, targets) if is_view else _axis_limits(access)
         for buffer, axis, *bounds in limits:
             index, size = map(finder.inline, bounds)
             located = access._replace(indices=(index,)) if is_view else access
@@ -69,9 +69,9 @@ def _axis_limits(access: Access) -> Iterator[_Limit]:
             yield _Limit(access.buffer, axis, lane, size)
 
 
-def _memory_limits(view: Buffer, indices: Sequence[Expr], positions: Positions) -> Iterator[_Limit]:
+def _memory_limits(view: Buffer, indices: Sequence[Expr], targets: PointerTargets) -> Iterator[_Limit]:
     for lanes in itertools.product(*map(_outer_lanes, indices)):
-        if position := positions.of_element(view, lanes):
+        if position := targets.of_element(view, lanes):
             yield _Limit(position.owner, None, position.byte, size_in_bytes(position.owner) - (view.dtype.bytes - 1))
 
 

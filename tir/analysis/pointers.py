@@ -7,7 +7,7 @@ from tir.ir import INT64, AddressOf, Bind, Buffer, Call, Expr, PrimFunc, Storage
 from tir.ir.function import GLOBAL_SYMBOL
 
 
-class Position(NamedTuple):
+class PointerTarget(NamedTuple):
     owner: Buffer
     byte: Expr
 
@@ -16,7 +16,7 @@ def size_in_bytes(buffer: Buffer) -> Expr:
     return indexing.flat_size(buffer) * buffer.dtype.bytes
 
 
-class Positions:
+class PointerTargets:
     """It knows the pointers into compact buffers whose shapes are those of their memory."""
 
     def __init__(self, func: PrimFunc) -> None:
@@ -24,7 +24,7 @@ class Positions:
         arrays = func.buffers if GLOBAL_SYMBOL in func.attrs else ()
         owners = [*arrays, *(storage.buffer for storage in walk(func, Storage))]
         self._known = {
-            owner.data: Position(owner, ops.const(0, INT64))
+            owner.data: PointerTarget(owner, ops.const(0, INT64))
             for owner in owners
             if not owner.strides and ops.constant_value(owner.elem_offset) == 0
         }
@@ -32,10 +32,10 @@ class Positions:
             if bind.var.dtype.is_handle and (position := self._of_pointer(bind.value)):
                 self._known[bind.var] = position
 
-    def of_element(self, buffer: Buffer, indices: Sequence[Expr]) -> Position | None:
+    def of_element(self, buffer: Buffer, indices: Sequence[Expr]) -> PointerTarget | None:
         return self._past(buffer.data, indexing.flat_offset(buffer, indices) * buffer.dtype.bytes)
 
-    def _of_pointer(self, pointer: Expr) -> Position | None:
+    def _of_pointer(self, pointer: Expr) -> PointerTarget | None:
         match pointer:
             case Var():
                 return self._known.get(pointer)
@@ -45,6 +45,6 @@ class Positions:
                 return self._past(data, ops.cast(INT64, offset) * annotation.dtype.bytes)
         return None
 
-    def _past(self, pointer: Expr, distance: Expr) -> Position | None:
+    def _past(self, pointer: Expr, distance: Expr) -> PointerTarget | None:
         start = self._of_pointer(pointer)
-        return start and Position(start.owner, start.byte + distance)
+        return start and PointerTarget(start.owner, start.byte + distance)

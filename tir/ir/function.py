@@ -29,6 +29,7 @@ READ_ONCE = "tir.read_once"  # A region's pointers, and then its kernel's positi
 PLAIN_STORES = "tir.plain_stores"  # NVRTC may split a kernel's wide stores, and move other code past them.
 CLUSTER = "tir.cluster"  # How many neighbours along blockIdx.x run together, and can reach each other's barriers.
 OWN_BARRIERS = "tir.own_barriers"  # The compiler adds none.
+STARTS_EARLY = "tir.starts_early"  # A kernel may be launched before the last one has ended, and first waits for it.
 MIN_BLOCKS = "tir.min_blocks_per_sm"  # A kernel is to use so few registers that this many blocks fit at once.
 PACKED_PARAMS = "tir.packed_params"  # The names of the arguments that a packed function unpacks.
 UNFINISHED = "tir.unfinished_schedule"  # Why the function cannot be built as its schedule has left it.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tir.ir import Expr
-from tir.kernels.products import Operand, Results, digits, rolled, warp_number
+from tir.kernels.products import Operand, Results, digits, place_in_bands, rolled, traded, warp_number
 from tir.script import T
 
 SIDE = 64  # In shared memory a tile is lines of this many elements, which are what the swizzle permutes.
@@ -18,7 +18,6 @@ _WARPGROUP = 128
 _STRIP = 32  # The most columns that the epilogue gets at once.
 _MOST_STAGES = 12
 _SHARED_BYTES = 224 * 1024
-_BAND = 2048  # Tiles are taken column by column within a band of this many rows, so a wave shares much in L2.
 
 
 class Tiling(NamedTuple):
@@ -28,6 +27,7 @@ class Tiling(NamedTuple):
     late_columns: int = 0  # The results of the last so many wait in registers, and are stored during the next tile.
     # For an operand along k, a bound on its rows that is below the tile's. TMA is slow to fill in the zeros past them.
     short_sides: tuple[int | None, int | None] = (None, None)
+    run: int = 4  # The neighbouring results that a thread stores together, 4 or 8. It takes shuffles to get 8.
 
     @property
     def stages(self) -> int:
@@ -87,11 +87,12 @@ def _descriptor(Tile, operand: Operand, stage: Expr, row: Expr, depth: Expr) -> 
 
 def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     """A macro `(problem, epilogue, attrs)` for host code. No size may be zero, and TMA must take the operands."""
-    height, width, (tall, wide), late_columns, _ = tiling
+    height, width, (tall, wide), late_columns, *_ = tiling
     stages, consumers, cluster = tiling.stages, height // SIDE, tall * wide
     a_rows, b_rows = tiling.shares[0] * wide, tiling.shares[1] * tall
     moves_registers = consumers > 1 and width + late_columns > 192
     strip = math.gcd(width, late_columns, _STRIP)
+    run = tiling.run if strip == 32 else 4
     strips, late_strips = width // strip, late_columns // strip
 
     @T.macro
@@ -99,12 +100,10 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
         """The batch, the part of k, and the row and column of this block's tile, for a cluster's piece of work."""
         down = T.Cast("int32", T.ceildiv(problem.a.rows, height * tall))
         across = T.Cast("int32", T.ceildiv(problem.b.rows, width * wide))
-        band = T.meta_var(_BAND // (height * tall))
         *batch, split, tile = digits(work, [*problem.batch, problem.splits, down * across])
-        top = tile // (band * across) * band
-        within, band_height = tile - top * across, T.max(T.min(down - top, band), 1)
+        top, left = place_in_bands(tile, down, across, height * tall)
         rank = T.cluster_rank() if cluster > 1 else 0
-        row, column = (top + within % band_height) * tall + rank % tall, within // band_height * wide + rank % wide
+        row, column = top * tall + rank % tall, left * wide + rank % wide
         return batch, split, _start(problem.a, row, height, 16), _start(problem.b, column, width, strip)
 
     def steps_of(problem, split):
@@ -154,22 +153,12 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
 
     @T.macro
     def hand_over(Sums, index, epilogue, tile, skipped, thread):
-        """One strip of sums, which begin `skipped` columns into the tile.
-
-        Neighbouring lanes trade pairs of columns, so that their stores fill whole sectors.
-        """
+        """One strip of sums, which begin `skipped` columns into the tile."""
         batch, split, row, column = T.meta_var(tile)
-        Values = T.decl_buffer((2, strip // 16, 4), "float32", scope="local")
-        is_odd = thread % 2 == 1
-        for e in rolled(strip // 4):
-            at = index * (strip // 2) + e // 4 * 8 + e % 4
-            traded = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_odd, Sums[at], Sums[at + 4]), 1)
-            Values[e // 2 % 2, e // 4, e % 2] = T.Select(is_odd, traded, Sums[at])
-            Values[e // 2 % 2, e // 4, e % 2 + 2] = T.Select(is_odd, Sums[at + 4], traded)
-        down = thread // 32 * 16 + thread % 32 // 4
-        across = skipped + index * strip + (thread % 2 * 8 + thread % 4 // 2 * 4)
-        if down >= row.repeated and skipped + index * strip >= column.repeated:
-            epilogue(Results(Values, batch, split, row.at + down, 8, column.at + across, 16))
+        Values, first = T.meta_var(traded(lambda at: Sums[index * (strip // 2) + at], strip, run, thread))
+        down, across = thread // 32 * 16 + thread % 32 // 4, skipped + index * strip
+        if down >= row.repeated and across >= column.repeated:
+            epilogue(Results(Values, batch, split, row.at + down, 8, column.at + (across + first), 4 * run))
 
     @T.macro
     def consume(problem, works, epilogue, A, B, Full, Empty, thread, warp):

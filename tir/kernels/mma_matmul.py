@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from tir.errors import TirError
 from tir.ir import Buffer, Expr
-from tir.kernels.products import Operand, Results, digits, rolled
+from tir.kernels.products import Operand, Results, digits, place_in_bands, rolled, traded
 from tir.script import T
 
 _PIECE = 8  # The elements in 16 bytes: a row for ldmatrix, and the most that one copy moves.
-_BAND = 2048  # Tiles are taken column by column within a band of this many rows, so a wave shares much in L2.
 
 
 class Tiling(NamedTuple):
@@ -158,18 +157,9 @@ def mma_matmul(tiling: Tiling, is_aligned: bool) -> Callable[..., None]:
 
     @T.macro
     def hand_over(Sums, epilogue, batch, split, row, column, lane):
-        """Neighbouring lanes trade pairs of columns, so that their stores fill whole sectors."""
         for i in rolled(warp_height // 16):
-            Values = T.decl_buffer((2, warp_width // 16, 4), "float32", scope="local")
-            for half in rolled(2):
-                for j in rolled(warp_width // 16):
-                    for e in rolled(2):
-                        near, far = Sums[i, j * 8 + half * 2 + e], Sums[i, j * 8 + half * 2 + e + 4]
-                        other = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(lane % 2 == 0, far, near), 1)
-                        Values[half, j, e] = T.Select(lane % 2 == 0, near, other)
-                        Values[half, j, e + 2] = T.Select(lane % 2 == 0, other, far)
-            first = column + (lane % 2 * 8 + lane // 2 % 2 * 4)
-            epilogue(Results(Values, batch, split, row + i * 16 + lane // 4, 8, first, 16))
+            Values, first = T.meta_var(traded(lambda at, i=i: Sums[i, at], warp_width, 4, lane))
+            epilogue(Results(Values, batch, split, row + i * 16 + lane // 4, 8, column + first, 16))
 
     @T.macro
     def launch(problem, epilogue, attrs):
@@ -180,9 +170,8 @@ def mma_matmul(tiling: Tiling, is_aligned: bool) -> Callable[..., None]:
             block = T.launch_thread("blockIdx.x", math.prod(T.Cast("int64", count) for count in counts))
             thread = T.launch_thread("threadIdx.x", threads)
             *batch, split, tile = digits(T.Cast("int32", block), counts)
-            band, within = tile // (_BAND // height * across), tile % (_BAND // height * across)
-            band_height = T.max(T.min(down - band * (_BAND // height), _BAND // height), 1)
-            row, column = band * _BAND + within % band_height * height, within // band_height * width
+            tile_row, tile_column = place_in_bands(tile, down, across, height)
+            row, column = tile_row * height, tile_column * width
             all_steps = T.ceildiv(problem.k, depth)
             k = all_steps * T.Cast("int64", split) // problem.splits * depth
             k_total = T.min(all_steps * T.Cast("int64", split + 1) // problem.splits * depth, problem.k) - k

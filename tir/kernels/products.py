@@ -1,4 +1,5 @@
 """What the matrix-product kernels are given: two operands, and something to do with the results."""
+# mypy: ignore-errors
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from tir.ir import Buffer, BufferLoad, Expr, Stmt
 from tir.script import T
 from tir.script.builder import building
 from tir.script.finish import finish_function
+
+_BAND = 2048  # Rows.
 
 
 class Operand(NamedTuple):
@@ -59,6 +62,40 @@ def digits(number: Expr, radixes: Sequence[Expr]) -> list[Expr]:
 def rolled(count: int) -> Any:
     """A loop that only the CUDA compiler unrolls, which keeps the IR small and the build quick."""
     return T.serial(count, annotations={"pragma_unroll": True})
+
+
+def traded(sum_at: Callable[[Expr], Expr], columns: int, run: int, lane: Expr) -> tuple[Buffer, Expr]:
+    """A thread's sums for two rows, as runs of 4 or 8 neighbours, and the column at which its first run starts.
+
+    Tensor cores leave each thread pairs of columns. Lanes trade those, so that their stores fill whole sectors.
+    `sum_at` gives the accumulators in their order, and the runs are `4 * run` columns apart.
+    """
+    fours = _doubled(lambda row, at, e: sum_at(at * 4 + row * 2 + e), columns // 16, 2, lane)
+    if run == 4:
+        return fours, lane % 2 * 8 + lane % 4 // 2 * 4
+    return _doubled(lambda row, at, e: fours[row, at, e], columns // 32, 4, lane), lane % 4 * 8
+
+
+@T.macro
+def _doubled(value_at, count, length, lane):
+    """Of each two of its runs, a thread gives one to the thread that has the columns beside them, and gets one back."""
+    Runs = T.decl_buffer((2, count, 2 * length), "float32", scope="local")
+    is_second = lane % length >= length // 2
+    for each in rolled(2 * count * length):
+        at, row, e = T.meta_var((each // (2 * length), each // length % 2, each % length))
+        first, second = value_at(row, 2 * at, e), value_at(row, 2 * at + 1, e)
+        other = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_second, first, second), length // 2)
+        Runs[row, at, e] = T.Select(is_second, other, first)
+        Runs[row, at, e + length] = T.Select(is_second, second, other)
+    return Runs
+
+
+def place_in_bands(tile: Expr, down: Expr, across: Expr, height: int) -> tuple[Expr, Expr]:
+    """The row and column of a tile. They are taken column by column within a band, so a wave shares much in L2."""
+    band = _BAND // height
+    top = tile // (band * across) * band
+    within, band_height = tile - top * across, T.max(T.min(down - top, band), 1)
+    return top + within % band_height, within // band_height
 
 
 def warp_number(thread: Expr) -> Expr:

@@ -1,14 +1,15 @@
 """Writing statements from Python, with `with` for what nests."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from tir.ir import (
     INT32, INT64, Bind, Buffer, BufferStore, DeviceRegion, DType, Evaluate, Expr, For, ForKind, If, LaunchThread, Seq,
     Stmt, ThreadAxis, Var, allocate, intrinsics, new_buffer, ops, seq, serial_loop,
 )  # fmt: skip
-from tir.ir.function import MIN_BLOCKS, OWN_BARRIERS, PLAIN_STORES, READ_ONCE, RULE
-from tir.ir.stmt import UNROLL_LATE
+from tir.ir.function import RULE
+from tir.ir.node import Attribute
+from tir.ir.stmt import KEEP_ROLLED, UNROLL_LATE
 
 
 def long(value: Expr | int) -> Expr:
@@ -83,23 +84,10 @@ class Code:
     def barrier(self) -> None:
         self.emit(Evaluate(ops.call(intrinsics.BARRIER, "shared")))
 
-    def kernel(
-        self,
-        rule: str,
-        min_blocks: int | None = None,
-        read_once: Sequence[Var] = (),
-        plain_stores: bool = False,
-        own_barriers: bool = False,
-    ) -> AbstractContextManager[None]:
-        given = {
-            MIN_BLOCKS: min_blocks,
-            OWN_BARRIERS: own_barriers,
-            PLAIN_STORES: plain_stores,
-            READ_ONCE: tuple(read_once),
-            RULE: rule,
-        }
-        attrs = {key: value for key, value in given.items() if value}
-        return self.nested(lambda body: DeviceRegion(body, attrs=attrs))
+    def kernel(self, rule: str, attrs: Mapping[str, Attribute] | None = None) -> AbstractContextManager[None]:
+        """Attributes that are false or empty are left out."""
+        given = {key: value for key, value in (attrs or {}).items() if value}
+        return self.nested(lambda body: DeviceRegion(body, attrs={**given, RULE: rule}))
 
     @contextmanager
     def loop(self, name: str, extent: Expr | int, kind: ForKind = ForKind.SERIAL) -> Iterator[Expr]:
@@ -115,6 +103,13 @@ class Code:
         is_late = kind is ForKind.UNROLLED and ops.constant_value(extent) is not None
         header: For = serial_loop(Var(name, extent.dtype), extent, kind=ForKind.SERIAL if is_late else kind)
         with self.nested(lambda body: header.replace(body=body, annotations={UNROLL_LATE: True} if is_late else {})):
+            yield header.var
+
+    @contextmanager
+    def short_loop(self, name: str, extent: Expr) -> Iterator[Expr]:
+        """A loop of so few steps that, unrolled, it would spend more on getting started than it saved."""
+        header = serial_loop(Var(name, extent.dtype), extent)
+        with self.nested(lambda body: header.replace(body=body, annotations={KEEP_ROLLED: True})):
             yield header.var
 
     def unrolled(self, name: str, count: int) -> AbstractContextManager[Expr]:

@@ -22,7 +22,7 @@ def write_folded(graph: Graph, work: Workspace) -> bool:
 
     A thread takes the same vector of several folds, so it gathers once what the rows have in common.
     """
-    whole = [each for each in graph.loads.values() if len(reach(graph, each)) == len(graph.axes)]
+    whole: list[Access] = [each for each in graph.loads.values() if len(reach(graph, each)) == len(graph.axes)]
     if len(graph.axes) < 2 or any(dense_start(graph, each, work) is None for each in (*whole, *graph.stores)):
         return False
     folded = _folded(graph, work)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tir.ir import Buffer, BufferLoad, Expr, ForKind, ThreadAxis, Var, ops
+from tir.ir.function import MIN_BLOCKS, PLAIN_STORES
 from tir.runtime.limits import WARP_SIZE
 from tir.transforms.autoschedule.accumulate import start_totals
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
@@ -85,7 +86,7 @@ class _Matmul:
         tiles = [ceil_div(self._work.count(each.axes), side) for each in self._operands]
         counts = [*(axis.extent for axis in contraction.batch), *tiles]
         with (
-            code.kernel("matmul", min_blocks=2, plain_stores=True),
+            code.kernel("matmul", {MIN_BLOCKS: 2, PLAIN_STORES: True}),
             code.threads("block", ThreadAxis.BLOCK_X, ops.product(counts, tiles[0].dtype)) as block,
             code.threads("thread", ThreadAxis.THREAD_X, _THREADS) as thread,
         ):

@@ -11,13 +11,13 @@ from tir.kernels.hopper_matmul import SIDE, Tiling
 from tir.kernels.products import Problem
 from tir.transforms.autoschedule.code import ceil_div
 from tir.transforms.autoschedule.gpu.hopper_tilings import LATE_COLUMNS, Shape, fastest
-from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
 from tir.transforms.autoschedule.workspace import Workspace
 
 _FOR_ANY_LARGE, _FOR_ANY_SMALL = Tiling(128, 256, (2, 1), LATE_COLUMNS), Tiling(64, 128, (1, 1))
 _UNALIGNED = mma_matmul.Tiling(64, 64, 32, 2)
 _MMA_SPLITS = (1, 2, 4, 8, 16, 32, 64)
-_SECTOR = 16  # In elements.
+_SECTOR = SECTOR_BYTES // 2  # In elements.
 
 # What expected sizes are rounded up to. Each bound costs a build, so only short sides have more than one to a doubling.
 _BATCHES = tuple(1 << shift for shift in range(63))
@@ -31,10 +31,13 @@ class ProductPlan(NamedTuple):
     splits: int
 
 
-def plan_product(problem: Problem, is_aligned: bool, work: Workspace) -> ProductPlan:
+def plan_product(problem: Problem, is_aligned: bool, run: int, work: Workspace) -> ProductPlan:
+    """`run` is how many neighbouring results a thread had best store together."""
     if is_aligned and work.target.options["arch"] == "sm_90a" and len(problem.batch) <= MOST_TENSOR_AXES - 2:
         tiling, splits = _hopper_tiling(problem, work)
-        return ProductPlan(hopper_matmul.hopper_matmul(tiling), tiling.span, splits)
+        return ProductPlan(
+            hopper_matmul.hopper_matmul(tiling._replace(run=run if splits == 1 else 4)), tiling.span, splits
+        )
     return _plan_with_mma(problem, is_aligned, work)
 
 

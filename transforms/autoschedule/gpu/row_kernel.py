@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tir.ir import AddressOf, AllReduce, BufferLoad, Expr, ThreadAxis, Var, ops
+from tir.ir import INT32, AddressOf, AllReduce, BufferLoad, Expr, ThreadAxis, Var, ops
+from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, STARTS_EARLY
 from tir.runtime.limits import WARP_SIZE
 from tir.transforms.autoschedule.accumulate import side_by_side, start_totals
 from tir.transforms.autoschedule.code import ceil_div, long
@@ -23,13 +24,23 @@ class RowKernel(RowPasses):
     ) -> None:
         super().__init__(graph.with_named_results() if plan.stores_last else graph, rows, columns, plan, work)
         self._split = ops.as_expr(0)
+        # Where the number of warps is symbolic: the items that each has at least, and how many warps have no more.
+        self._stretches: tuple[Expr, Expr] | None = None
+        if not (isinstance(plan.threads, int) or plan.is_outer):
+            items, warps = ops.cast(INT32, ceil_div(self._length, WARP_SIZE * plan.lanes)), plan.threads // WARP_SIZE
+            self._stretches = work.code.let("least", items // warps), work.code.let("shorter", warps - items % warps)
 
     def write(self, rule: str, split: Axis | None = None) -> None:
         """With `split`, each block takes a share of its rows, and the graph may use the number of that share."""
         code, plan, count, height = self._code, self._plan, self._count, long(self._plan.rows_per_block)
-        # Whole stores pin the order of the code, which was measured to slow a normalisation.
-        plain_stores = not plan.is_outer and any(len(each.axes) == len(self._graph.axes) for each in self._graph.stores)
-        with self._launch(rule, ceil_div(count, height), split, plain_stores=plain_stores) as block:
+        attrs = {
+            # Whole stores pin the order of the code, which was measured to slow a normalisation.
+            PLAIN_STORES: not (plan.is_outer or self._only_reduces()),
+            READ_ONCE: self._read_once(),
+            # One that combines partial results is over so soon that the gap before it counts.
+            STARTS_EARLY: self._only_reduces() and not self._whole_arguments(),
+        }
+        with code.kernel(rule, attrs), self._launch(ceil_div(count, height), split) as block:
             fixed = {split.var: long(self._split)} if split else {}
             if plan.row_items == 1 or plan.is_outer or self._work.sizes.is_sure(count % height == 0):
                 self._passes(self._tile(long(block), fixed))
@@ -49,7 +60,7 @@ class RowKernel(RowPasses):
         """
         code, plan = self._code, self._plan
         blocks = team.extent // plan.groups
-        with self._launch(rule, blocks, None, resident) as block:
+        with code.kernel(rule, {MIN_BLOCKS: resident, READ_ONCE: self._read_once()}), self._launch(blocks) as block:
             fixed = {team.var: long(block) * plan.groups + long(self._group)}
             outside = self._tile(long(block), fixed)
             totals = start_totals(outside, reductions, (COLUMNS,))
@@ -67,12 +78,9 @@ class RowKernel(RowPasses):
             outside.compute((), (COLUMNS,), stores=stores)
 
     @contextlib.contextmanager
-    def _launch(
-        self, rule: str, blocks: Expr, split: Axis | None, resident: int | None = None, plain_stores: bool = False
-    ) -> Iterator[Expr]:
+    def _launch(self, blocks: Expr, split: Axis | None = None) -> Iterator[Expr]:
         code, plan = self._code, self._plan
         with contextlib.ExitStack() as scopes:
-            scopes.enter_context(code.kernel(rule, resident, self._read_once(), plain_stores))
             block = scopes.enter_context(code.threads("block", ThreadAxis.BLOCK_X, blocks))
             if split:
                 self._split = scopes.enter_context(code.threads("split", ThreadAxis.BLOCK_Y, split.extent))
@@ -99,21 +107,26 @@ class RowKernel(RowPasses):
         return Tile(self._graph, self._code, (rows, columns), fixed, ROWS if plan.is_outer else COLUMNS)
 
     def _column_walk(self, start: Expr, is_whole: bool = False) -> Walk:
+        if self._stretches:
+            return self._walk_in_stretch(*self._stretches)
         plan, length, sizes = self._plan, self._length, self._work.sizes
-        lanes, rank = 1 if plan.is_outer else plan.lanes, self._rank
+        lanes = 1 if plan.is_outer else plan.lanes
         is_whole = is_whole or sizes.is_sure(length % plan.span == 0 if plan.is_streamed else length == plan.span)
-        if isinstance(plan.threads, int) or plan.is_outer:
-            step, first = plan.threads * lanes, rank * lanes
-        else:
-            # With a stretch for each warp, the distances between a thread's items are constants all the same.
-            step = WARP_SIZE * lanes
-            first = rank // WARP_SIZE * (step * plan.items) + rank % WARP_SIZE * lanes
-        walk = Walk.within(
-            self._code, None if is_whole else length, self._columns, start + long(first), step, plan.items, lanes
-        )
-        if is_whole or plan.is_streamed or not isinstance(plan.threads, int):
+        first, step = start + long(self._rank * lanes), plan.threads * lanes
+        walk = Walk.within(self._code, None if is_whole else length, self._columns, first, step, plan.items, lanes)
+        if is_whole or plan.is_streamed or not isinstance(step, int):
             return walk
         return replace(walk, sure_items=sum(sizes.is_sure(length >= step * (item + 1)) for item in range(plan.items)))
+
+    def _walk_in_stretch(self, least: Expr, shorter: Expr) -> Walk:
+        """With a stretch for each warp, the distances between a thread's items are constants all the same."""
+        plan, warp = self._plan, self._rank // WARP_SIZE
+        step, half = WARP_SIZE * plan.lanes, plan.items // 2
+        start, end = ((each * least + ops.maximum(each - shorter, 0)) * step for each in (warp, warp + 1))
+        first, limit = start + self._rank % WARP_SIZE * plan.lanes, ops.minimum(long(end), self._length)
+        walk = Walk.within(self._code, limit, self._columns, first, step, plan.items, plan.lanes)
+        # There are no more warps than it takes, and so each has at least half of its items.
+        return replace(walk, sure_items=half if self._work.sizes.is_sure(self._length > step * half) else 0)
 
     def _parts(self, tile: Tile, exprs: Sequence[Expr], backwards: bool = False) -> Iterator[Tile]:
         code, plan, length, sizes = self._code, self._plan, self._length, self._work.sizes

@@ -1,13 +1,14 @@
 """What a team of threads does with its rows: one pass for each round of reductions, and a last one for the stores."""
 
 import abc
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from tir.ir import BufferLoad, Call, Division, Expr, Var, ops
 from tir.transforms.autoschedule.accumulate import accumulate, start_totals
 from tir.transforms.autoschedule.gpu.row_plans import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
-from tir.transforms.autoschedule.layout import ONE
+from tir.transforms.autoschedule.layout import ONE, reach
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.tile import BOTH, ROWS, Source, Tile
 from tir.transforms.autoschedule.workspace import Workspace
@@ -34,21 +35,27 @@ class RowPasses(abc.ABC):
     def _across_threads(self, tile: Tile, reductions: Sequence[Reduction], totals: dict[Var, Source]) -> None:
         """Replace each thread's totals by those of its team."""
 
-    def _read_once(self) -> list[Var]:
+    def _only_reduces(self) -> bool:
+        """Whether there is one pass over the rows, which stores nothing for each element."""
+        graph = self._graph
+        return max(graph.phases.values(), default=0) <= 1 and all(
+            len(each.axes) < len(graph.axes) for each in graph.stores
+        )
+
+    def _whole_arguments(self) -> list[Var]:
+        """The caller's arrays that are read along every axis."""
+        whole = [load for load in self._graph.loads.values() if len(reach(self._graph, load)) == len(self._graph.axes)]
+        return [load.place.buffer.data for load in whole if load.place.buffer.data in self._work.arguments]
+
+    def _read_once(self) -> tuple[Var, ...]:
         """The arguments that a plain reduction streams through. Keeping them would push more useful data out of L2."""
-        graph, loads = self._graph, self._graph.loads.values()
-        size = self._work.sizes.value(self._count * self._length) or 0
-        if self._plan.lanes > 1 and any(size * each.place.dtype.bytes > _MOST_BYTES_READ_ONCE for each in loads):
-            return []
-        if max(graph.phases.values(), default=0) > 1 or any(
-            len(store.axes) == len(graph.axes) for store in graph.stores
-        ):
-            return []
-        pointers = [load.place.buffer.data for load in loads]
-        whole = [load.place.buffer.data for load in loads if len(load.strides) == len(graph.axes)]
-        return [
-            each for each in whole if each in self._work.arguments and sum(each is other for other in pointers) == 1
-        ]
+        loads, size = self._graph.loads.values(), self._work.sizes.value(self._count * self._length) or 0
+        is_huge = any(size * load.place.dtype.bytes > _MOST_BYTES_READ_ONCE for load in loads)
+        if not self._only_reduces() or (is_huge and self._plan.lanes > 1):
+            return ()
+        regular = [load.place.buffer.data for load in loads if len(load.strides) == len(self._graph.axes)]
+        counts = Counter(load.place.buffer.data for load in loads)
+        return tuple(each for each in regular if each in self._work.arguments and counts[each] == 1)
 
     def _passes(
         self,

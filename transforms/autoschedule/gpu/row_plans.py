@@ -11,6 +11,7 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 _LEAST_THREADS = 128
 _STREAMING_THREADS = 256
+W1024 = True
 _WARP_ROW = 512  # Up to this length, a row is never shared between warps.
 # Up to these lengths, a thread with narrow accesses takes fewer elements: if the length is known, and if not.
 _SHORT_ROW, _SHORT_SYMBOLIC_ROW = 1024, 4096
@@ -93,23 +94,36 @@ def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
     if bound is None:
         return streamed
     if rows.is_narrow and bound <= (_SHORT_ROW if is_known else _SHORT_SYMBOLIC_ROW):
-        return _plan_short_and_narrow(rows, bound, held, work)
+        return _plan_short_and_narrow(rows, bound, elements, work)
     return plan_resident(rows, bound, held, work)
 
 
 def _symbolic_bounds(rows: Rows) -> tuple[int, ...]:
     """Each bound on a length that is not known costs a kernel."""
     if not rows.is_narrow:
-        return 16, 32, 64, 128, 256, _WARP_ROW
+        # A plain reduction is so quick that blocks of one warp could not be started fast enough.
+        return 8, 16, 32, 64, 128, 256, _WARP_ROW, *[_SHORT_ROW] * (not rows.kept_bytes)
     # If short rows can be staged, only misaligned ones are left.
-    return 32, *[128] * (not rows.could_be_staged), 256, _WARP_ROW, _SHORT_SYMBOLIC_ROW
+    return (
+        32,
+        *[128] * (not rows.could_be_staged),
+        256,
+        _WARP_ROW,
+        *[_SHORT_ROW] * (rows.kept_bytes > 0 and W1024),
+        _SHORT_SYMBOLIC_ROW,
+    )
 
 
 def _plan_short_and_narrow(rows: Rows, bound: int, elements: int, work: Workspace) -> Plan:
     """Narrow accesses fill sectors only if many neighbours make them together, so each thread takes few of them."""
     is_known = work.sizes.is_known(rows.length)
     few = rows.lanes * (8 if rows.is_costly or rows.lanes == 1 or not is_known else 4)
-    plan = plan_resident(rows, bound, min(elements, max(few, bound // WARP_SIZE) if bound <= _WARP_ROW else few), work)
+    plan = plan_resident(
+        rows,
+        bound,
+        min(elements, max(few, bound // WARP_SIZE) if bound <= (_WARP_ROW if is_known else _SHORT_ROW) else few),
+        work,
+    )
     # A second row keeps more bytes in flight, and shares the guards. These cases were measured to gain by it.
     gains = rows.lanes == 1 or rows.is_costly or is_known
     fits = rows.kept_bytes <= 4 and bound > 128 and (bound <= _WARP_ROW or not rows.kept_bytes)
@@ -130,9 +144,8 @@ def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Pla
     threads = -(-runs // most_items)
     if threads > WARP_SIZE:
         threads = -(-threads // WARP_SIZE) * WARP_SIZE
-    elif not work.sizes.is_known(rows.length) and lanes > 4 and runs <= (4 if rows.is_costly else 2):
-        # The row may be half as long as its bound. Threads skip an item together, but none can skip a whole row.
-        threads = max(threads, runs // 2)
+    elif not work.sizes.is_known(rows.length) and lanes > 4 and rows.is_costly and runs == 4:
+        threads = max(threads, 2)  # The row may have three runs or four. This was measured to suit both.
     elif (
         rows.kept_bytes
         and rows.is_costly

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tir.ir import INT32, INT64, Buffer, BufferLoad, Expr, ForKind, ThreadAxis, Var, ops
+from tir.ir.function import OWN_BARRIERS, READ_ONCE
 from tir.transforms.autoschedule.accumulate import side_by_side, update
 from tir.transforms.autoschedule.code import ceil_div, long, unravel
 from tir.transforms.autoschedule.gpu.block_copy import BlockCopy, Stretch
@@ -31,7 +32,7 @@ class StagedKernel(RowPasses):
         code, plan, height, homes = self._code, self._plan, long(self._plan.rows_per_block), self._staging.homes
         with (
             # No analysis sees that a thread keeps to its own elements, and so it would put barriers in the loops.
-            code.kernel(rule, read_once=self._read_once(), own_barriers=True),
+            code.kernel(rule, {OWN_BARRIERS: True, READ_ONCE: self._read_once()}),
             code.threads("block", ThreadAxis.BLOCK_X, ceil_div(self._count, height)) as block,
             code.threads("group", ThreadAxis.THREAD_X, plan.groups) as self._group,
             code.threads("rank", ThreadAxis.THREAD_Y, plan.threads) as self._rank,
@@ -100,9 +101,10 @@ class StagedKernel(RowPasses):
             return
         tile.hold(tile.row_values(exprs))
         first = code.let("first_run", self._rank * self._share)
+        count = ops.minimum(self._runs - first, self._share)
         with (
             code.when(TRUE if down.remaining is None else down.remaining > 0),
-            code.loop("run", ops.minimum(self._runs - first, self._share), ForKind.UNROLLED) as run,
+            code.loop("run", count, ForKind.UNROLLED) if self._only_reduces() else code.short_loop("run", count) as run,
         ):
             across = Walk.within(code, None, self._columns, (first + run) * lanes, lanes=lanes)
             yield replace(tile, walks=(replace(down, remaining=None), across), held=dict(tile.held))
@@ -127,6 +129,8 @@ class StagedKernel(RowPasses):
             code.barrier()
             for own, places in each_row(ops.as_expr(0)):
                 code.store_each(own, places)
-            with code.loop("other", threads - 1, ForKind.UNROLLED) as other:
+            with (
+                code.short_loop("other", threads - 1) if plan.is_streamed else code.loop("other", threads - 1) as other
+            ):
                 for own, places in each_row(other + 1):
                     update(code, side_by_side(reductions), own, places)

@@ -17,7 +17,7 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 _SHARED_BYTES_PER_SHARE = 64
 _LEAST_WARPS = 4  # Of a block.
 # The most warps that share a row. Longer rows were measured to do better without the copy.
-_MOST_WARPS, _MOST_WARPS_IF_CHEAP = 5, 8
+_MOST_WARPS, _MOST_WARPS_IF_CHEAP = 4, 8
 _MOST_HELD = 32  # Elements in a thread's registers.
 _LENGTHS = (4, 8, 12, 16, 24, *range(32, _SHARED_BYTES_PER_SHARE * _MOST_WARPS_IF_CHEAP + 1, 16))  # For expected ones.
 

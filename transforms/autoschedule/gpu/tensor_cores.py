@@ -10,6 +10,7 @@ from tir.kernels.products import Operand, Problem, Results, expand
 from tir.runtime.limits import capability_of
 from tir.transforms.autoschedule.code import Code, ceil_div, long
 from tir.transforms.autoschedule.contraction import Contraction, laid_out
+from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
 from tir.transforms.autoschedule.gpu.product_plans import plan_product
 from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction, Store
 from tir.transforms.autoschedule.layout import ONE, accesses_of
@@ -56,7 +57,7 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     graph = _summed_in_float32(graph, contraction.product.reduction)
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
     is_aligned = _is_aligned(graph, problem, work)
-    launch, sides_of_tile, splits = plan_product(problem, is_aligned, work)
+    launch, sides_of_tile, splits = plan_product(problem, is_aligned, _best_run(graph, contraction, work), work)
     split, rest = Axis(Var("split", INT64), long(splits)), []
     if splits > 1:
         saves, combining = partials(
@@ -66,6 +67,13 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, is_aligned, work)
     work.code.emit(expand(launch, problem._replace(splits=splits), epilogue, {PLAIN_STORES: True, RULE: "matmul"}))
     return rest
+
+
+def _best_run(graph: Graph, contraction: Contraction, work: Workspace) -> int:
+    """Where every other row of half floats starts in the middle of a sector, longer stores split fewer sectors."""
+    are_halves = all(store.value.dtype.bytes == 2 for store in graph.stores)
+    length = work.sizes.value(contraction.columns[-1].extent)
+    return 8 if are_halves and length is not None and length % (SECTOR_BYTES // 2) == 8 else 4
 
 
 def _flat_stride(load: Load, axes: Sequence[Axis], work: Workspace) -> Polynomial | None:
