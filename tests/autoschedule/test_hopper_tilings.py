@@ -37,6 +37,8 @@ def accumulating_product(m, n, k, is_b_along_k):
         (Tiling(64, 16, (1, 4), short_sides=(32, None)), 1, (21, 136, 1000), True),
         (Tiling(64, 144, (1, 1), 96), 1, (200, 600, 136), True),
         (Tiling(128, 256, (2, 1), 96), 1, (300, 552, 72), False),
+        (Tiling(256, 96, (2, 1), 32), 1, (600, 200, 136), True),
+        (Tiling(256, 160, (1, 2), short_sides=(208, None)), 2, (201, 408, 400), True),
     ],
     ids=str,
 )

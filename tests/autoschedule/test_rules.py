@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import tir
 from scripts.bench import workloads
 from tests.support import _call_on_gpu, assert_round_trips, has_gpu
+from tir.interpreter.kernel import Kernel
 from tir.script import T
 
 
@@ -112,6 +114,12 @@ def test_constant_sizes(scheduled, name):
         check(build(getattr(workloads, name)(*each), scheduled.target), name, each)
 
 
+def most_blocks(run, name, sizes):
+    with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as launches:
+        check(run, name, sizes)
+    return max(math.prod(call.args[1]) for call in launches.call_args_list)
+
+
 @functools.cache
 def symbolic(name):
     return getattr(workloads, name)(*(T.int32() for _ in SIZES.get(name, MATRICES)[0]))
@@ -126,6 +134,9 @@ def test_symbolic_sizes(scheduled, name):
         check(run, name, sizes)
     if scheduled.target != "cuda":
         check(run, name, (40, 64, 32)[-len(sizes) :], misaligned=True)
+    if scheduled.target == "cuda-sim" and name not in SIZES:
+        for sizes in (30_000, 7), (1500, 200), (2, 150_001):
+            assert most_blocks(run, name, sizes) >= 8, f"{sizes} would leave a GPU idle"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ _SHARED_BYTES = 224 * 1024
 
 
 class Tiling(NamedTuple):
-    rows: int = 128  # 64 for each warpgroup that multiplies.
+    rows: int = 128  # 64, 128 or 256. Up to two warpgroups multiply, each in layers of 64 rows.
     columns: int = 256  # A multiple of 16.
     cluster: tuple[int, int] = (2, 1)  # Its blocks down and across, of which one number is 1.
     late_columns: int = 0  # The results of the last so many wait in registers, and are stored during the next tile.
@@ -88,9 +88,10 @@ def _descriptor(Tile, operand: Operand, stage: Expr, row: Expr, depth: Expr) -> 
 def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     """A macro `(problem, epilogue, attrs)` for host code. No size may be zero, and TMA must take the operands."""
     height, width, (tall, wide), late_columns, *_ = tiling
-    stages, consumers, cluster = tiling.stages, height // SIDE, tall * wide
+    stages, consumers, cluster = tiling.stages, min(height // SIDE, 2), tall * wide
+    layers = height // (consumers * SIDE)
     a_rows, b_rows = tiling.shares[0] * wide, tiling.shares[1] * tall
-    moves_registers = consumers > 1 and width + late_columns > 192
+    moves_registers = consumers > 1 and layers * (width + late_columns) > 192
     strip = math.gcd(width, late_columns, _STRIP)
     run = tiling.run if strip == 32 else 4
     strips, late_strips = width // strip, late_columns // strip
@@ -155,16 +156,19 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     def hand_over(Sums, index, epilogue, tile, skipped, thread):
         """One strip of sums, which begin `skipped` columns into the tile."""
         batch, split, row, column = T.meta_var(tile)
-        Values, first = T.meta_var(traded(lambda at: Sums[index * (strip // 2) + at], strip, run, thread))
-        down, across = thread // 32 * 16 + thread % 32 // 4, skipped + index * strip
-        if down >= row.repeated and across >= column.repeated:
-            epilogue(Results(Values, batch, split, row.at + down, 8, column.at + (across + first), 4 * run))
+        for layer in rolled(layers):
+            Values, first = T.meta_var(
+                traded(lambda at, layer=layer: Sums[layer, index * (strip // 2) + at], strip, run, thread)
+            )
+            down, across = layer * (consumers * SIDE) + thread // 32 * 16 + thread % 32 // 4, skipped + index * strip
+            if down >= row.repeated and across >= column.repeated:
+                epilogue(Results(Values, batch, split, row.at + down, 8, column.at + (across + first), 4 * run))
 
     @T.macro
     def consume(problem, works, epilogue, A, B, Full, Empty, thread, warp):
         group, lane = warp // 4 if consumers > 1 else 0, thread % 32
-        Sums = T.decl_buffer((width // 2,), "float32", scope="local")
-        Late = T.decl_buffer((max(late_columns // 2, 1),), "float32", scope="local")
+        Sums = T.decl_buffer((layers, width // 2), "float32", scope="local")
+        Late = T.decl_buffer((layers, max(late_columns // 2, 1)), "float32", scope="local")
         count = T.uint32(0)
         for work in range(*works):
             tile = T.meta_var(locate(problem, work))
@@ -177,9 +181,10 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 T.mbarrier_wait(Full[stage], count // stages % 2)
                 T.wgmma_fence()
                 for depth in T.unroll(SIDE // 16):
-                    a = T.meta_var(_descriptor(A, problem.a, stage, group * SIDE, depth * 16))
                     b = T.meta_var(_descriptor(B, problem.b, stage, 0, depth * 16))
-                    T.wgmma(Sums[0], a, b, width, step > first or depth > 0)
+                    for layer in T.unroll(layers):
+                        a = T.meta_var(_descriptor(A, problem.a, stage, (layer * consumers + group) * SIDE, depth * 16))
+                        T.wgmma(Sums[layer, 0], a, b, width, step > first or depth > 0)
                 T.wgmma_commit()
                 T.wgmma_wait(1)  # The tensor cores go on with this step while the one before is released.
                 if step > first:
@@ -194,8 +199,9 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             for index in rolled(strips):
                 if index < strips - late_strips or not has_next:
                     hand_over(Sums, index, epilogue, tile, 0, thread)
-            for e in rolled(late_columns // 2):
-                Late[e] = Sums[(width - late_columns) // 2 + e]
+            for layer in rolled(layers):
+                for e in rolled(late_columns // 2):
+                    Late[layer, e] = Sums[layer, (width - late_columns) // 2 + e]
 
     @T.macro
     def launch(problem, epilogue, attrs):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from tir.kernels.hopper_matmul import SIDE, Tiling
 
 LATE_COLUMNS = 96  # What the registers have room for beside the widest tile.
+_MOST_SUMS = 256 * 192  # In the registers of a block.
+_MOST_SUMS_WITH_LATE = 128 * (256 + LATE_COLUMNS)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
 _LOST_TO_LARGE_CLUSTERS = 12  # Multiprocessors that are left over in their groups, at most.
@@ -21,7 +23,7 @@ _TO_RECEIVE_A_ROW = 1.3
 _TO_ASK_FOR_A_ROW = 1.2, 2.8  # With rows that start at a sector, and with rows that don't.
 _OF_L2_FOR_A_ROW = 0.007, 0.032
 _FOR_A_TILE = 1400
-_FOR_A_RESULT = 0.07
+_FOR_A_RESULT = 0.07, 0.14  # With up to 128 rows, and with 256, which leave little room for late columns.
 _TO_COMBINE = 6300
 # Bytes in a cycle.
 _FROM_MEMORY = 1800
@@ -47,13 +49,17 @@ def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
     )
     tiling, parts = min(choices, key=lambda choice: cycles(shape, choice[0], choice[1], multiprocessors))
     has_later_tiles = _blocks(shape, tiling, parts) > multiprocessors
-    return tiling._replace(late_columns=min(tiling.columns, LATE_COLUMNS) * has_later_tiles), parts
+    return tiling._replace(late_columns=_late_columns(tiling) * has_later_tiles), parts
+
+
+def _late_columns(tiling: Tiling) -> int:
+    return max(0, min(tiling.columns, LATE_COLUMNS, _MOST_SUMS_WITH_LATE // tiling.rows - tiling.columns))
 
 
 def tilings(shape: Shape) -> Iterator[Tiling]:
-    for rows, columns, (tall, wide) in itertools.product((64, 128), range(16, 257, 16), _CLUSTERS):
+    for rows, columns, (tall, wide) in itertools.product((64, 128, 256), range(16, 257, 16), _CLUSTERS):
         is_half_idle = shape.m <= rows * (tall // 2) or shape.n <= columns * (wide // 2)
-        if is_half_idle:
+        if is_half_idle or rows * columns > _MOST_SUMS:
             continue
         needed = _rounded_up(shape.m, max(16, 8 * wide)), _rounded_up(shape.n, max(16, 8 * tall))
         a_rows, b_rows = (
@@ -95,6 +101,6 @@ def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> f
     combining = _TO_COMBINE + shape.batch * shape.m * shape.n * splits * 8 / _OF_PARTIAL_SUMS if splits > 1 else 0
     return (
         _TO_START_A_CLUSTER * is_cluster
-        + waves * (steps * step + _FOR_A_TILE + rows * columns * _FOR_A_RESULT)
+        + waves * (steps * step + _FOR_A_TILE + rows * columns * _FOR_A_RESULT[tiling.rows > 128])
         + combining
     )

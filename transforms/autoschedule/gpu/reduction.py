@@ -8,8 +8,10 @@ from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
 from tir.transforms.autoschedule.contraction import find_product
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.resident_plans import plan_resident
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
-from tir.transforms.autoschedule.gpu.row_plans import Plan, Rows, plan_in_order, plan_inner, plan_outer, plan_resident
+from tir.transforms.autoschedule.gpu.row_plans import plan_in_order, plan_inner, plan_outer
+from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
 from tir.transforms.autoschedule.gpu.staging import find_staging, plan_staged
 from tir.transforms.autoschedule.graph import Graph, parts_of

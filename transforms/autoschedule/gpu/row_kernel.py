@@ -11,7 +11,7 @@ from tir.transforms.autoschedule.accumulate import side_by_side, start_totals
 from tir.transforms.autoschedule.code import ceil_div, long
 from tir.transforms.autoschedule.gpu.rest import rest_of_row
 from tir.transforms.autoschedule.gpu.row_passes import RowPasses
-from tir.transforms.autoschedule.gpu.row_plans import Plan
+from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Reduction, Store, parts_of
 from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.tile import COLUMNS, ROWS, Source, Tile, Walk

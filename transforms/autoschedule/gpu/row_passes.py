@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tir.ir import BufferLoad, Call, Division, Expr, Var, ops
 from tir.transforms.autoschedule.accumulate import accumulate, start_totals
-from tir.transforms.autoschedule.gpu.row_plans import Plan
+from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
 from tir.transforms.autoschedule.layout import ONE, reach
 from tir.transforms.autoschedule.stages import Axis

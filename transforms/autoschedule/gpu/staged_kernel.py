@@ -12,7 +12,7 @@ from tir.transforms.autoschedule.accumulate import side_by_side, update
 from tir.transforms.autoschedule.code import ceil_div, long, unravel
 from tir.transforms.autoschedule.gpu.block_copy import BlockCopy, Stretch
 from tir.transforms.autoschedule.gpu.row_passes import RowPasses
-from tir.transforms.autoschedule.gpu.row_plans import Plan
+from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.gpu.staging import Staging
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction
 from tir.transforms.autoschedule.layout import ONE, Access

@@ -7,7 +7,7 @@ from tir.ir import INT32, Expr, ops
 from tir.runtime.limits import WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
-from tir.transforms.autoschedule.gpu.row_plans import Plan
+from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Store
 from tir.transforms.autoschedule.layout import Access, Run, accesses_of, dense_start, reach, vector_lanes
 from tir.transforms.autoschedule.stages import Axis, is_true

@@ -1,0 +1,73 @@
+"""Plans in which each thread holds its part of a row in registers."""
+
+from tir.ir import ops
+from tir.runtime.limits import WARP_SIZE
+from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
+from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
+from tir.transforms.autoschedule.workspace import Workspace
+
+LEAST_THREADS = 128  # Of a block.
+_WARP_ROW = 512  # Up to this length, one warp takes a row of narrow accesses.
+_SHORT_ROW = 1024  # Past this, a symbolic length gets as many warps as it turns out to need.
+_MEDIUM_ROW = 4096
+
+
+def symbolic_bounds(rows: Rows) -> list[int]:
+    """What a symbolic length is rounded up to. Each bound costs a kernel."""
+    if not rows.is_narrow:
+        # A plain reduction is so quick that blocks of one warp could not be started fast enough.
+        return [8, 16, 32, 64, 128, 256, _WARP_ROW, *[_SHORT_ROW] * (not rows.kept_bytes)]
+    shortest = [32] if rows.could_be_staged else [32, 128]  # Staging leaves only the misaligned ones.
+    return [*shortest, 256, _WARP_ROW, *[_SHORT_ROW] * bool(rows.kept_bytes), _MEDIUM_ROW]
+
+
+def is_short_and_narrow(rows: Rows, bound: int, work: Workspace) -> bool:
+    return rows.is_narrow and bound <= (_SHORT_ROW if work.sizes.is_known(rows.length) else _MEDIUM_ROW)
+
+
+def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Workspace) -> Plan:
+    """Narrow accesses fill sectors only if many neighbours make them together, so each thread takes few of them."""
+    is_known, lanes = work.sizes.is_known(rows.length), rows.lanes
+    items = 8 if rows.is_costly or lanes == 1 or not is_known else 4
+    if bound <= (_WARP_ROW if is_known else _SHORT_ROW):
+        items = max(items, min(bound // (WARP_SIZE * lanes), 16))
+    plan = plan_resident(rows, bound, min(most_elements, items * lanes), work)
+    # A second row keeps more bytes in flight, and shares the guards. These cases were measured to gain by it.
+    longest = _MEDIUM_ROW if not rows.kept_bytes else _SHORT_ROW if lanes == 1 and not is_known else _WARP_ROW
+    gains = 128 < bound <= longest and rows.kept_bytes <= 4 and (lanes == 1 or rows.is_costly or is_known)
+    return plan._replace(row_items=2) if gains and plan.row_items == 1 and not _are_few(rows, plan, work) else plan
+
+
+def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Plan:
+    """A row is no longer than `bound`, and a thread holds at most `elements`."""
+    lanes, most_items, length = rows.lanes, max(1, elements // rows.lanes), ops.constant_value(rows.length)
+    if not work.sizes.is_known(rows.length) and bound > _SHORT_ROW:
+        warps = at_least_one(ceil_div(rows.length, WARP_SIZE * most_items * lanes))
+        return Plan(warps * WARP_SIZE, most_items, lanes=lanes)
+    runs = max(1, -(-(bound if length is None else length) // lanes))
+    threads = _team_size(rows, runs, most_items, work)
+    items, groups = -(-runs // threads), max(1, LEAST_THREADS // threads)
+    plan = Plan(threads, items, groups, min(4, most_items // items) if threads <= WARP_SIZE else 1, lanes)
+    if _are_few(rows, plan, work):
+        count = ops.constant_value(rows.number) or 1
+        return plan._replace(row_items=1, groups=min(groups, count) if threads >= WARP_SIZE else groups)
+    return plan
+
+
+def _team_size(rows: Rows, runs: int, most_items: int, work: Workspace) -> int:
+    needed = -(-runs // most_items)
+    if needed > WARP_SIZE:
+        return -(-needed // WARP_SIZE) * WARP_SIZE
+    if rows.kept_bytes and rows.lanes > 4:
+        if not work.sizes.is_known(rows.length) and runs == (4 if rows.is_costly else 32):
+            return max(needed, runs // 2)  # Over all lengths within these bounds, two items were measured to be best.
+        if rows.is_costly and 2 < runs <= most_items and not work.sizes.is_sure(rows.length == 4 * rows.lanes):
+            return 1  # Such a row would leave a thread of its team idle, where instructions are what is short.
+    # Fewer threads need fewer shuffles, but they should still read whole sectors.
+    return power_of_two_above(max(needed, min(runs, 8)))
+
+
+def _are_few(rows: Rows, plan: Plan, work: Workspace) -> bool:
+    least = long(plan.rows_per_block) * (4 * multiprocessors(work.target))
+    return ops.constant_value(rows.number) is not None and work.sizes.is_sure(rows.number < least)
