@@ -18,7 +18,8 @@ _SHARED_BYTES_PER_SHARE = 64
 _LEAST_WARPS = 4  # Of a block.
 # The most warps that share a row. Longer rows were measured to do better without the copy.
 _MOST_WARPS, _MOST_WARPS_IF_CHEAP = 4, 8
-_MOST_HELD = 32  # Elements in a thread's registers.
+_LEAST_HELD, _MOST_HELD = 16, 32  # Elements in a thread's registers.
+_TINY = 4  # Up to this length, loops would spend more on each row than on its elements.
 _LENGTHS = (4, 8, 12, 16, 24, *range(32, _SHARED_BYTES_PER_SHARE * _MOST_WARPS_IF_CHEAP + 1, 16))  # For expected ones.
 
 
@@ -65,18 +66,25 @@ def plan_staged(graph: Graph, staging: Staging, work: Workspace) -> Plan | None:
     is_known, most_warps = work.sizes.is_known(column.extent), _most_warps(graph, work)
     if not work.sizes.holds(ops.logical_and(column.extent <= staging.share * most_warps, _suits(graph, staging, work))):
         return None
+    if not is_known and _TINY <= staging.share and work.sizes.holds(column.extent <= _TINY):
+        return _plan_in_registers(_TINY, 1, staging)
     # A symbolic length is no multiple of a whole vector here, so the one question is about half of one.
     (lanes,) = vector_lanes(graph, [Run(list(staging.starts), column)], VECTOR_BYTES // (1 if is_known else 2), work)
     if is_known:
         length = ops.constant_value(column.extent) or work.sizes.round_up(column.extent, _LENGTHS, ()) or 1
-        threads = -(-length // staging.share)
-        items = -(-length // lanes // threads)
-        groups, row_items = WARP_SIZE * max(1, _LEAST_WARPS // threads), 2 if 2 * items * lanes <= _MOST_HELD else 1
-        return Plan(threads, items, groups, row_items, lanes, is_staged=True)
+        return _plan_in_registers(length, lanes, staging)
     needed = at_least_one(ceil_div(column.extent, staging.share))
     warps = code.let("warps", ops.cast(INT32, ops.minimum(needed, long(most_warps))))
     rows = code.let("groups", WARP_SIZE * at_least_one(_LEAST_WARPS // warps))
     return Plan(warps, staging.share // lanes, rows, 2, lanes, is_streamed=True, is_staged=True)
+
+
+def _plan_in_registers(bound: int, lanes: int, staging: Staging) -> Plan:
+    threads = -(-bound // staging.share)
+    items = -(-bound // lanes // threads)
+    held = items * lanes
+    row_items = max(1, min(2, _MOST_HELD // held), min(8, min(_LEAST_HELD, 2 * staging.share) // held))
+    return Plan(threads, items, WARP_SIZE * max(1, _LEAST_WARPS // threads), row_items, lanes, is_staged=True)
 
 
 def _most_warps(graph: Graph, work: Workspace) -> int:
@@ -91,7 +99,7 @@ def _suits(graph: Graph, staging: Staging, work: Workspace) -> Expr:
     is_constant = ops.constant_value(length) is not None
     # Rows of whole sectors would start in the same few banks, and they do well without the copy.
     whole = lanes * SECTOR_BYTES // VECTOR_BYTES if sizes.is_known(length) else lanes
-    conditions = [length % whole != 0, *(start % lanes == 0 for start in staging.starts.values())]
+    conditions = [length % whole != 0, length != lanes, *(start % lanes == 0 for start in staging.starts.values())]
     if sizes.is_known(count):
         conditions.append(count >= multiprocessors(work.target) * WARP_SIZE * _LEAST_WARPS)
     for access in staging.starts:
