@@ -187,3 +187,35 @@ def test_a_gpu_without_asynchronous_copies_stages_rows_too():
     module = tir.build(workloads.row_sum(T.int32(), T.int32()), "cuda-sim -arch=sm_75")
     assert "A_rows" in module.device_source and "cp_async" not in module.device_source
     check(module, "row_sum", (300, 37))
+
+
+def test_an_ordered_sum_has_one_thread_however_its_expected_length_is_rounded(target):
+    m, n = T.int32(), T.int32()
+
+    @T.prim_func
+    def main(X: T.Buffer((m, n), "float64"), W: T.Buffer((m, n), "int8"), Out: T.Buffer((m,), "float64")):
+        for i, k in T.grid(m, n):
+            Out[i] += X[i, k] * T.Cast("float64", W[i, k])
+
+    scheduled = schedule_function(main, resolve_target(target), dict(zip(main.buffers[0].shape, (300, 5), strict=True)))
+    out = np.full(300, 100.0)
+    build(scheduled, target)(np.ones((300, 5)), np.ones((300, 5), "int8"), out)
+    assert_array_equal(out, 105)
+
+
+@pytest.mark.parametrize(("axes", "size"), [("RS", 62), ("SR", 2000)])
+def test_many_sums_of_one_array_fit_in_a_small_shared_memory(axes, size):
+    outputs, kept = range(17), "vj" if axes == "RS" else "vi"
+    params = ", ".join(f'Out{each}: T.Buffer(({size},), "float64")' for each in outputs)
+    sums = "; ".join(f"Out{each}[{kept}] += A[vi, vj] * {each + 2}" for each in outputs)
+    text = f"""
+    @T.prim_func
+    def main(A: T.Buffer((2000, 62), "float64"), {params}):
+        for i, j in T.grid(2000, 62):
+            with T.block("sums"):
+                vi, vj = T.axis.remap("{axes}", [i, j])
+                {sums}
+    """
+    results = np.zeros((17, size))
+    tir.build(parse(text), "cuda-sim -arch=sm_75")(np.ones((2000, 62)), *results)
+    assert_array_equal(results.T, np.tile((np.arange(17) + 2) * (2000 * 62 // size), (size, 1)))

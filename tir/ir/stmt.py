@@ -210,8 +210,7 @@ class ForKind(enum.StrEnum):
 
 # The annotation of a serial loop that the back end is to unroll, and the passes are not.
 UNROLL_LATE = "pragma_unroll"
-KEEP_ROLLED = "pragma_no_unroll"  # The back end is not to unroll a loop on its own, as it does with simple ones.
-# That of a loop that LLVM is neither to unroll nor to vectorize, since that would only slow the build.
+# That of a loop that the back end is neither to unroll nor to vectorize, as it otherwise does with simple ones.
 KEEP_ROLLED = "tir.keep_rolled"
 
 

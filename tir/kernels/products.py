@@ -1,5 +1,4 @@
 """What the matrix-product kernels are given: two operands, and something to do with the results."""
-# mypy: ignore-errors
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -77,7 +76,7 @@ def traded(sum_at: Callable[[Expr], Expr], columns: int, run: int, lane: Expr) -
 
 
 @T.macro
-def _doubled(value_at, count, length, lane):
+def _doubled(value_at: Callable[..., Expr], count: int, length: int, lane: Expr) -> Buffer:
     """Of each two of its runs, a thread gives one to the thread that has the columns beside them, and gets one back."""
     Runs = T.decl_buffer((2, count, 2 * length), "float32", scope="local")
     is_second = lane % length >= length // 2

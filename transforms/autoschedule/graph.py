@@ -97,6 +97,11 @@ class Graph:
         everywhere = (each for var, each in self.definitions.items() if len(self.axes_of(var)) == len(self.axes))
         return any(isinstance(each, Expr) and each.contains(Call) for each in everywhere)
 
+    @property
+    def reduced_bytes(self) -> int:
+        """Of all the running totals together."""
+        return sum(var.dtype.bytes for each in self.reductions for var in each.results)
+
     def values_in(self, exprs: Iterable[Expr]) -> list[Var]:
         return list(dict.fromkeys(var for expr in exprs for var in walk(expr, Var) if var in self.definitions))
 

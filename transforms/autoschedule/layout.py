@@ -51,6 +51,11 @@ def reach(graph: Graph, access: Access) -> frozenset[Var]:
     return graph.axes_of(*access.place.indices)
 
 
+def whole_loads(graph: Graph) -> list[Load]:
+    """Those that vary along every axis."""
+    return [load for load in graph.loads.values() if len(reach(graph, load)) == len(graph.axes)]
+
+
 def widest(graph: Graph, accesses: Iterable[Access], work: Workspace) -> list[Access]:
     """Those that move the most elements, which decide the speed. The others are broadcast, and come from a cache."""
     sizes = {axis.var: max(work.sizes.estimate(axis.extent), 1) for axis in graph.axes}

@@ -5,7 +5,15 @@ from dataclasses import replace
 from tir.ir import INT32, INT64, ThreadAxis, Var, ops
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, unravel
 from tir.transforms.autoschedule.graph import Graph
-from tir.transforms.autoschedule.layout import Access, Run, accesses_of, dense_start, reach, vector_lanes, with_strides
+from tir.transforms.autoschedule.layout import (
+    Access,
+    Run,
+    accesses_of,
+    dense_start,
+    vector_lanes,
+    whole_loads,
+    with_strides,
+)
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.tile import BOTH, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
@@ -22,8 +30,8 @@ def write_folded(graph: Graph, work: Workspace) -> bool:
 
     A thread takes the same vector of several folds, so it gathers once what the rows have in common.
     """
-    whole: list[Access] = [each for each in graph.loads.values() if len(reach(graph, each)) == len(graph.axes)]
-    if len(graph.axes) < 2 or any(dense_start(graph, each, work) is None for each in (*whole, *graph.stores)):
+    whole: list[Access] = [*whole_loads(graph), *graph.stores]
+    if len(graph.axes) < 2 or any(dense_start(graph, each, work) is None for each in whole):
         return False
     folded = _folded(graph, work)
     folds, positions = folded.axes

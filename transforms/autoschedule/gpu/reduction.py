@@ -13,7 +13,7 @@ from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_plans import plan_in_order, plan_inner, plan_outer
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
-from tir.transforms.autoschedule.gpu.staging import find_staging, plan_staged
+from tir.transforms.autoschedule.gpu.staging import find_staging, longest_staged, plan_staged
 from tir.transforms.autoschedule.graph import Graph, parts_of
 from tir.transforms.autoschedule.layout import (
     Run, accesses_of, in_memory_order, innermost, joined, vector_lanes, widest,
@@ -32,6 +32,7 @@ _REGISTER_BYTES = 4
 _LEAST_PAIRED, _MOST_PAIRED = 128, 4096  # The symbolic lengths for which pairs are worth their kernels.
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _COMBINING_ACROSS = Plan(4 * WARP_SIZE, 8, groups=8, is_outer=True, is_streamed=True)
+_MOST_BYTES_FOR_A_LARGE_BLOCK = 16  # Of a thread's totals, each of which goes through shared memory.
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
 _COMBINING_ALONG = Plan(8 * WARP_SIZE, 4, is_streamed=True)
 
@@ -65,7 +66,11 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
         plan = (
             plan_outer(shape, work)
             if is_outer
-            else plan_inner(shape._replace(could_be_staged=bool(staging)), work, len(columns) == 1)
+            else plan_inner(
+                shape._replace(staged_up_to=longest_staged(graph, staging, work) if staging else 0),
+                work,
+                len(columns) == 1,
+            )
         )
     if plan.is_streamed and not plan.keeps_in_shared:
         graph = with_online_reductions(graph)
@@ -122,6 +127,8 @@ def _write_split(graph: Graph, rows: list[Axis], columns: list[Axis], plan: Plan
     stores = [replace(store, axes=tuple(axis.var for axis in rows)) for store in stores]
     RowKernel(graph.with_stores(stores), rows, columns, plan, work).write(rule, share)
     last = _COMBINING_ACROSS if plan.is_outer else _COMBINING_ALONG
+    if plan.is_outer and graph.reduced_bytes > _MOST_BYTES_FOR_A_LARGE_BLOCK:
+        last = last._replace(threads=WARP_SIZE)
     RowKernel(combining.with_stores(graph.stores), rows, [share], last, work).write(rule)
 
 

@@ -18,7 +18,7 @@ def symbolic_bounds(rows: Rows) -> list[int]:
     if not rows.is_narrow:
         # A plain reduction is so quick that blocks of one warp could not be started fast enough.
         return [8, 16, 32, 64, 128, 256, _WARP_ROW, *[_SHORT_ROW] * (not rows.kept_bytes)]
-    shortest = [32] if rows.could_be_staged else [32, 128]  # Staging leaves only the misaligned ones.
+    shortest = [32] if rows.staged_up_to >= 128 else [32, 128]
     return [*shortest, 256, _WARP_ROW, *[_SHORT_ROW] * bool(rows.kept_bytes), _MEDIUM_ROW]
 
 
@@ -36,7 +36,10 @@ def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Work
     # A second row keeps more bytes in flight, and shares the guards. These cases were measured to gain by it.
     longest = _MEDIUM_ROW if not rows.kept_bytes else _SHORT_ROW if lanes == 1 and not is_known else _WARP_ROW
     gains = 128 < bound <= longest and rows.kept_bytes <= 4 and (lanes == 1 or rows.is_costly or is_known)
-    return plan._replace(row_items=2) if gains and plan.row_items == 1 and not _are_few(rows, plan, work) else plan
+    if not gains or plan.row_items > 1 or _are_few(rows, plan, work):
+        return plan
+    # A team of several warps has barriers, at which it should not wait for other teams.
+    return plan._replace(row_items=2, groups=plan.groups if work.sizes.is_sure(long(plan.threads) <= WARP_SIZE) else 1)
 
 
 def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Plan:

@@ -13,6 +13,7 @@ from tir.transforms.autoschedule.gpu.rest import rest_of_row
 from tir.transforms.autoschedule.gpu.row_passes import RowPasses
 from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Reduction, Store, parts_of
+from tir.transforms.autoschedule.layout import whole_loads
 from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.tile import COLUMNS, ROWS, Source, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
@@ -33,12 +34,14 @@ class RowKernel(RowPasses):
     def write(self, rule: str, split: Axis | None = None) -> None:
         """With `split`, each block takes a share of its rows, and the graph may use the number of that share."""
         code, plan, count, height = self._code, self._plan, self._count, long(self._plan.rows_per_block)
+        reads_arguments = any(load.place.buffer.data in self._work.arguments for load in whole_loads(self._graph))
         attrs = {
             # Whole stores pin the order of the code, which was measured to slow a normalisation.
             PLAIN_STORES: not (plan.is_outer or self._only_reduces()),
             READ_ONCE: self._read_once(),
-            # One that combines partial results is over so soon that the gap before it counts.
-            STARTS_EARLY: self._only_reduces() and not self._whole_arguments(),
+            # A plain reduction of scratch buffers mostly combines partial results, and is over so soon that the gap
+            # before it counts. It has no stores between its loads, and so does not miss `restrict`.
+            STARTS_EARLY: self._only_reduces() and not reads_arguments,
         }
         with code.kernel(rule, attrs), self._launch(ceil_div(count, height), split) as block:
             fixed = {split.var: long(self._split)} if split else {}

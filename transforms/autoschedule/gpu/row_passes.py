@@ -8,7 +8,7 @@ from tir.ir import BufferLoad, Call, Division, Expr, Var, ops
 from tir.transforms.autoschedule.accumulate import accumulate, start_totals
 from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
-from tir.transforms.autoschedule.layout import ONE, reach
+from tir.transforms.autoschedule.layout import ONE
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.tile import BOTH, ROWS, Source, Tile
 from tir.transforms.autoschedule.workspace import Workspace
@@ -41,11 +41,6 @@ class RowPasses(abc.ABC):
         return max(graph.phases.values(), default=0) <= 1 and all(
             len(each.axes) < len(graph.axes) for each in graph.stores
         )
-
-    def _whole_arguments(self) -> list[Var]:
-        """The caller's arrays that are read along every axis."""
-        whole = [load for load in self._graph.loads.values() if len(reach(self._graph, load)) == len(self._graph.axes)]
-        return [load.place.buffer.data for load in whole if load.place.buffer.data in self._work.arguments]
 
     def _read_once(self) -> tuple[Var, ...]:
         """The arguments that a plain reduction streams through. Keeping them would push more useful data out of L2."""

@@ -16,7 +16,7 @@ class Rows(NamedTuple):
     read_bytes: int  # For each element.
     kept_bytes: int  # Those of them that a later pass over the row needs again.
     is_costly: bool  # Each element goes through a function such as exp.
-    could_be_staged: bool = False  # It was only the sizes or the addresses that kept them out of shared memory.
+    staged_up_to: int = 0  # Rows up to this length come to the other plans only as whole vectors, or misaligned.
 
     @property
     def is_narrow(self) -> bool:

@@ -51,7 +51,7 @@ class StagedKernel(RowPasses):
             }
             self._copy([pair for each, pair in pairs.items() if isinstance(each, Load)], size)
             code.barrier()
-            self._passes(self._tile(shared, first_row, rows))
+            self._take_rows(self._graph_in(shared, first_row), rows)
             if results := [
                 (inside, outside) for each, (outside, inside) in pairs.items() if not isinstance(each, Load)
             ]:
@@ -67,9 +67,9 @@ class StagedKernel(RowPasses):
         else:
             copy.write_unrolled(thread, -(-plan.row_items * plan.items * plan.lanes // lanes))
 
-    def _tile(self, shared: Mapping[Access, Buffer], first_row: Expr, rows: Expr) -> Tile:
-        code, plan, (column,) = self._code, self._plan, self._columns
-        row = Axis(Var("row", INT64), long(plan.rows_per_block))
+    def _graph_in(self, shared: Mapping[Access, Buffer], first_row: Expr) -> Graph:
+        """The work of one block, on its copy of the rows."""
+        row, (column,) = Axis(Var("row", INT64), long(self._plan.rows_per_block)), self._columns
 
         def moved(access: Access) -> Access:
             if access not in shared:
@@ -79,12 +79,26 @@ class StagedKernel(RowPasses):
 
         indices = unravel(first_row + row.var, [axis.extent for axis in self._rows])
         named = {axis.var: index for axis, index in zip(self._rows, indices, strict=True)}
-        graph, step = self._graph.with_accesses(moved).with_axes((row, column), named), ops.as_expr(plan.groups)
+        return self._graph.with_accesses(moved).with_axes((row, column), named)
+
+    def _take_rows(self, graph: Graph, rows: Expr) -> None:
+        code, plan, step = self._code, self._plan, ops.as_expr(self._plan.groups)
+
+        def take(limit: Expr | None, first: Expr, step: Expr, items: int) -> None:
+            across = Walk(self._columns, long(0)) if plan.is_streamed else self._whole_share()
+            self._passes(Tile(graph, code, (Walk.within(code, limit, graph.axes[:1], first, step, items), across)))
+
         if plan.is_streamed:
             # A thread that has no second row takes its first twice, which keeps guards out of its loops.
             step = code.let("step", ops.if_then_else(long(self._group + step) < rows, step, ops.as_expr(0)))
-        down = Walk.within(code, rows, [row], self._group, step, plan.row_items)
-        return Tile(graph, code, (down, Walk([column], long(0)) if plan.is_streamed else self._whole_share()))
+        if plan.row_items <= 2 or plan.threads != 1:
+            take(rows, self._group, step, plan.row_items)
+            return
+        # Rows so short would cost less than their guards, which only the last block needs.
+        with code.when(rows == plan.rows_per_block):
+            take(None, self._group, step, plan.row_items)
+        with code.when(rows != plan.rows_per_block), code.short_loop("part", ops.as_expr(plan.row_items)) as part:
+            take(rows, self._group + part * step, step, 1)
 
     def _whole_share(self) -> Walk:
         plan, sizes = self._plan, self._work.sizes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tir.ir import INT32, Expr, ops
 from tir.runtime.limits import WARP_SIZE
-from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
+from tir.transforms.autoschedule.code import at_least_one, ceil_div
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
 from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Store
@@ -15,7 +15,8 @@ from tir.transforms.autoschedule.workspace import Workspace
 from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 _SHARED_BYTES_PER_SHARE = 64
-_LEAST_WARPS = 4  # Of a block.
+_USUAL_WARPS = 4  # Of a block. It has as many whole teams as fit in these, and at least one.
+_MOST_REDUCED_BYTES = 32  # Each thread's totals take shared memory too.
 # The most warps that share a row. Longer rows were measured to do better without the copy.
 _MOST_WARPS, _MOST_WARPS_IF_CHEAP = 4, 8
 _LEAST_HELD, _MOST_HELD = 16, 32  # Elements in a thread's registers.
@@ -57,26 +58,32 @@ def find_staging(graph: Graph, columns: Sequence[Axis], work: Workspace) -> Stag
             inputs.remove(load)
             homes[store] = load
     staging = Staging(starts, homes)
-    return staging if staging.share else None
+    return staging if staging.share and graph.reduced_bytes <= _MOST_REDUCED_BYTES else None
+
+
+def longest_staged(graph: Graph, staging: Staging, work: Workspace) -> int:
+    if any(each.is_ordered for each in graph.reductions):
+        return staging.share
+    is_cheap = work.sizes.is_known(graph.axes[-1].extent) and not graph.is_costly
+    return staging.share * (_MOST_WARPS_IF_CHEAP if is_cheap else _MOST_WARPS)
 
 
 def plan_staged(graph: Graph, staging: Staging, work: Workspace) -> Plan | None:
     """The plan, if the sizes call for one."""
-    code, column = work.code, graph.axes[-1]
-    is_known, most_warps = work.sizes.is_known(column.extent), _most_warps(graph, work)
-    if not work.sizes.holds(ops.logical_and(column.extent <= staging.share * most_warps, _suits(graph, staging, work))):
+    code, sizes, column, longest = work.code, work.sizes, graph.axes[-1], longest_staged(graph, staging, work)
+    length, is_known = column.extent, sizes.is_known(column.extent)
+    if not sizes.holds(ops.logical_and(length <= longest, _suits(graph, staging, work))):
         return None
-    if not is_known and _TINY <= staging.share and work.sizes.holds(column.extent <= _TINY):
+    if not is_known and staging.share >= _TINY and sizes.holds(length <= _TINY):
         return _plan_in_registers(_TINY, 1, staging)
     # A symbolic length is no multiple of a whole vector here, so the one question is about half of one.
     (lanes,) = vector_lanes(graph, [Run(list(staging.starts), column)], VECTOR_BYTES // (1 if is_known else 2), work)
     if is_known:
-        length = ops.constant_value(column.extent) or work.sizes.round_up(column.extent, _LENGTHS, ()) or 1
-        return _plan_in_registers(length, lanes, staging)
-    needed = at_least_one(ceil_div(column.extent, staging.share))
-    warps = code.let("warps", ops.cast(INT32, ops.minimum(needed, long(most_warps))))
-    rows = code.let("groups", WARP_SIZE * at_least_one(_LEAST_WARPS // warps))
-    return Plan(warps, staging.share // lanes, rows, 2, lanes, is_streamed=True, is_staged=True)
+        bounds = [*(each for each in _LENGTHS if each < longest), longest]
+        return _plan_in_registers(ops.constant_value(length) or sizes.round_up(length, bounds, ()) or 1, lanes, staging)
+    warps = code.let("warps", ops.cast(INT32, at_least_one(ceil_div(length, staging.share))))
+    groups = code.let("groups", WARP_SIZE * at_least_one(_USUAL_WARPS // warps))
+    return Plan(warps, staging.share // lanes, groups, 2, lanes, is_streamed=True, is_staged=True)
 
 
 def _plan_in_registers(bound: int, lanes: int, staging: Staging) -> Plan:
@@ -84,14 +91,7 @@ def _plan_in_registers(bound: int, lanes: int, staging: Staging) -> Plan:
     items = -(-bound // lanes // threads)
     held = items * lanes
     row_items = max(1, min(2, _MOST_HELD // held), min(8, min(_LEAST_HELD, 2 * staging.share) // held))
-    return Plan(threads, items, WARP_SIZE * max(1, _LEAST_WARPS // threads), row_items, lanes, is_staged=True)
-
-
-def _most_warps(graph: Graph, work: Workspace) -> int:
-    if any(each.is_ordered for each in graph.reductions):
-        return 1
-    is_cheap = work.sizes.is_known(graph.axes[-1].extent) and not graph.is_costly
-    return _MOST_WARPS_IF_CHEAP if is_cheap else _MOST_WARPS
+    return Plan(threads, items, WARP_SIZE * max(1, _USUAL_WARPS // threads), row_items, lanes, is_staged=True)
 
 
 def _suits(graph: Graph, staging: Staging, work: Workspace) -> Expr:
@@ -101,7 +101,7 @@ def _suits(graph: Graph, staging: Staging, work: Workspace) -> Expr:
     whole = lanes * SECTOR_BYTES // VECTOR_BYTES if sizes.is_known(length) else lanes
     conditions = [length % whole != 0, length != lanes, *(start % lanes == 0 for start in staging.starts.values())]
     if sizes.is_known(count):
-        conditions.append(count >= multiprocessors(work.target) * WARP_SIZE * _LEAST_WARPS)
+        conditions.append(count >= multiprocessors(work.target) * WARP_SIZE * _USUAL_WARPS)
     for access in staging.starts:
         # With a constant length, a misaligned argument can be left to the second version that lowering makes.
         if (pointer := access.place.buffer.data) in work.arguments and (
