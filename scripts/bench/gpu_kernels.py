@@ -134,7 +134,7 @@ def by_shape(chosen: list[Case]) -> list[list[Case]]:
     groups: dict[tuple[str, tuple[int, ...]], list[Case]] = {}
     for case in chosen:
         groups.setdefault(case[:2], []).append(case)
-    return list(groups.values())
+    return sorted(groups.values(), key=lambda group: group[0].workload)
 
 
 def prepare(group: list[Case], compiles: bool) -> Trial:

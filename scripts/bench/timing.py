@@ -93,10 +93,10 @@ def in_turns(
     count = min(len(jobs), len(os.sched_getaffinity(0)))
     ready, turn, results = context.Barrier(count), context.Lock(), context.Queue()
     numbered = list(enumerate(jobs))
-    for first in range(count):
-        context.Process(
-            target=_work, args=(prepare, numbered[first::count], rounds, ready, turn, results), daemon=True
-        ).start()
+    for worker in range(count):
+        # Neighbouring jobs go to one process, where they can share a build.
+        own = numbered[len(jobs) * worker // count : len(jobs) * (worker + 1) // count]
+        context.Process(target=_work, args=(prepare, own, rounds, ready, turn, results), daemon=True).start()
     return [outcome for _, outcome in sorted(results.get(timeout=900) for _ in jobs)]
 
 

@@ -56,6 +56,14 @@ def test_a_last_block_whose_teams_each_have_some_of_their_rows_stays_in_bounds(t
     check(build(workloads.row_sum(*sizes), target), "row_sum", sizes)
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("gemv", (5, 9334)), ("row_sum", (1, 40_002)), ("softmax", (2, 70_002)), ("column_sum", (700, 100))],
+)
+def test_long_rows_of_pairs_and_few_partial_results(target, name, sizes):
+    check(build(getattr(workloads, name)(*sizes), target), name, sizes)
+
+
 def function(body, m, n):
     head = """
         @T.prim_func

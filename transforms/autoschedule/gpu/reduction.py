@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from tir.ir import INT64, Var, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE
-from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
+from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import find_product
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
-from tir.transforms.autoschedule.gpu.resident_plans import plan_resident
+from tir.transforms.autoschedule.gpu.resident_plans import LEAST_THREADS, plan_resident
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_plans import plan_in_order, plan_inner, plan_outer
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
@@ -31,7 +31,6 @@ _WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its t
 _REGISTER_BYTES = 4
 _LEAST_PAIRED, _MOST_PAIRED = 128, 4096  # The symbolic lengths for which pairs are worth their kernels.
 _LONGEST_RESIDENT = 32 * MAX_THREADS
-_COMBINING_ACROSS = Plan(4 * WARP_SIZE, 8, groups=8, is_outer=True, is_streamed=True)
 _MOST_BYTES_FOR_A_LARGE_BLOCK = 16  # Of a thread's totals, each of which goes through shared memory.
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
 _COMBINING_ALONG = Plan(8 * WARP_SIZE, 4, is_streamed=True)
@@ -119,6 +118,7 @@ def _kept_bytes(graph: Graph, work: Workspace) -> int:
 def _write_split(graph: Graph, rows: list[Axis], columns: list[Axis], plan: Plan, rule: str, work: Workspace) -> None:
     """Blocks share each row, and a second kernel combines their results, in an order that is always the same."""
     assert plan.splits is not None
+    last = _plan_to_combine_across(graph, plan, work) if plan.is_outer else _COMBINING_ALONG
     share = Axis(Var("split", INT64), work.code.let("splits", plan.splits))
     plan = plan._replace(splits=share.extent)
     stores, combining = partials(
@@ -126,10 +126,18 @@ def _write_split(graph: Graph, rows: list[Axis], columns: list[Axis], plan: Plan
     )
     stores = [replace(store, axes=tuple(axis.var for axis in rows)) for store in stores]
     RowKernel(graph.with_stores(stores), rows, columns, plan, work).write(rule, share)
-    last = _COMBINING_ACROSS if plan.is_outer else _COMBINING_ALONG
-    if plan.is_outer and graph.reduced_bytes > _MOST_BYTES_FOR_A_LARGE_BLOCK:
-        last = last._replace(threads=WARP_SIZE)
     RowKernel(combining.with_stores(graph.stores), rows, [share], last, work).write(rule)
+
+
+def _plan_to_combine_across(graph: Graph, first: Plan, work: Workspace) -> Plan:
+    """Enough threads to read all of a row's partial results at once. Few rows have many, and many rows have few."""
+    splits, items = None if first.splits is None else work.sizes.value(first.splits), 8
+    most = 4 * WARP_SIZE if graph.reduced_bytes <= _MOST_BYTES_FOR_A_LARGE_BLOCK else WARP_SIZE
+    if splits is None:
+        threads = WARP_SIZE if isinstance(first.groups, int) else most
+    else:
+        threads = min(power_of_two_above(-(-splits // items)), most)
+    return Plan(threads, items, groups=max(8, LEAST_THREADS // threads), is_outer=True, is_streamed=True)
 
 
 def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: Workspace) -> list[Graph]:

@@ -13,7 +13,9 @@ _ITEMS = 4
 
 @contextlib.contextmanager
 def rest_of_row(
-    code: Code, axes: Sequence[Axis], start: Expr, stop: Expr, thread: Expr, threads: Expr | int
+    code: Code, axes: Sequence[Axis], start: Expr, stop: Expr, thread: Expr, threads: Expr | int, lanes: int = 1
 ) -> Iterator[Walk]:
-    with code.loop("part", ceil_div(stop - start, threads * _ITEMS)) as part:
-        yield Walk.within(code, stop, axes, start + part * long(threads * _ITEMS) + long(thread), threads, _ITEMS)
+    step = threads * lanes
+    with code.loop("part", ceil_div(stop - start, step * _ITEMS)) as part:
+        first = start + part * long(step * _ITEMS) + long(thread * lanes)
+        yield Walk.within(code, stop, axes, first, step, _ITEMS, lanes)

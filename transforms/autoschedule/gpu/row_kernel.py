@@ -18,6 +18,9 @@ from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.tile import COLUMNS, ROWS, Source, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
 
+# A thread has few predicate registers. With more guards, NVRTC starts some loads only after others have arrived.
+_MOST_GUARDS = 8
+
 
 class RowKernel(RowPasses):
     def __init__(
@@ -137,10 +140,8 @@ class RowKernel(RowPasses):
             yield tile
             return
         tile.hold(tile.row_values(exprs))
-        if plan.is_outer:
-            is_guard_cheap = isinstance(plan.threads, int)
-        else:
-            is_guard_cheap = plan.lanes > 1 and sizes.is_sure(length % plan.lanes == 0)
+        lanes = plan.lanes if not plan.is_outer and sizes.is_sure(length % plan.lanes == 0) else 1
+        is_guard_cheap = isinstance(plan.threads, int) if plan.is_outer else lanes > 1 and plan.items <= _MOST_GUARDS
         has_rest = not is_guard_cheap and not sizes.is_sure(length % plan.span == 0)
         shares = long(1) if plan.splits is None else plan.splits
         chunks = length // plan.span if has_rest else ceil_div(length, plan.span)
@@ -155,7 +156,7 @@ class RowKernel(RowPasses):
         if has_rest:
             with (
                 code.when(long(self._split) == shares - 1),
-                rest_of_row(code, self._columns, chunks * plan.span, length, self._rank, plan.threads) as walk,
+                rest_of_row(code, self._columns, chunks * plan.span, length, self._rank, plan.threads, lanes) as walk,
             ):
                 yield part(walk)
 
