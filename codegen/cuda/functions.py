@@ -103,7 +103,8 @@ class _FunctionWriter:
         self._global = set(func.params if func.is_kernel and not func.attrs.get(PLAIN_STORES) else ())
         starts_early = func.is_kernel and func.attrs.get(STARTS_EARLY)
         # NVRTC takes restricted data to be constant, and could read it before the wait.
-        restricted, params = () if starts_early else func.attrs.get(RESTRICT, ()), []
+        restricted = () if starts_early else func.attrs.get(RESTRICT, ())
+        params = []
         for position, param in enumerate(func.params):
             if param.scope == ptx.TENSOR_MAP_SCOPE:
                 params.append(

@@ -89,27 +89,28 @@ class Code:
         given = {key: value for key, value in (attrs or {}).items() if value}
         return self.nested(lambda body: DeviceRegion(body, attrs={**given, RULE: rule}))
 
-    @contextmanager
-    def loop(self, name: str, extent: Expr | int, kind: ForKind = ForKind.SERIAL) -> Iterator[Expr]:
+    def loop(self, name: str, extent: Expr | int, kind: ForKind = ForKind.SERIAL) -> AbstractContextManager[Expr]:
         """A loop from zero, or just its body if it has one step.
 
         An unrolled one is left for the back end to write out, since the passes would take as many times longer.
         If its extent is symbolic, that is done a few steps at a time.
         """
         extent = ops.as_expr(extent)
+        if kind is ForKind.UNROLLED and ops.constant_value(extent) is not None:
+            return self._loop(name, extent, ForKind.SERIAL, {UNROLL_LATE: True})
+        return self._loop(name, extent, kind, {})
+
+    def rolled(self, name: str, extent: Expr, kind: ForKind = ForKind.SERIAL) -> AbstractContextManager[Expr]:
+        """A loop that is already as it should be, or too short to gain from the back end's unrolling."""
+        return self._loop(name, extent, kind, {KEEP_ROLLED: True})
+
+    @contextmanager
+    def _loop(self, name: str, extent: Expr, kind: ForKind, annotations: Mapping[str, Attribute]) -> Iterator[Expr]:
         if ops.constant_value(extent) == 1:
             yield ops.const(0, extent.dtype)
             return
-        is_late = kind is ForKind.UNROLLED and ops.constant_value(extent) is not None
-        header: For = serial_loop(Var(name, extent.dtype), extent, kind=ForKind.SERIAL if is_late else kind)
-        with self.nested(lambda body: header.replace(body=body, annotations={UNROLL_LATE: True} if is_late else {})):
-            yield header.var
-
-    @contextmanager
-    def short_loop(self, name: str, extent: Expr) -> Iterator[Expr]:
-        """A loop of so few steps that, unrolled, it would spend more on getting started than it saved."""
-        header = serial_loop(Var(name, extent.dtype), extent)
-        with self.nested(lambda body: header.replace(body=body, annotations={KEEP_ROLLED: True})):
+        header: For = serial_loop(Var(name, extent.dtype), extent, kind=kind)
+        with self.nested(lambda body: header.replace(body=body, annotations=annotations)):
             yield header.var
 
     def unrolled(self, name: str, count: int) -> AbstractContextManager[Expr]:

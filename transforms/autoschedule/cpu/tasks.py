@@ -5,8 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from tir.analysis.symbols import variables
-from tir.ir import INT64, Expr, For, ForKind, Stmt, Symbol, Var, While, ops, serial_loop
-from tir.ir.stmt import KEEP_ROLLED
+from tir.ir import INT64, Expr, For, ForKind, Stmt, Symbol, While, ops
 from tir.ir.traversal import children
 from tir.transforms.autoschedule.code import Code, at_least_one, ceil_div, long, unravel
 
@@ -59,15 +58,11 @@ def per_task(steps: Expr) -> Expr:
     return at_least_one(long(TASK_STEPS) // at_least_one(steps))
 
 
-@contextlib.contextmanager
-def rolled(code: Code, name: str, extent: Expr | int, kind: ForKind = ForKind.SERIAL) -> Iterator[Expr]:
-    """A loop that is already as it should be, or that is too short to be worth LLVM's time."""
-    if ops.constant_value(extent := long(extent)) == 1:
-        yield long(0)
-        return
-    header = serial_loop(Var(name, INT64), extent, kind=kind)
-    with code.nested(lambda body: header.replace(body=body, annotations={KEEP_ROLLED: True})):
-        yield header.var
+def rolled(
+    code: Code, name: str, extent: Expr | int, kind: ForKind = ForKind.SERIAL
+) -> contextlib.AbstractContextManager[Expr]:
+    """`Code.rolled`, counting in 64 bits."""
+    return code.rolled(name, long(extent), kind)
 
 
 class Span(NamedTuple):

@@ -61,16 +61,11 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     shape = _rows(graph, rows, columns, is_outer, work, has_lanes=not (is_outer and is_ordered))
     if is_ordered:
         plan = plan_in_order(shape, is_outer)
+    elif is_outer:
+        plan = plan_outer(shape, work)
     else:
-        plan = (
-            plan_outer(shape, work)
-            if is_outer
-            else plan_inner(
-                shape._replace(staged_up_to=longest_staged(graph, staging, work) if staging else 0),
-                work,
-                len(columns) == 1,
-            )
-        )
+        staged_up_to = longest_staged(graph, staging, work) if staging else 0
+        plan = plan_inner(shape._replace(staged_up_to=staged_up_to), work, may_use_shared=len(columns) == 1)
     if plan.is_streamed and not plan.keeps_in_shared:
         graph = with_online_reductions(graph)
     if plan.splits is None:
@@ -131,7 +126,8 @@ def _write_split(graph: Graph, rows: list[Axis], columns: list[Axis], plan: Plan
 
 def _plan_to_combine_across(graph: Graph, first: Plan, work: Workspace) -> Plan:
     """Enough threads to read all of a row's partial results at once. Few rows have many, and many rows have few."""
-    splits, items = None if first.splits is None else work.sizes.value(first.splits), 8
+    assert first.splits is not None
+    splits, items = work.sizes.value(first.splits), 8
     most = 4 * WARP_SIZE if graph.reduced_bytes <= _MOST_BYTES_FOR_A_LARGE_BLOCK else WARP_SIZE
     if splits is None:
         threads = WARP_SIZE if isinstance(first.groups, int) else most

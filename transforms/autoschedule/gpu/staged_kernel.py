@@ -97,7 +97,7 @@ class StagedKernel(RowPasses):
         # Rows so short would cost less than their guards, which only the last block needs.
         with code.when(rows == plan.rows_per_block):
             take(None, self._group, step, plan.row_items)
-        with code.when(rows != plan.rows_per_block), code.short_loop("part", ops.as_expr(plan.row_items)) as part:
+        with code.when(rows != plan.rows_per_block), code.rolled("part", ops.as_expr(plan.row_items)) as part:
             take(rows, self._group + part * step, step, 1)
 
     def _whole_share(self) -> Walk:
@@ -118,7 +118,7 @@ class StagedKernel(RowPasses):
         count = ops.minimum(self._runs - first, self._share)
         with (
             code.when(TRUE if down.remaining is None else down.remaining > 0),
-            code.loop("run", count, ForKind.UNROLLED) if self._only_reduces() else code.short_loop("run", count) as run,
+            code.loop("run", count, ForKind.UNROLLED) if self._only_reduces() else code.rolled("run", count) as run,
         ):
             across = Walk.within(code, None, self._columns, (first + run) * lanes, lanes=lanes)
             yield replace(tile, walks=(replace(down, remaining=None), across), held=dict(tile.held))
@@ -143,8 +143,6 @@ class StagedKernel(RowPasses):
             code.barrier()
             for own, places in each_row(ops.as_expr(0)):
                 code.store_each(own, places)
-            with (
-                code.short_loop("other", threads - 1) if plan.is_streamed else code.loop("other", threads - 1) as other
-            ):
+            with code.rolled("other", threads - 1) if plan.is_streamed else code.loop("other", threads - 1) as other:
                 for own, places in each_row(other + 1):
                     update(code, side_by_side(reductions), own, places)
