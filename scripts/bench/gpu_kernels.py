@@ -25,9 +25,11 @@ class Case(NamedTuple):
     of_peer: float = 0.98  # The targets: the least speed as a share of the faster peer's, and of a copy's.
     of_copy: float = 0
     is_symbolic: bool = False
+    dtype: str = ""  # If it is not the workload's usual one.
 
     def __str__(self) -> str:
-        return f"{self.workload} {'x'.join(map(str, self.sizes))}{' symbolic' * self.is_symbolic}"
+        words = self.workload, self.dtype, "x".join(map(str, self.sizes)), "symbolic" * self.is_symbolic
+        return " ".join(filter(None, words))
 
 
 def cases() -> Iterator[Case]:
@@ -88,19 +90,20 @@ def in_torch(workload: str) -> Callable[..., Any]:
 def function(case: Case) -> tir.PrimFunc:
     if case.workload == "cumsum":
         return tir.kernels.scan("int32")
-    func: tir.PrimFunc = getattr(workloads, case.workload)(
-        *([T.int32() for _ in case.sizes] if case.is_symbolic else case.sizes)
-    )
+    sizes = [T.int32() for _ in case.sizes] if case.is_symbolic else case.sizes
+    func: tir.PrimFunc = getattr(workloads, case.workload)(*sizes, *filter(None, [case.dtype]))
     return func
 
 
 @functools.cache
-def _symbolic_module(workload: str, rank: int) -> Any:
-    return tir.build(function(Case(workload, (1,) * rank, is_symbolic=True)), "cuda")
+def _symbolic_module(workload: str, rank: int, dtype: str) -> Any:
+    return tir.build(function(Case(workload, (1,) * rank, is_symbolic=True, dtype=dtype)), "cuda")
 
 
 def module(case: Case) -> Any:
-    return _symbolic_module(case.workload, len(case.sizes)) if case.is_symbolic else tir.build(function(case), "cuda")
+    if case.is_symbolic:
+        return _symbolic_module(case.workload, len(case.sizes), case.dtype)
+    return tir.build(function(case), "cuda")
 
 
 def arrays(case: Case) -> list[Any]:
@@ -131,10 +134,10 @@ def copy_of(tensors: list[Any]) -> Callable[[], Any]:
 
 
 def by_shape(chosen: list[Case]) -> list[list[Case]]:
-    groups: dict[tuple[str, tuple[int, ...]], list[Case]] = {}
+    groups: dict[tuple[str, str, tuple[int, ...]], list[Case]] = {}
     for case in chosen:
-        groups.setdefault(case[:2], []).append(case)
-    return sorted(groups.values(), key=lambda group: group[0].workload)
+        groups.setdefault((case.workload, case.dtype, case.sizes), []).append(case)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
 
 
 def prepare(group: list[Case], compiles: bool) -> Trial:
@@ -160,7 +163,7 @@ def line(case: Case, times: dict[str, float]) -> str:
     of_peer, of_copy = min(peers) / ours, times["copy"] / ours
     verdict = "met" if of_peer >= case.of_peer and of_copy >= case.of_copy else "MISSED"
     microseconds = "".join(f"{seconds * 1e6:9.1f}" for seconds in (ours, *peers, times["copy"]))
-    return f"{case!s:<34}{microseconds}{of_peer:8.2f}{of_copy:8.2f}  {verdict}"
+    return f"{case!s:<42}{microseconds}{of_peer:8.2f}{of_copy:8.2f}  {verdict}"
 
 
 def main() -> None:
@@ -171,7 +174,7 @@ def main() -> None:
     chosen = [case for case in (*cases(), *short_rows()) if re.search(options.pattern, str(case))]
     groups = by_shape(chosen)
     outcomes = in_turns(prepare, [(group, not options.no_compile) for group in groups])
-    print(f"{'microseconds':<34}{'tir':>9}{'eager':>9}{'compile':>9}{'copy':>9}{'of peer':>8}{'of copy':>8}")
+    print(f"{'microseconds':<42}{'tir':>9}{'eager':>9}{'compile':>9}{'copy':>9}{'of peer':>8}{'of copy':>8}")
     for group, times in zip(groups, outcomes, strict=True):
         for case in group:
             print(f"{case}: {times}" if isinstance(times, str) else line(case, times))

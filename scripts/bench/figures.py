@@ -1,0 +1,42 @@
+"""Times lists of cases, and gives each one's speed as a share of its fastest peer's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import fusions
+import gpu_kernels
+import tensor_cores
+from timing import in_turns
+
+
+class Figure(NamedTuple):
+    group: str
+    name: str
+    of_peer: float  # It is 0 for a case that failed.
+    line: str
+
+
+def _figure(group: str, case: gpu_kernels.Case | tensor_cores.Case, times: dict[str, float] | str) -> Figure:
+    if isinstance(times, str):
+        return Figure(group, str(case), 0, f"{case}: {times}")
+    if isinstance(case, tensor_cores.Case):
+        peer = min(times[each] for each in case.targets)
+        return Figure(group, str(case), peer / times["tir"], tensor_cores.line(case, times))
+    peer = min(times["eager"], times["compile"])
+    return Figure(group, str(case), peer / times[str(case)], gpu_kernels.line(case, times))
+
+
+def of_loops(groups: Mapping[gpu_kernels.Case, str]) -> Iterator[Figure]:
+    shapes = gpu_kernels.by_shape(list(groups))
+    for cases, times in zip(shapes, in_turns(gpu_kernels.prepare, [(each, True) for each in shapes]), strict=True):
+        yield from (_figure(groups[case], case, times) for case in cases)
+
+
+def of_fusions(group: str, cases: Sequence[gpu_kernels.Case]) -> Iterator[Figure]:
+    for case, times in zip(cases, in_turns(fusions.prepare, [(each, True) for each in cases]), strict=True):
+        yield _figure(group, case, times)
+
+
+def of_products(group: str, cases: Sequence[tensor_cores.Case]) -> Iterator[Figure]:
+    for case, times in zip(cases, in_turns(tensor_cores.prepare, [(each,) for each in cases]), strict=True):
+        yield _figure(group, case, times)
