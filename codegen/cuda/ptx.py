@@ -214,8 +214,11 @@ def _move(call: Call, destination: str, source: str, *_: str) -> str:
 
 
 def _load(call: Call, tile: str, tensor: str, barrier: str, blocks: str, *coordinates: str) -> str:
-    kind, extra = ("multicast", [blocks]) if constant_of(call.args[3]) else ("load", [])
-    return f"tma_{kind}_{len(coordinates)}d({', '.join([tile, f'&{tensor}', *coordinates, barrier, *extra])})"
+    rank, operands = len(coordinates), ", ".join([tile, f"&{tensor}", *coordinates, barrier])
+    to_own, to_several = f"tma_load_{rank}d({operands})", f"tma_multicast_{rank}d({operands}, {blocks})"
+    if (known := ops.constant_value(call.args[3])) is None:
+        return f"(({blocks}) ? {to_several} : {to_own})"
+    return to_several if known else to_own
 
 
 def _product(call: Call, accumulator: str, a: str, b: str, n: str, accumulate: str) -> str:

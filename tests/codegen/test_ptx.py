@@ -211,6 +211,31 @@ def test_the_blocks_of_a_cluster_share_boxes_and_release_each_other(gpu):
     assert_array_equal(out, a.sum(axis=1).repeat(2, axis=0) + np.array([[0], [1], [0], [1]]))
 
 
+def test_a_computed_multicast_names_other_blocks_or_with_no_bit_its_own(gpu):
+    @T.prim_func
+    def main(A: T.Buffer((3, 32), "int32"), Out: T.Buffer((3, 32), "int32")):
+        rows = T.tensor_map(A[0, 0], [3, 32], [32], [1, 32])
+        with T.device_region(attrs={**OWN, "tir.cluster": 3}):
+            b = T.launch_thread("blockIdx.x", 3)
+            t = T.launch_thread("threadIdx.x", 32)
+            Tile = T.decl_buffer((32,), "int32", scope="shared", align=128)
+            Full = T.decl_buffer((1,), "uint64", scope="shared")
+            if t == 0:
+                T.mbarrier_init(Full[0], 1)
+            T.cluster_sync()
+            if t == 0:
+                T.mbarrier_expect(Full[0], 128)
+                if b < 2:
+                    T.tma_load(Tile[0], rows, [b, 0], Full[0], multicast=b * 0b110)
+            T.mbarrier_wait(Full[0], 0)
+            Out[b, t] = Tile[t]
+            T.cluster_sync()
+
+    a, out = numbered(3, 32, dtype="int32"), np.zeros((3, 32), "int32")
+    gpu(main, a, out)
+    assert_array_equal(out, a[[0, 1, 1]])
+
+
 def test_each_warp_elects_one_thread(gpu):
     @T.prim_func
     def main(Out: T.Buffer((2, 96), "int32")):

@@ -248,6 +248,7 @@ FAULTS = {
     ),
     "a rank outside the cluster": (CLUSTER, {"Empty[0], rank": "Empty[0], rank + 1"}, "of rank 2", "arrive_in"),
     "a multicast outside the cluster": (CLUSTER, {"Full[0], 3": "Full[0], 5"}, "no block of rank 2", "T.tma_load"),
+    "a computed multicast outside it": (CLUSTER, {"Full[0], 3": "Full[0], 3 << b"}, "of rank 2", "T.tma_load"),
     "more registers than were given up": (CLUSTER, {"216": "224"}, "224 registers, but can get only 216", "inc"),
     "a decrease that is none": (CLUSTER, {'"dec", 40': '"dec", 136'}, "from 128 registers to 136", "dec"),
     "no barrier between warps": (EXCHANGE, {"T.named_barrier(1, 64)": "pass"}, "data race on `Tile", "T.ldmatrix"),

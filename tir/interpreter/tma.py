@@ -110,13 +110,13 @@ def _advice_for(barrier: MBarrier) -> str:
 @instruction("tma_load", needs_clocks=True)
 def _load(threads: Threads, site: Site, tile: Place, tensor: TensorMap, at: Place, mask: Value, *corner: Value) -> None:
     shared, copies = _shared_memory(threads, tile, tensor), threads.state(_Copies)
-    ranks = np.flatnonzero(np.unpackbits(np.uint8(mask), bitorder="little"))
     reach(threads, at, 8, 8)
     for who in running(threads)[:, None]:
         thread = int(who[0])
         box = _Box(threads, site, thread, tile, tensor, corner)
-        values = box.load()
-        for block in (block_of_rank(threads, site, thread, ranks) if mask else threads.block_number[who]).tolist():
+        values, bits = box.load(), int(of_thread(mask, thread))
+        ranks = np.array([rank for rank in range(32) if bits >> rank & 1])
+        for block in (block_of_rank(threads, site, thread, ranks) if bits else threads.block_number[who]).tolist():
             barrier, pieces = threads.state(MBarriers).find(site, at, who, block), box.pieces(shared, block)
             transfer = Transfer("tma_load", site.span, barrier.agent, True, functools.partial(_advice_for, barrier))
             copies.last_loads[barrier] = threads.state(Transfers).start(transfer, tile, shared, pieces, who)

@@ -211,13 +211,21 @@ TENSOR_MAP = declare(
     spell=_spell_tensor_map,
     is_for_host=True,
 )
+
+
+def _multicast(call: Call, position: int) -> None:
+    value("`multicast`")(call, position)
+    if (ops.constant_value(call.args[position]) or 0) not in range(1 << 8):
+        raise _refuse(call, position, "a bit for each block of the cluster as `multicast`")
+
+
 TMA_LOAD = declare(
     "tma_load",
     90,
     element("its destination", _SHARED),
     _tensor_map,
     _BARRIER,
-    constant("`multicast`", range(1 << 8), "a bit for each block of the cluster"),
+    _multicast,
     more=value("a coordinate"),
     also=same_type(0, 1),
     reads_only=(1,),

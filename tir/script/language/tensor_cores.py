@@ -133,7 +133,7 @@ def tensor_map(first: Any, shape: Sequence[Any], strides: Sequence[Any], box: Se
     return ops.call(ptx.TENSOR_MAP, as_pointer(first), swizzle, *sizes[0], *sizes[1], *sizes[2])
 
 
-def tma_load(destination: Any, source: Any, coordinates: Sequence[Any], barrier: Any, multicast: int = 0) -> Expr:
+def tma_load(destination: Any, source: Any, coordinates: Sequence[Any], barrier: Any, multicast: Any = 0) -> Expr:
     """Start to copy the box at `coordinates` of a tensor map to shared memory, with zeros past the tensor's edges.
 
     The box's bytes are counted off at `barrier`. With `multicast`, a bit for each rank in the cluster, the box goes
@@ -141,7 +141,7 @@ def tma_load(destination: Any, source: Any, coordinates: Sequence[Any], barrier:
     bytes, and with a swizzle to 8 rows. The last coordinate is a multiple of 16 bytes.
     """
     return ops.call(
-        ptx.TMA_LOAD, as_pointer(destination), source, as_pointer(barrier), multicast, *_integers(coordinates)
+        ptx.TMA_LOAD, as_pointer(destination), source, as_pointer(barrier), *_integers([multicast, *coordinates])
     )
 
 
