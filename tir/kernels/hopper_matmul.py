@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tir.ir import Expr
+from tir.kernels.clusters import Cluster
 from tir.kernels.products import Operand, Results, digits, place_in_bands, rolled, traded, warp_number
 from tir.script import T
 
@@ -23,7 +24,7 @@ _SHARED_BYTES = 224 * 1024
 class Tiling(NamedTuple):
     rows: int = 128  # 64, 128 or 256. Up to two warpgroups multiply, each in layers of 64 rows.
     columns: int = 256  # A multiple of 16.
-    cluster: tuple[int, int] = (2, 1)  # Its blocks down and across, of which one number is 1.
+    cluster: tuple[int, int] = (2, 1)  # Its blocks down and across.
     late_columns: int = 0  # The results of the last so many wait in registers, and are stored during the next tile.
     # For an operand along k, a bound on its rows that is below the tile's. TMA is slow to fill in the zeros past them.
     short_sides: tuple[int | None, int | None] = (None, None)
@@ -88,7 +89,7 @@ def _descriptor(Tile, operand: Operand, stage: Expr, row: Expr, depth: Expr) -> 
 def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     """A macro `(problem, epilogue, attrs)` for host code. No size may be zero, and TMA must take the operands."""
     height, width, (tall, wide), late_columns, *_ = tiling
-    stages, consumers, cluster = tiling.stages, min(height // SIDE, 2), tall * wide
+    stages, consumers, cluster = tiling.stages, min(height // SIDE, 2), Cluster(tall, wide)
     layers = height // (consumers * SIDE)
     a_rows, b_rows = tiling.shares[0] * wide, tiling.shares[1] * tall
     moves_registers = consumers > 1 and layers * (width + late_columns) > 192
@@ -103,8 +104,8 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
         across = T.Cast("int32", T.ceildiv(problem.b.rows, width * wide))
         *batch, split, tile = digits(work, [*problem.batch, problem.splits, down * across])
         top, left = place_in_bands(tile, down, across, height * tall)
-        rank = T.cluster_rank() if cluster > 1 else 0
-        row, column = top * tall + rank % tall, left * wide + rank % wide
+        own_row, own_column = T.meta_var(cluster.own_place())
+        row, column = top * tall + own_row, left * wide + own_column
         return batch, split, _start(problem.a, row, height, 16), _start(problem.b, column, width, strip)
 
     def steps_of(problem, split):
@@ -114,10 +115,10 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     @T.macro
     def copy(Tile, stage, count, sharers, operand, tensor, at, barrier):
         """This block's `count` rows, for all the `sharers`. `at` is the batch, the row and the depth of the tile."""
-        first, multicast = T.meta_var((T.cluster_rank() * count, 2**sharers - 1) if sharers > 1 else (0, 0))
+        first = T.meta_var(sharers.place * count)
         for box in T.unroll(1 if operand.is_along_k else count // SIDE):
             where = T.meta_var(_coordinates(operand, at[0], at[1] + first + box * SIDE, at[2]))
-            T.tma_load(Tile[stage, first + box * SIDE, 0], tensor, where, barrier, multicast)
+            T.tma_load(Tile[stage, first + box * SIDE, 0], tensor, where, barrier, sharers.ranks)
 
     @T.macro
     def clear(Tiles, first, thread):
@@ -141,16 +142,16 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 T.mbarrier_wait(Empty[stage], count // stages % 2 ^ 1)
                 T.mbarrier_expect(Full[stage], (a_rows + b_rows) * SIDE * 2)
                 full, depth = T.meta_var((Full[stage], step * SIDE))
-                copy(A, stage, a_rows // wide, wide, problem.a, maps[0], (batch, top, depth), full)
-                copy(B, stage, b_rows // tall, tall, problem.b, maps[1], (batch, left, depth), full)
+                copy(A, stage, a_rows // wide, cluster.own_row(), problem.a, maps[0], (batch, top, depth), full)
+                copy(B, stage, b_rows // tall, cluster.own_column(), problem.b, maps[1], (batch, left, depth), full)
                 count += 1
 
     @T.macro
     def release(Empty, count, lane):
         """Tell each block that writes into a stage that this warp has done with it."""
-        if lane < cluster:
+        if cluster.is_in_line(lane):
             stage = T.Cast("int32", count % stages)
-            T.mbarrier_arrive_in(Empty[stage], lane) if cluster > 1 else T.mbarrier_arrive(Empty[stage])
+            T.mbarrier_arrive_in(Empty[stage], lane) if cluster.size > 1 else T.mbarrier_arrive(Empty[stage])
 
     @T.macro
     def hand_over(Sums, index, epilogue, tile, skipped, thread):
@@ -209,11 +210,11 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
         b_map = _tensor_map(problem.b, problem.k, problem.batch, b_rows // tall)
         tiles = T.ceildiv(problem.a.rows, height * tall) * T.ceildiv(problem.b.rows, width * wide)
         total = T.Cast("int32", math.prod(problem.batch, start=tiles * problem.splits))
-        clusters = T.max(T.min(total, T.multiprocessor_count() // cluster), 1)
+        clusters = T.max(T.min(total, T.multiprocessor_count() // cluster.size), 1)
         with T.device_region(
-            attrs={"tir.own_barriers": True, "tir.cluster": cluster, "tir.min_blocks_per_sm": 1, **attrs}
+            attrs={"tir.own_barriers": True, "tir.cluster": cluster.size, "tir.min_blocks_per_sm": 1, **attrs}
         ):
-            block = T.launch_thread("blockIdx.x", clusters * cluster)
+            block = T.launch_thread("blockIdx.x", clusters * cluster.size)
             thread = T.launch_thread("threadIdx.x", (consumers + 1) * _WARPGROUP)
             dtype = T.meta_var(problem.a.first.dtype)
             A = T.decl_buffer((stages, height, SIDE), dtype, scope="shared.dyn", align=1024)
@@ -222,9 +223,9 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             Empty = T.decl_buffer((stages,), "uint64", scope="shared.dyn")
             if thread < stages:
                 T.mbarrier_init(Full[thread], 1)
-                T.mbarrier_init(Empty[thread], consumers * 4 * cluster)
-            T.cluster_sync() if cluster > 1 else T.tvm_storage_sync("shared")
-            works = T.meta_var(_Works(block // cluster, total, clusters))
+                T.mbarrier_init(Empty[thread], consumers * 4 * cluster.in_line)
+            T.cluster_sync() if cluster.size > 1 else T.tvm_storage_sync("shared")
+            works = T.meta_var(_Works(block // cluster.size, total, clusters))
             warp = warp_number(thread)
             if warp >= consumers * 4:
                 if moves_registers:
@@ -239,7 +240,7 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 if b_rows < width:
                     clear(B, b_rows, thread)
                 consume(problem, works, epilogue, A, B, Full, Empty, thread, warp)
-            if cluster > 1:
+            if cluster.size > 1:
                 T.cluster_sync()  # No block may end while another can still arrive at its barriers.
 
     return launch

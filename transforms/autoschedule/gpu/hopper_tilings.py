@@ -10,9 +10,10 @@ from tir.kernels.hopper_matmul import SIDE, Tiling
 LATE_COLUMNS = 96  # What the registers have room for beside the widest tile.
 _MOST_SUMS = 256 * 192  # In the registers of a block.
 _MOST_SUMS_WITH_LATE = 128 * (256 + LATE_COLUMNS)
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4), (2, 2), (3, 2), (2, 3))
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
-_LOST_TO_LARGE_CLUSTERS = 12  # Multiprocessors that are left over in their groups, at most.
+# By a cluster's size, the most multiprocessors that are left over in their groups. The rest must take all in one wave.
+_LEFT_OVER = {4: 12, 6: 30}
 _MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.
 
@@ -45,7 +46,8 @@ def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
     choices = (
         (tiling, parts)
         for tiling, parts in itertools.product(tilings(shape), splits)
-        if max(tiling.cluster) <= 2 or _blocks(shape, tiling, parts) <= multiprocessors - _LOST_TO_LARGE_CLUSTERS
+        if (size := math.prod(tiling.cluster)) <= 2
+        or _blocks(shape, tiling, parts) <= multiprocessors - _LEFT_OVER[size]
     )
     tiling, parts = min(choices, key=lambda choice: cycles(shape, choice[0], choice[1], multiprocessors))
     has_later_tiles = _blocks(shape, tiling, parts) > multiprocessors
