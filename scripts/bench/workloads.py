@@ -129,12 +129,17 @@ def transpose(m, n, dtype="float32"):
 def row_sum(m, n, dtype="float32"):
     @T.prim_func
     def main(A: T.Buffer((m, n), dtype), Out: T.Buffer((m,), dtype)):
+        Sum = T.alloc_buffer((m,), "float32")
         for i, k in T.grid(m, n):
             with T.block("sum"):
                 vi, vk = T.axis.remap("SR", [i, k])
                 with T.init():
-                    Out[vi] = 0
-                Out[vi] += A[vi, vk]
+                    Sum[vi] = 0
+                Sum[vi] += T.Cast("float32", A[vi, vk])
+        for i in range(m):
+            with T.block("round"):
+                vi = T.axis.spatial(m, i)
+                Out[vi] = Sum[vi]
 
     return main
 
@@ -142,12 +147,17 @@ def row_sum(m, n, dtype="float32"):
 def column_sum(m, n, dtype="float32"):
     @T.prim_func
     def main(A: T.Buffer((m, n), dtype), Out: T.Buffer((n,), dtype)):
+        Sum = T.alloc_buffer((n,), "float32")
         for j, k in T.grid(n, m):
             with T.block("sum"):
                 vj, vk = T.axis.remap("SR", [j, k])
                 with T.init():
-                    Out[vj] = 0
-                Out[vj] += A[vk, vj]
+                    Sum[vj] = 0
+                Sum[vj] += T.Cast("float32", A[vk, vj])
+        for i in range(n):
+            with T.block("round"):
+                vi = T.axis.spatial(n, i)
+                Out[vi] = Sum[vi]
 
     return main
 

@@ -1,5 +1,6 @@
 """Rows that are not whole vectors, and the plans that only many rows get."""
 
+import itertools
 import random
 import textwrap
 
@@ -9,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import tir
 from scripts.bench import workloads
-from tests.autoschedule.test_rules import REFERENCES, SIZES, build, check
+from tests.autoschedule.test_rules import REFERENCES, SIZES, build, check, symbolic
 from tests.support import has_gpu, parse
 from tir.script import T
 from tir.transforms.autoschedule import schedule_function
@@ -62,6 +63,24 @@ def test_a_last_block_whose_teams_each_have_some_of_their_rows_stays_in_bounds(t
 )
 def test_long_rows_of_pairs_and_few_partial_results(target, name, sizes):
     check(build(getattr(workloads, name)(*sizes), target), name, sizes)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "gemv"])
+def test_the_shortest_and_the_long_symbolic_rows(target, name):
+    run = build(symbolic(name), target)
+    for length in range(4, 18):
+        check(run, name, (270, length))
+    for length in 4100, 6002, 16_392, 17_001, 18_002:
+        check(run, name, (5, length))
+
+
+def test_symbolic_transposes_of_half_floats(target):
+    run = build(workloads.transpose(T.int32(), T.int32(), "float16"), target)
+    for m, n in itertools.product((6, 8, 13, 14, 16, 24, 30, 67, 70, 72), (8, 10, 33, 258, 264)):
+        for shape in (m, n), (n, m):
+            a, out = np.arange(m * n, dtype="int16").view("float16").reshape(shape), np.empty(shape[::-1], "float16")
+            run(a, out)
+            assert_array_equal(out, a.T)
 
 
 def function(body, m, n):

@@ -29,7 +29,7 @@ _ELEMENTS_WITH_COLUMN_TOTALS = 16
 _REGISTERS = 1 << 16  # Of a multiprocessor.
 _WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
 _REGISTER_BYTES = 4
-_LEAST_PAIRED, _MOST_PAIRED = 128, 4096  # The symbolic lengths for which pairs are worth their kernels.
+_LEAST_PAIRED = 128  # Of the symbolic lengths for which pairs are worth their kernels.
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _MOST_BYTES_FOR_A_LARGE_BLOCK = 16  # Of a thread's totals, each of which goes through shared memory.
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
@@ -87,17 +87,18 @@ def _rule(graph: Graph, is_outer: bool, is_persistent: bool) -> str:
 def _rows(
     graph: Graph, rows: Sequence[Axis], columns: Sequence[Axis], is_outer: bool, work: Workspace, has_lanes: bool = True
 ) -> Rows:
-    main, length = widest(graph, accesses_of(graph), work), work.count(columns)
+    main, length, kept_bytes = widest(graph, accesses_of(graph), work), work.count(columns), _kept_bytes(graph, work)
     # Only a long row is streamed, and can have its rest taken by itself.
     is_lone_row = not rows and len(columns) == 1 and not work.sizes.is_sure(length <= _LONGEST_RESIDENT)
     run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
     (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
     if lanes == 1 and has_lanes and rows and not is_outer and not work.sizes.is_known(length):
         # A half float takes a whole register while it is on its way, and two of them take no more.
-        is_medium = ops.logical_and(length > _LEAST_PAIRED, length <= _MOST_PAIRED)
-        (lanes,) = vector_lanes(graph, [run], _REGISTER_BYTES, work, is_medium)
+        # A longer row that is read again would need several more kernels.
+        limits = [length > _LEAST_PAIRED, *[length <= _LONGEST_RESIDENT] * bool(kept_bytes)]
+        (lanes,) = vector_lanes(graph, [run], _REGISTER_BYTES, work, ops.all_of(limits))
     read_bytes = max(1, sum(var.dtype.bytes for var, load in graph.loads.items() if load in main))
-    return Rows(work.count(rows), length, lanes, read_bytes, _kept_bytes(graph, work), graph.is_costly)
+    return Rows(work.count(rows), length, lanes, read_bytes, kept_bytes, graph.is_costly)
 
 
 def _kept_bytes(graph: Graph, work: Workspace) -> int:

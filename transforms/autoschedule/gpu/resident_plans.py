@@ -67,8 +67,9 @@ def _team_size(rows: Rows, runs: int, most_items: int, work: Workspace) -> int:
             return max(needed, runs // 2)  # Over all lengths within these bounds, two items were measured to be best.
         if rows.is_costly and 2 < runs <= most_items and not work.sizes.is_sure(rows.length == 4 * rows.lanes):
             return 1  # Such a row would leave a thread of its team idle, where instructions are what is short.
-    # Fewer threads need fewer shuffles, but they should still read whole sectors.
-    return power_of_two_above(max(needed, min(runs, 8)))
+    # Fewer threads need fewer shuffles, but they should still read whole sectors. What a plain reduction reads leaves
+    # the cache first, so it had best read whole lines.
+    return power_of_two_above(max(needed, min(runs, 8 if rows.kept_bytes else WARP_SIZE)))
 
 
 def _are_few(rows: Rows, plan: Plan, work: Workspace) -> bool:

@@ -19,7 +19,7 @@ from tir.transforms.autoschedule.tile import COLUMNS, ROWS, Source, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
 
 # A thread has few predicate registers. With more guards, NVRTC starts some loads only after others have arrived.
-_MOST_GUARDS = 8
+_MOST_GUARDS = 4
 
 
 class RowKernel(RowPasses):

@@ -11,38 +11,65 @@ from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.workspace import Workspace
 
 _STREAMING_THREADS = 256
+_BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
+_LONGEST_AT_ONCE = 8192  # Of a plain reduction's rows, if it can read them in vectors.
+_LONG_ROW = 1 << 18
 # Each is 4/3 or 3/2 of the one before, so a kernel that is made for one serves a fair range of sizes.
 _LENGTHS = (1, *(base << shift for shift in range(16) for base in (2, 3)))
 
 
 def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
     """For rows that lie along memory."""
+    return _plan_with_later_passes(rows, work, may_use_shared) if rows.kept_bytes else _plan_one_pass(rows, work)
+
+
+def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
+    lanes, count = rows.lanes, multiprocessors(work.target)
+    fitting = power_of_two_above(_BYTES_IN_FLIGHT // rows.read_bytes + 1) // 2
+    elements = max(lanes, min(32 if lanes > 1 else 16, fitting))
+    capacity = min(_LONGEST_AT_ONCE // (1 if lanes > 1 else 2), elements * MAX_THREADS)
+    if (bound := _bound(rows, capacity, work)) is not None:
+        return _plan_in_registers(rows, bound, elements, elements, work)
+    plan = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
+    # Combining takes a second kernel, which is worth its time only if the memory would be idle for longer.
+    are_few = ops.logical_or(
+        rows.number < count * (2 if fitting > elements else 1),
+        ops.logical_and(rows.number < 4 * count, rows.length > _LONG_ROW),
+    )
+    if (splits := _splits(rows, plan, are_few, work)) is not None:
+        return plan._replace(splits=splits)
+    # Long rows tend to be few, and a few blocks keep the memory busy only if they are large.
+    is_long = not rows.is_costly and work.sizes.holds(rows.length > plan.span * 2)
+    return plan._replace(threads=2 * _STREAMING_THREADS) if is_long else plan
+
+
+def _plan_with_later_passes(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
     sizes, lanes, is_known = work.sizes, rows.lanes, work.sizes.is_known(rows.length)
-    if rows.kept_bytes:
-        elements = max(lanes, 32 if rows.kept_bytes <= 4 else 16 if rows.kept_bytes <= 8 else 8)
-        # With a register and a guard for each element, so many would spill.
-        held = min(elements, 16) if rows.is_narrow and not is_known else elements
-        capacity = held * MAX_THREADS
-    else:
-        held = elements = max(lanes, min(32 if lanes > 1 else 16, power_of_two_above(128 // rows.read_bytes + 1) // 2))
-        capacity = elements * _STREAMING_THREADS
-    fine, coarse = ([each for each in bounds if each < capacity] for bounds in (_LENGTHS, symbolic_bounds(rows)))
-    bound = sizes.round_up(rows.length, [*fine, capacity], [*coarse, capacity])
-    streamed = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
-    if bound is None and (splits := _splits(rows, streamed, 1 if rows.kept_bytes else 4, work)) is not None:
-        return streamed._replace(splits=splits)
-    if rows.kept_bytes:
-        streamed = streamed._replace(threads=2 * _STREAMING_THREADS)
-    elif bound is None and _are_few_and_long(rows, streamed, work):
-        streamed = streamed._replace(threads=MAX_THREADS)
+    elements = max(lanes, 32 if rows.kept_bytes <= 4 else 16 if rows.kept_bytes <= 8 else 8)
+    # With a register and a guard for each element, so many would spill.
+    held = min(elements, 16) if rows.is_narrow and not is_known else elements
     # A block that fills an SM's registers leaves it idle while it waits for its row. Shared memory has room for two.
-    if rows.kept_bytes and may_use_shared and is_known and (bound is None or bound > capacity // 2):
-        room = max_shared_bytes(work.target.options["arch"]) // 2 - 4096
-        if sizes.holds(rows.length * rows.kept_bytes <= room):
-            sizes.holds(rows.length % streamed.span == 0)  # If so, the kernel needs no guards.
-            return streamed._replace(keeps_in_shared=True)
-    if bound is None:
-        return streamed
+    room = (max_shared_bytes(work.target.options["arch"]) // 2 - 4096) // rows.kept_bytes if may_use_shared else 0
+    capacity, half = held * MAX_THREADS, elements * MAX_THREADS // 2
+    if (bound := _bound(rows, half if room > half else capacity, work)) is not None:
+        return _plan_in_registers(rows, bound, elements, held, work)
+    plan = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
+    if (splits := _splits(rows, plan, rows.number < multiprocessors(work.target), work)) is not None:
+        return plan._replace(splits=splits)
+    plan = plan._replace(threads=2 * _STREAMING_THREADS)
+    if sizes.holds(rows.length <= room):
+        sizes.is_known_to_hold(rows.length % plan.span == 0)  # If so, the kernel needs no guards.
+        return plan._replace(items=min(plan.items, 16), keeps_in_shared=True)
+    return plan_resident(rows, capacity, held, work) if sizes.holds(rows.length <= capacity) else plan
+
+
+def _bound(rows: Rows, capacity: int, work: Workspace) -> int | None:
+    """What the length is rounded up to, or None if it is above `capacity`."""
+    fine, coarse = ([each for each in bounds if each < capacity] for bounds in (_LENGTHS, symbolic_bounds(rows)))
+    return work.sizes.round_up(rows.length, [*fine, capacity], [*coarse, capacity])
+
+
+def _plan_in_registers(rows: Rows, bound: int, elements: int, held: int, work: Workspace) -> Plan:
     if is_short_and_narrow(rows, bound, work):
         return plan_short_and_narrow(rows, bound, elements, work)
     return plan_resident(rows, bound, held, work)
@@ -66,7 +93,8 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     plan = Plan(_STREAMING_THREADS // groups, items, groups, row_items, lanes, is_outer=True)
     if sizes.is_sure(rows.length <= plan.span):
         return plan
-    return plan._replace(is_streamed=True, splits=_splits(rows, plan, 2, work))
+    are_few = ceil_div(rows.number, plan.rows_per_block) < 2 * multiprocessors(work.target)
+    return plan._replace(is_streamed=True, splits=_splits(rows, plan, are_few, work))
 
 
 def _plan_across_all(rows: Rows, items: int, work: Workspace) -> Plan:
@@ -87,15 +115,9 @@ def plan_in_order(rows: Rows, is_outer: bool) -> Plan:
     return Plan(1, 16 if lanes == 1 else 8, 2 * WARP_SIZE, lanes=lanes, is_outer=is_outer, is_streamed=True)
 
 
-def _are_few_and_long(rows: Rows, plan: Plan, work: Workspace) -> bool:
-    """Such rows may need a second wave of a few blocks, which keep the memory busy only if they are large."""
-    question = ops.logical_and(rows.number < 8 * multiprocessors(work.target), rows.length > plan.span * 4)
-    return not rows.is_costly and work.sizes.is_known_to_hold(question)
-
-
-def _splits(rows: Rows, plan: Plan, least_waves: int, work: Workspace) -> Expr | None:
-    """How many blocks should share each row, if there are too few rows to fill the GPU."""
+def _splits(rows: Rows, plan: Plan, are_few: Expr, work: Workspace) -> Expr | None:
+    """How many blocks should share each row, if the rows are too few to fill the GPU, and long."""
     blocks, count = ceil_div(rows.number, plan.rows_per_block), multiprocessors(work.target)
-    if not work.sizes.holds(ops.logical_and(blocks < least_waves * count, rows.length > plan.span * 4)):
+    if not work.sizes.holds(ops.logical_and(are_few, rows.length > plan.span * 4)):
         return None
     return ops.minimum(long(8 * count) // at_least_one(blocks), ceil_div(rows.length, plan.span * 2))

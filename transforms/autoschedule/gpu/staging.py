@@ -19,8 +19,9 @@ _USUAL_WARPS = 4  # Of a block. It has as many whole teams as fit in these, and 
 _MOST_REDUCED_BYTES = 32  # Each thread's totals take shared memory too.
 # The most warps that share a row. Longer rows were measured to do better without the copy.
 _MOST_WARPS, _MOST_WARPS_IF_CHEAP = 4, 8
-_LEAST_HELD, _MOST_HELD = 16, 32  # Elements in a thread's registers.
-_TINY = 4  # Up to this length, loops would spend more on each row than on its elements.
+_LEAST_HELD = 16  # Elements in a thread's registers.
+# Up to these symbolic lengths, loops would spend more on each row than guards do on its elements.
+_TINY, _SMALL = 4, (8, 16)
 _LENGTHS = (4, 8, 12, 16, 24, *range(32, _SHARED_BYTES_PER_SHARE * _MOST_WARPS_IF_CHEAP + 1, 16))  # For expected ones.
 
 
@@ -81,6 +82,10 @@ def plan_staged(graph: Graph, staging: Staging, work: Workspace) -> Plan | None:
     if is_known:
         bounds = [*(each for each in _LENGTHS if each < longest), longest]
         return _plan_in_registers(ops.constant_value(length) or sizes.round_up(length, bounds, ()) or 1, lanes, staging)
+    for bound in _SMALL:
+        # A row of whole vectors does not come here, so one of half vectors falls short of the bound by that much.
+        if bound <= staging.share and sizes.holds(length <= (most := bound - lanes * (lanes > 1))):
+            return _plan_in_registers(most, lanes, staging)
     warps = code.let("warps", ops.cast(INT32, at_least_one(ceil_div(length, staging.share))))
     groups = code.let("groups", WARP_SIZE * at_least_one(_USUAL_WARPS // warps))
     return Plan(warps, staging.share // lanes, groups, 2, lanes, is_streamed=True, is_staged=True)
@@ -90,7 +95,7 @@ def _plan_in_registers(bound: int, lanes: int, staging: Staging) -> Plan:
     threads = -(-bound // staging.share)
     items = -(-bound // lanes // threads)
     held = items * lanes
-    row_items = max(1, min(2, _MOST_HELD // held), min(8, min(_LEAST_HELD, 2 * staging.share) // held))
+    row_items = max(1, min(2, staging.share // held), min(8, min(_LEAST_HELD, 2 * staging.share) // held))
     return Plan(threads, items, WARP_SIZE * max(1, _USUAL_WARPS // threads), row_items, lanes, is_staged=True)
 
 

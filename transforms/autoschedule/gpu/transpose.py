@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tir.ir import Buffer, BufferLoad, Expr, ThreadAxis, Var, ops
+from tir.ir.function import OWN_BARRIERS
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
 from tir.transforms.autoschedule.graph import Graph
@@ -15,6 +16,7 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 _THREADS = 256
 _SIDE = 64
+_WORD_BYTES = 4  # Of a bank of shared memory.
 _MOST_SHARED_BYTES = 40 * 1024
 
 
@@ -25,6 +27,25 @@ class _Side(NamedTuple):
     length: int
     lanes: int
     origin: Expr
+
+
+class _Square(NamedTuple):
+    """A block's elements of one input, in shared memory. Each line runs the way that they are read."""
+
+    buffer: Buffer
+    pitch: int
+    lanes: int  # The lines that one thread takes when they are written out.
+
+    @classmethod
+    def padded(cls, var: Var, written: _Side, read: _Side, work: Workspace) -> "_Square":
+        """A word after each line, and one after each thread's lines, put neighbouring threads in different banks."""
+        word = max(1, _WORD_BYTES // var.dtype.bytes)
+        pitch, lanes = read.length + word, written.lanes
+        shape = written.length // lanes, lanes * pitch + word * (lanes > 1)
+        return cls(work.code.buffer(f"{var.name}_tile", var.dtype, shape, "shared"), pitch, lanes)
+
+    def at(self, line: Expr, position: Expr) -> BufferLoad:
+        return BufferLoad(self.buffer, (line // self.lanes, line % self.lanes * self.pitch + position))
 
 
 def write_transpose(graph: Graph, work: Workspace) -> bool:
@@ -41,6 +62,8 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
     read_length, written_length = _shape(read, written, area, graph.stores[0].place.dtype.bytes, work)
     runs = [Run(list(turned.values()), read), Run([each for each in main if each not in turned.values()], written)]
     read_lanes, written_lanes = vector_lanes(graph, runs, VECTOR_BYTES, work)
+    if read_lanes == written_lanes == 1:  # Symbolic sizes may still allow pairs of half floats.
+        read_lanes, written_lanes = vector_lanes(graph, runs, _WORD_BYTES, work)
     most_lanes = area // _THREADS
     code, batch = work.code, [axis for axis in graph.axes[:-1] if axis is not read]
     counts = [
@@ -49,7 +72,8 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
         ceil_div(written.extent, written_length),
     ]
     with (
-        code.kernel("transpose"),
+        # No analysis sees through the padding that threads keep apart, and so it would put barriers in the loops.
+        code.kernel("transpose", {OWN_BARRIERS: True}),
         code.threads("block", ThreadAxis.BLOCK_X, ops.product(counts, counts[0].dtype)) as block,
         code.threads("thread", ThreadAxis.THREAD_X, _THREADS) as thread,
     ):
@@ -59,37 +83,32 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
         along_written = _Side(
             written, written_length, min(written_lanes, written_length, most_lanes), written_tile * written_length
         )
-        # The padding puts the elements of a column in different banks.
-        shared = {
-            var: code.buffer(
-                f"{var.name}_tile", var.dtype, (written_length, read_length + max(1, 4 // var.dtype.bytes)), "shared"
-            )
-            for var in turned
-        }
+        shared = {var: _Square.padded(var, along_written, along_read, work) for var in turned}
         for reader, row, column in _tiles(graph, along_written, along_read, fixed, thread, work):
             _read_into(shared, reader, row, column)
+        code.barrier()
         for writer, row, column in _tiles(graph, along_read, along_written, fixed, thread, work):
-            writer.held = {var: _turned_round(buffer, row, column) for var, buffer in shared.items()}
+            writer.held = {var: _turned_round(square, row, column) for var, square in shared.items()}
             writer.compute((), BOTH, stores=graph.stores)
     return True
 
 
-def _read_into(shared: Mapping[Var, Buffer], reader: Tile, row: Expr, column: Expr) -> None:
+def _read_into(shared: Mapping[Var, _Square], reader: Tile, row: Expr, column: Expr) -> None:
     def put(steps: Steps, values: list[Expr]) -> None:
-        for buffer, value in zip(shared.values(), values, strict=True):
-            reader.code.store(BufferLoad(buffer, (row + steps[ROWS].offset, column + steps[COLUMNS].offset)), value)
+        for square, value in zip(shared.values(), values, strict=True):
+            reader.code.store(square.at(row + steps[ROWS].offset, column + steps[COLUMNS].offset), value)
 
     reader.compute(list(shared), BOTH, put)
 
 
-def _turned_round(buffer: Buffer, row: Expr, column: Expr) -> Source:
-    return lambda steps: BufferLoad(buffer, (column + steps[COLUMNS].offset, row + steps[ROWS].offset))
+def _turned_round(square: _Square, row: Expr, column: Expr) -> Source:
+    return lambda steps: square.at(column + steps[COLUMNS].offset, row + steps[ROWS].offset)
 
 
 def _shape(first: Axis, second: Axis, area: int, width: int, work: Workspace) -> tuple[int, int]:
     """A square, unless one of the axes is too short to fill it. `width` is the size of a stored element."""
     side = 1 << (area.bit_length() - 1) // 2
-    fine, coarse = ([each for each in options if each < side] for options in ((2, 4, 8, 16, 32), (8, 32)))
+    fine, coarse = ([each for each in options if each < side] for options in ((2, 4, 8, 16, 32), (8, 16, 32)))
     if short := work.sizes.round_up(first.extent, fine, coarse):
         return short, area // short
     if short := work.sizes.round_up(second.extent, fine, coarse):
