@@ -15,6 +15,7 @@ from tir.analysis.launch import SHARED_SCOPES, cluster_size
 from tir.codegen.common import Failures, ascii_name, flat_index, not_lowered
 from tir.codegen.cuda.expressions import ExpressionWriter, Level
 from tir.codegen.cuda.helpers import definitions_for
+from tir.codegen.cuda.opening_sync import opening_sync
 from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem
 from tir.errors import TirError
 from tir.ir import (
@@ -66,6 +67,7 @@ class _FunctionWriter:
         self._accumulators: set[Var] = set()  # Of wgmma.
         self._global: set[Var] = set()  # Pointers to global memory, whose wide stores are to stay whole.
         self._allocated: list[Var] = []  # Those in scope.
+        self._opening_sync: Stmt | None = None
 
     def _call(self, call: FunctionCall, args: list[str]) -> str:
         params = self._module[call.callee].params
@@ -101,6 +103,7 @@ class _FunctionWriter:
         products = [call.args[0] for call in walk(func, Call) if call.op is ptx.WGMMA]
         self._accumulators = {each.buffer.data for each in products if isinstance(each, AddressOf)}
         self._global = set(func.params if func.is_kernel and not func.attrs.get(PLAIN_STORES) else ())
+        self._opening_sync = opening_sync(func)
         starts_early = func.is_kernel and func.attrs.get(STARTS_EARLY)
         # NVRTC takes restricted data to be constant, and could read it before the wait.
         restricted = () if starts_early else func.attrs.get(RESTRICT, ())
@@ -160,6 +163,8 @@ class _FunctionWriter:
                 pins = [f"pin_registers({x.names[each]});" for each in self._allocated if each in self._accumulators]
                 for line in [*pins, f"{x.text(call)};"] if op is ptx.WGMMA_FENCE else [f"{x.text(call)};", *pins]:
                     self._line(line)
+            case Evaluate() if stmt is self._opening_sync:
+                self._line("cluster_sync_after_init();")
             case Evaluate(value):
                 self._line(f"{x.text(value)};")
             case Assert(condition, message):

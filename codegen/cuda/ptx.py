@@ -83,6 +83,12 @@ __device__ inline void mbarrier_wait(void* barrier, int parity) {
         for name, instruction in (("named_barrier", "bar.sync"), ("named_barrier_arrive", "bar.arrive"))
     },
     "cluster_sync": asm_function("cluster_sync", "", "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"),
+    "cluster_sync_after_init": asm_function(
+        "cluster_sync_after_init",
+        "",
+        "fence.mbarrier_init.release.cluster;",
+        "barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;",
+    ),
     "cluster_rank": """
 __device__ inline int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
 """,

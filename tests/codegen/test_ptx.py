@@ -236,6 +236,29 @@ def test_a_computed_multicast_names_other_blocks_or_with_no_bit_its_own(gpu):
     assert_array_equal(out, a[[0, 1, 1]])
 
 
+@pytest.mark.parametrize(
+    ("before", "is_relaxed"),
+    [("pass", True), ("Out[b] = 1", False), ("seen = Out[1 - b]", False), ("T.mbarrier_arrive(Full[0])", False)],
+)
+def test_a_cluster_barrier_orders_memory_unless_only_initialisation_comes_before(before, is_relaxed):
+    text = f"""
+    @T.prim_func
+    def main(Out: T.Buffer((4,), "int32")):
+        with T.device_region(attrs={{"tir.own_barriers": True, "tir.cluster": 2}}):
+            b = T.launch_thread("blockIdx.x", 2)
+            Full = T.decl_buffer((1,), "uint64", scope="shared")
+            T.mbarrier_init(Full[0], 1)
+            {before}
+            T.cluster_sync()
+            Out[b] = {"seen" if "seen" in before else 2}
+            T.cluster_sync()
+            Out[2 + b] = Out[1 - b]
+    """
+    source = tir.build(parse(text), "cuda-sim").device_source
+    calls = [line.strip() for line in source.splitlines() if line.startswith("  cluster_sync")]
+    assert calls == ["cluster_sync_after_init();" if is_relaxed else "cluster_sync();", "cluster_sync();"]
+
+
 def test_each_warp_elects_one_thread(gpu):
     @T.prim_func
     def main(Out: T.Buffer((2, 96), "int32")):

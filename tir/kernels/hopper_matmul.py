@@ -145,6 +145,10 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 copy(A, stage, a_rows // wide, cluster.own_row(), problem.a, maps[0], (batch, top, depth), full)
                 copy(B, stage, b_rows // tall, cluster.own_column(), problem.b, maps[1], (batch, left, depth), full)
                 count += 1
+        if cluster.size > 1:  # No block may end while another can still arrive at its barriers.
+            for later in range(stages):
+                last = count + T.Cast("uint32", later)
+                T.mbarrier_wait(Empty[T.Cast("int32", last % stages)], last // stages % 2 ^ 1)
 
     @T.macro
     def release(Empty, count, lane):
@@ -240,7 +244,5 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                 if b_rows < width:
                     clear(B, b_rows, thread)
                 consume(problem, works, epilogue, A, B, Full, Empty, thread, warp)
-            if cluster.size > 1:
-                T.cluster_sync()  # No block may end while another can still arrive at its barriers.
 
     return launch
