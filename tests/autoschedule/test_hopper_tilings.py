@@ -9,7 +9,7 @@ import tir
 from tests.support import Runner, parse
 from tir.kernels.hopper_matmul import SIDE, Tiling
 from tir.transforms.autoschedule.gpu import product_plans
-from tir.transforms.autoschedule.gpu.hopper_tilings import Shape, fastest
+from tir.transforms.autoschedule.gpu.hopper_tilings import Alignment, Shape, fastest
 
 
 def accumulating_product(m, n, k, is_b_along_k):
@@ -64,7 +64,7 @@ def test_the_model_chooses_only_what_the_kernel_can_do():
     for _ in range(300):
         m, n, k, batch = (round(2 ** dice.uniform(0, most)) for most in (14, 14, 14, 4))
         are_along_k = dice.random() < 0.5, dice.random() < 0.5
-        tiling, splits = fastest(Shape(m, n, k, batch, are_along_k, dice.random() < 0.5), 132)
+        tiling, splits = fastest(Shape(m, n, k, batch, are_along_k, dice.choice(list(Alignment))), 132)
         assert splits == 1 or splits * SIDE <= k
         assert all(share % (8 if along else SIDE) == 0 for share, along in zip(tiling.shares, are_along_k, strict=True))
         assert all(size <= (bound or size) for size, bound in zip((m, n), tiling.short_sides, strict=True))

@@ -1,5 +1,6 @@
 """Which tiling of the Hopper kernel is likely to be the fastest, by a model that was fitted to timings on an H200."""
 
+import enum
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,17 +19,25 @@ _MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.
 
 # Cycles, of which only the differences between choices matter.
-_TO_START_A_CLUSTER = 1700
-_LEAST_FOR_A_STEP = 200, 280  # For a block alone, and in a cluster.
-_TO_RECEIVE_A_ROW = 1.3
-_TO_ASK_FOR_A_ROW = 1.2, 2.8  # With rows that start at a sector, and with rows that don't.
-_OF_L2_FOR_A_ROW = 0.007, 0.032
-_FOR_A_TILE = 1400
-_FOR_A_RESULT = 0.07, 0.14  # With up to 128 rows, and with 256, which leave little room for late columns.
-_TO_COMBINE = 6300
+_TO_START_A_CLUSTER = 350
+_LEAST_FOR_A_STEP = 330
+_TO_RECEIVE_A_ROW = 1.7
+_TO_ASK_FOR_A_ROW = 1.0, 1.0, 3.0  # For each `Alignment`.
+_OF_L2_FOR_A_ROW = 0.0065, 0.0136, 0.026
+_FOR_A_TILE = 1250
+_FOR_A_RESULT = 0.1, 0.14  # With up to 128 rows, and with 256, which leave little room for late columns.
+_TO_COMBINE = 6900
 # Bytes in a cycle.
 _FROM_MEMORY = 1800
-_OF_PARTIAL_SUMS = 3700
+_OF_PARTIAL_SUMS = 4300
+
+
+class Alignment(enum.IntEnum):
+    """Where the rows of the operands start."""
+
+    AT_LINES = 0  # Of the cache.
+    AT_SECTORS = 1
+    WITHIN_SECTORS = 2
 
 
 class Shape(NamedTuple):
@@ -37,7 +46,7 @@ class Shape(NamedTuple):
     k: int
     batch: int
     are_along_k: tuple[bool, bool]
-    straddles: bool  # The operands' rows start in the middle of 32-byte sectors.
+    alignment: Alignment
 
 
 def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
@@ -91,12 +100,12 @@ def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> f
     rows, columns = tiling.short_sides[0] or tiling.rows, tiling.short_sides[1] or tiling.columns
     is_cluster = tiling.cluster != (1, 1)
     limits = (
-        _LEAST_FOR_A_STEP[is_cluster],
+        _LEAST_FOR_A_STEP,
         tiling.rows * tiling.columns / 32,  # The tensor cores.
         tiling.rows // SIDE * (SIDE + tiling.columns),  # Each warpgroup reads all of the right tile from shared memory.
         (rows + columns) * _TO_RECEIVE_A_ROW,
-        asked * _TO_ASK_FOR_A_ROW[shape.straddles],
-        asked * blocks / waves * _OF_L2_FOR_A_ROW[shape.straddles],
+        asked * _TO_ASK_FOR_A_ROW[shape.alignment],
+        asked * blocks / waves * _OF_L2_FOR_A_ROW[shape.alignment],
         shape.batch * (shape.m + shape.n) * shape.k * 2 / _FROM_MEMORY / (waves * steps),
     )
     step = math.pow(sum(limit**4 for limit in limits), 0.25)  # Limits that come close to the greatest add to it.

@@ -10,14 +10,14 @@ from tir.kernels import hopper_matmul, mma_matmul
 from tir.kernels.hopper_matmul import SIDE, Tiling
 from tir.kernels.products import Problem
 from tir.transforms.autoschedule.code import ceil_div
-from tir.transforms.autoschedule.gpu.hopper_tilings import LATE_COLUMNS, Shape, fastest
+from tir.transforms.autoschedule.gpu.hopper_tilings import LATE_COLUMNS, Alignment, Shape, fastest
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
 from tir.transforms.autoschedule.workspace import Workspace
 
 _FOR_ANY_LARGE, _FOR_ANY_SMALL = Tiling(128, 256, (2, 1), LATE_COLUMNS), Tiling(64, 128, (1, 1))
 _UNALIGNED = mma_matmul.Tiling(64, 64, 32, 2)
 _MMA_SPLITS = (1, 2, 4, 8, 16, 32, 64)
-_SECTOR = SECTOR_BYTES // 2  # In elements.
+_SECTOR, _LINE = SECTOR_BYTES // 2, 2 * SECTOR_BYTES  # In elements.
 
 # What expected sizes are rounded up to. Each bound costs a build, so only short sides have more than one to a doubling.
 _BATCHES = tuple(1 << shift for shift in range(63))
@@ -47,9 +47,17 @@ def _hopper_tiling(problem: Problem, work: Workspace) -> tuple[Tiling, int]:
     if bounds is None:
         is_large = sizes.holds(ops.logical_and(_tiles(problem, 128, 256) >= count // 2, a.rows > 128))
         return _FOR_ANY_LARGE if is_large else _FOR_ANY_SMALL, 1
-    in_sectors = ops.all_of(each.stride % _SECTOR == 0 for each in (a, b))
-    straddles = sizes.is_known_to_hold(ops.logical_not(in_sectors))
-    return fastest(Shape(*bounds, (a.is_along_k, b.is_along_k), straddles), count)
+    return fastest(Shape(*bounds, (a.is_along_k, b.is_along_k), _alignment(problem, work)), count)
+
+
+def _alignment(problem: Problem, work: Workspace) -> Alignment:
+    def misses(unit: int) -> Expr:
+        return ops.logical_not(ops.all_of(each.stride % unit == 0 for each in (problem.a, problem.b)))
+
+    if work.sizes.is_known_to_hold(misses(_SECTOR)):
+        return Alignment.WITHIN_SECTORS
+    # This matters too little to be worth another build for an expected size.
+    return Alignment.AT_SECTORS if work.sizes.is_sure(misses(_LINE)) else Alignment.AT_LINES
 
 
 def _plan_with_mma(problem: Problem, is_aligned: bool, work: Workspace) -> ProductPlan:
