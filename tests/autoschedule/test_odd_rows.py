@@ -74,6 +74,14 @@ def test_the_shortest_and_the_long_symbolic_rows(target, name):
         check(run, name, (5, length))
 
 
+def test_symbolic_column_sums_of_half_floats(target):
+    run = build(workloads.column_sum(T.int32(), T.int32(), "float16"), target)
+    for sizes in (33, 258), (300, 450), (1000, 302), (40, 1000), (700, 259), (9, 600):
+        a, out = np.random.default_rng(0).integers(-3, 4, sizes).astype("float16"), np.empty(sizes[1], "float16")
+        run(a, out)
+        assert_array_equal(out, a.sum(0, "float32"))
+
+
 def test_symbolic_transposes_of_half_floats(target):
     run = build(workloads.transpose(T.int32(), T.int32(), "float16"), target)
     for m, n in itertools.product((6, 8, 13, 14, 16, 24, 30, 67, 70, 72), (8, 10, 33, 258, 264)):

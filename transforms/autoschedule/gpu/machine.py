@@ -3,6 +3,7 @@
 from tir.ir import Target
 from tir.runtime.limits import capability_of
 
+REGISTER_BYTES = 4
 SECTOR_BYTES = 32  # The least that moves between the caches.
 _MULTIPROCESSORS = {70: 80, 75: 40, 80: 108, 86: 84, 89: 128, 100: 148}
 

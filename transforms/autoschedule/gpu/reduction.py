@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.ir import INT64, Var, ops
+from tir.ir import INT32, INT64, Expr, Var, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import find_product
-from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, multiprocessors
 from tir.transforms.autoschedule.gpu.resident_plans import LEAST_THREADS, plan_resident
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_plans import plan_in_order, plan_inner, plan_outer
@@ -28,8 +28,6 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 _ELEMENTS_WITH_COLUMN_TOTALS = 16
 _REGISTERS = 1 << 16  # Of a multiprocessor.
 _WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
-_REGISTER_BYTES = 4
-_LEAST_PAIRED = 128  # Of the symbolic lengths for which pairs are worth their kernels.
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _MOST_BYTES_FOR_A_LARGE_BLOCK = 16  # Of a thread's totals, each of which goes through shared memory.
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
@@ -92,13 +90,19 @@ def _rows(
     is_lone_row = not rows and len(columns) == 1 and not work.sizes.is_sure(length <= _LONGEST_RESIDENT)
     run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
     (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
-    if lanes == 1 and has_lanes and rows and not is_outer and not work.sizes.is_known(length):
+    if lanes == 1 and has_lanes and rows and not work.sizes.is_known(run.axis.extent):
         # A half float takes a whole register while it is on its way, and two of them take no more.
-        # A longer row that is read again would need several more kernels.
-        limits = [length > _LEAST_PAIRED, *[length <= _LONGEST_RESIDENT] * bool(kept_bytes)]
-        (lanes,) = vector_lanes(graph, [run], _REGISTER_BYTES, work, ops.all_of(limits))
+        are_worth_it = _are_pairs_worth_it(work.count(rows), length, is_outer, bool(kept_bytes))
+        (lanes,) = vector_lanes(graph, [run], REGISTER_BYTES, work, are_worth_it)
     read_bytes = max(1, sum(var.dtype.bytes for var, load in graph.loads.items() if load in main))
     return Rows(work.count(rows), length, lanes, read_bytes, kept_bytes, graph.is_costly)
+
+
+def _are_pairs_worth_it(number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> Expr:
+    """The symbolic sizes for which pairs of half floats gain much, and cost few more kernels."""
+    if is_outer:
+        return ops.logical_and(number > 256, length > 32)
+    return ops.logical_and(length > 128, length <= _LONGEST_RESIDENT) if has_later_passes else length > 128
 
 
 def _kept_bytes(graph: Graph, work: Workspace) -> int:
@@ -130,10 +134,11 @@ def _plan_to_combine_across(graph: Graph, first: Plan, work: Workspace) -> Plan:
     assert first.splits is not None
     splits, items = work.sizes.value(first.splits), 8
     most = 4 * WARP_SIZE if graph.reduced_bytes <= _MOST_BYTES_FOR_A_LARGE_BLOCK else WARP_SIZE
-    if splits is None:
-        threads = WARP_SIZE if isinstance(first.groups, int) else most
-    else:
-        threads = min(power_of_two_above(-(-splits // items)), most)
+    if splits is None and isinstance(first.groups, int):
+        needed = ops.minimum(at_least_one(ceil_div(first.splits, items // 2)), long(WARP_SIZE))
+        ranks = work.code.let("ranks", ops.cast(INT32, needed))
+        return Plan(ranks, items, work.code.let("groups", 2 * LEAST_THREADS // ranks), is_outer=True, is_streamed=True)
+    threads = most if splits is None else min(power_of_two_above(-(-splits // items)), most)
     return Plan(threads, items, groups=max(8, LEAST_THREADS // threads), is_outer=True, is_streamed=True)
 
 

@@ -142,7 +142,7 @@ class RowKernel(RowPasses):
         tile.hold(tile.row_values(exprs))
         lanes = plan.lanes if not plan.is_outer and sizes.is_sure(length % plan.lanes == 0) else 1
         is_guard_cheap = isinstance(plan.threads, int) if plan.is_outer else lanes > 1 and plan.items <= _MOST_GUARDS
-        has_rest = not is_guard_cheap and not sizes.is_sure(length % plan.span == 0)
+        has_rest = (plan.has_dear_guards or not is_guard_cheap) and not sizes.is_sure(length % plan.span == 0)
         shares = long(1) if plan.splits is None else plan.splits
         chunks = length // plan.span if has_rest else ceil_div(length, plan.span)
         count = (chunks - long(self._split) + shares - 1) // ops.maximum(shares, long(1))

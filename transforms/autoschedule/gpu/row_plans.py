@@ -3,7 +3,7 @@
 from tir.ir import INT32, Expr, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE, max_shared_bytes
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
-from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, multiprocessors
 from tir.transforms.autoschedule.gpu.resident_plans import (
     LEAST_THREADS, is_short_and_narrow, plan_resident, plan_short_and_narrow, symbolic_bounds,
 )  # fmt: skip
@@ -12,7 +12,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 
 _STREAMING_THREADS = 256
 _BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
-_LONGEST_AT_ONCE = 8192  # Of a plain reduction's rows, if it can read them in vectors.
+_LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
 _LONG_ROW = 1 << 18
 # Each is 4/3 or 3/2 of the one before, so a kernel that is made for one serves a fair range of sizes.
 _LENGTHS = (1, *(base << shift for shift in range(16) for base in (2, 3)))
@@ -39,15 +39,14 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     if (splits := _splits(rows, plan, are_few, work)) is not None:
         return plan._replace(splits=splits)
     # Long rows tend to be few, and a few blocks keep the memory busy only if they are large.
-    is_long = not rows.is_costly and work.sizes.holds(rows.length > plan.span * 2)
-    return plan._replace(threads=2 * _STREAMING_THREADS) if is_long else plan
+    return plan if rows.is_costly else plan._replace(threads=2 * _STREAMING_THREADS)
 
 
 def _plan_with_later_passes(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
     sizes, lanes, is_known = work.sizes, rows.lanes, work.sizes.is_known(rows.length)
     elements = max(lanes, 32 if rows.kept_bytes <= 4 else 16 if rows.kept_bytes <= 8 else 8)
-    # With a register and a guard for each element, so many would spill.
-    held = min(elements, 16) if rows.is_narrow and not is_known else elements
+    # A symbolic length puts a guard on each run, of which a thread should not have many.
+    held = elements if is_known else min(elements, 16 if rows.is_narrow else max(16, 4 * lanes))
     # A block that fills an SM's registers leaves it idle while it waits for its row. Shared memory has room for two.
     room = (max_shared_bytes(work.target.options["arch"]) // 2 - 4096) // rows.kept_bytes if may_use_shared else 0
     capacity, half = held * MAX_THREADS, elements * MAX_THREADS // 2
@@ -87,6 +86,8 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     bound = sizes.round_up(rows.number, narrow, (_STREAMING_THREADS,))
     if bound is not None and lanes == 1:
         row_items, items = 1, items * 2
+    elif bound is None and lanes > 1 and lanes * rows.read_bytes <= REGISTER_BYTES:
+        row_items, items = 4, max(1, items // 2)
     if bound is not None and not sizes.is_known(rows.number):
         return _plan_across_all(rows, items, work)
     groups = WARP_SIZE if bound is None else -(-(ops.constant_value(rows.number) or bound) // lanes)
@@ -94,7 +95,9 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     if sizes.is_sure(rows.length <= plan.span):
         return plan
     are_few = ceil_div(rows.number, plan.rows_per_block) < 2 * multiprocessors(work.target)
-    return plan._replace(is_streamed=True, splits=_splits(rows, plan, are_few, work))
+    # With a symbolic stride, guards on so many small loads were measured to cost more than a loop for the rest.
+    has_dear_guards = row_items > 1 and rows.read_bytes < REGISTER_BYTES and not sizes.is_known(rows.number)
+    return plan._replace(is_streamed=True, splits=_splits(rows, plan, are_few, work), has_dear_guards=has_dear_guards)
 
 
 def _plan_across_all(rows: Rows, items: int, work: Workspace) -> Plan:
