@@ -19,17 +19,17 @@ _MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.
 
 # Cycles, of which only the differences between choices matter.
-_TO_START_A_CLUSTER = 350
-_LEAST_FOR_A_STEP = 330
-_TO_RECEIVE_A_ROW = 1.7
-_TO_ASK_FOR_A_ROW = 1.0, 1.0, 3.0  # For each `Alignment`.
-_OF_L2_FOR_A_ROW = 0.0065, 0.0136, 0.026
-_FOR_A_TILE = 1250
-_FOR_A_RESULT = 0.1, 0.14  # With up to 128 rows, and with 256, which leave little room for late columns.
-_TO_COMBINE = 6900
+_TO_START_A_CLUSTER = 250
+_LEAST_FOR_A_STEP = 240
+_TO_RECEIVE_A_ROW = 1.9
+_TO_ASK_FOR_A_ROW = 0.9, 0.9, 2.9  # For each `Alignment`.
+_OF_L2_FOR_A_ROW = 0.0065, 0.0137, 0.027
+_FOR_A_TILE = 700
+_FOR_A_RESULT = 0.1, 0.18  # With up to 128 rows, and with 256, which leave little room for late columns.
+_TO_COMBINE = 5600
 # Bytes in a cycle.
-_FROM_MEMORY = 1800
-_OF_PARTIAL_SUMS = 4300
+_FROM_MEMORY = 1700
+_OF_PARTIAL_SUMS = 4000
 
 
 class Alignment(enum.IntEnum):

@@ -95,7 +95,7 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     if sizes.is_sure(rows.length <= plan.span):
         return plan
     are_few = ceil_div(rows.number, plan.rows_per_block) < 2 * multiprocessors(work.target)
-    # With a symbolic stride, guards on so many small loads were measured to cost more than a loop for the rest.
+    # With a symbolic stride, NVRTC works out each guarded address anew, which is too much for loads so small.
     has_dear_guards = row_items > 1 and rows.read_bytes < REGISTER_BYTES and not sizes.is_known(rows.number)
     return plan._replace(is_streamed=True, splits=_splits(rows, plan, are_few, work), has_dear_guards=has_dear_guards)
 
