@@ -7,7 +7,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-_PANELS = ("Loops", "Fusions", "Tensor cores", "Random shapes")
+_LISTED = ("Loops", "Fusions", "Tensor cores")
+_DRAWN = {"Random shapes": "Loops", "Random products": "Products"}
 _FASTER, _SLOWER = "#2a7f62", "#c2571a"
 
 
@@ -22,6 +23,18 @@ def draw(axes: Any, title: str, figures: list[dict[str, Any]]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def draw_in_order(axes: Any, groups: dict[str, list[dict[str, Any]]]) -> None:
+    for name, figures in groups.items():
+        ratios = sorted(each["of_peer"] for each in figures)
+        shares = [100 * (place + 0.5) / len(ratios) for place in range(len(ratios))]
+        axes.plot(ratios, shares, ".", label=f"{name} ({len(ratios)}): least {ratios[0]:.2f}")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(title="Random shapes, from worst to best", xlim=(0.3, 2.4), ylabel="Percent of the cases")
+    axes.legend(loc="lower right", fontsize=8)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path)
@@ -30,8 +43,11 @@ def main() -> None:
     saved = json.loads(options.figures.read_text())
     page = Figure(figsize=(11, 9), layout="constrained")
     page.suptitle(f"Speed as a multiple of the fastest peer's ({saved['machine']})")
-    for axes, group in zip(page.subplots(2, 2).flat, _PANELS, strict=True):
-        draw(axes, group, [each for each in saved["figures"] if each["group"] == group])
+    groups = {name: [each for each in saved["figures"] if each["group"] == name] for name in (*_LISTED, *_DRAWN)}
+    *panels, last = page.subplots(2, 2).flat
+    for axes, name in zip(panels, _LISTED, strict=True):
+        draw(axes, name, groups[name])
+    draw_in_order(last, {label: groups[name] for name, label in _DRAWN.items()})
     page.savefig(options.picture, dpi=90)
 
 

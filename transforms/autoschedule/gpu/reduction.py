@@ -135,6 +135,7 @@ def _plan_to_combine_across(graph: Graph, first: Plan, work: Workspace) -> Plan:
     splits, items = work.sizes.value(first.splits), 8
     most = 4 * WARP_SIZE if graph.reduced_bytes <= _MOST_BYTES_FOR_A_LARGE_BLOCK else WARP_SIZE
     if splits is None and isinstance(first.groups, int):
+        # The teams are as large as the call turns out to need, and a block has as many as fit.
         needed = ops.minimum(at_least_one(ceil_div(first.splits, items // 2)), long(WARP_SIZE))
         ranks = work.code.let("ranks", ops.cast(INT32, needed))
         return Plan(ranks, items, work.code.let("groups", 2 * LEAST_THREADS // ranks), is_outer=True, is_streamed=True)

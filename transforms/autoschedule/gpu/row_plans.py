@@ -13,7 +13,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 _STREAMING_THREADS = 256
 _BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
 _LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
-_LONG_ROW = 1 << 18
+_LONG_ROW = 1 << 18  # Past this, an uneven spread of blocks over multiprocessors costs more than a second kernel.
 # Each is 4/3 or 3/2 of the one before, so a kernel that is made for one serves a fair range of sizes.
 _LENGTHS = (1, *(base << shift for shift in range(16) for base in (2, 3)))
 
@@ -31,7 +31,7 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     if (bound := _bound(rows, capacity, work)) is not None:
         return _plan_in_registers(rows, bound, elements, elements, work)
     plan = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
-    # Combining takes a second kernel, which is worth its time only if the memory would be idle for longer.
+    # One block on each multiprocessor keeps the memory busy, or two if a thread has fewer bytes in flight.
     are_few = ops.logical_or(
         rows.number < count * (2 if fitting > elements else 1),
         ops.logical_and(rows.number < 4 * count, rows.length > _LONG_ROW),
@@ -87,7 +87,7 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     if bound is not None and lanes == 1:
         row_items, items = 1, items * 2
     elif bound is None and lanes > 1 and lanes * rows.read_bytes <= REGISTER_BYTES:
-        row_items, items = 4, max(1, items // 2)
+        row_items, items = 4, max(1, items // 2)  # Otherwise a warp would read too little of each line of a matrix.
     if bound is not None and not sizes.is_known(rows.number):
         return _plan_across_all(rows, items, work)
     groups = WARP_SIZE if bound is None else -(-(ops.constant_value(rows.number) or bound) // lanes)
