@@ -254,3 +254,40 @@ def test_many_sums_of_one_array_fit_in_a_small_shared_memory(axes, size):
     results = np.zeros((17, size))
     tir.build(parse(text), "cuda-sim -arch=sm_75")(np.ones((2000, 62)), *results)
     assert_array_equal(results.T, np.tile((np.arange(17) + 2) * (2000 * 62 // size), (size, 1)))
+
+
+@pytest.mark.parametrize("length", [20_000, None], ids=["constant", "expected"])
+def test_a_long_row_fits_in_shared_memory_beside_a_mask_that_rows_share(length):
+    text = """
+    @T.prim_func
+    def main(X: T.Buffer((2, 5, n), "int16"), Mask: T.Buffer((2, n), "int32"), Out: T.Buffer((2, 5, n), "int32")):
+        for b, i in T.grid(2, 5):
+            most = T.int32(0)
+            for k in range(n):
+                most = T.max(most, X[b, i, k] + Mask[b, k])
+            for j in range(n):
+                Out[b, i, j] = X[b, i, j] + Mask[b, j] - most
+    """
+    func, target = parse(text, n=length or T.int32()), "cuda-sim -arch=sm_86"
+    if length is None:
+        func = schedule_function(func, resolve_target(target), {func.buffers[0].shape[2]: 20_000})
+    rng, module = np.random.default_rng(0), tir.build(func, target)
+    x, mask = rng.integers(0, 9999, (2, 5, 20_000), "int16"), rng.integers(0, 9999, (2, 20_000), "int32")
+    module(x, mask, out := np.empty(x.shape, "int32"))
+    assert "X_row" in module.device_source
+    assert_array_equal(out, x + mask[:, None] - (x + mask[:, None]).max(2, keepdims=True))
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(4, "int16"), (10, "int8"), (60, "int8")])
+@pytest.mark.parametrize("sizes", [(1100, 2), (3, 1100), (70, 70)], ids=str)
+def test_a_transpose_of_many_inputs_fits_in_a_small_shared_memory(count, dtype, sizes):
+    params = ", ".join(f'A{each}: T.Buffer((m, n), "{dtype}")' for each in range(count))
+    text = f"""
+    @T.prim_func
+    def main({params}, Out: T.Buffer((n, m), "{dtype}")):
+        for j, i in T.grid(n, m):
+            Out[j, i] = {" ^ ".join(f"A{each}[i, j]" for each in range(count))}
+    """
+    inputs, out = np.random.default_rng(0).integers(0, 99, (count, *sizes), dtype), np.empty(sizes[::-1], dtype)
+    tir.build(parse(text, m=sizes[0], n=sizes[1]), "cuda-sim -arch=sm_75")(*inputs, out)
+    assert_array_equal(out, np.bitwise_xor.reduce(inputs).T)

@@ -23,14 +23,18 @@ class Cluster(NamedTuple):
         return self.tall * self.wide
 
     @property
-    def in_line(self) -> int:
+    def count_in_line(self) -> int:
         """The number of blocks in one's row or column, itself included."""
         return self.tall + self.wide - 1
+
+    @property
+    def is_one_line(self) -> bool:
+        return self.tall == 1 or self.wide == 1
 
     def own_place(self) -> tuple[Expr | int, Expr | int]:
         """The row and column of the running block."""
         rank = ops.call(ptx.CLUSTER_RANK)
-        if 1 in self:
+        if self.is_one_line:
             return rank if self.tall > 1 else 0, rank if self.wide > 1 else 0
         return rank % self.tall, rank // self.tall
 
@@ -46,7 +50,7 @@ class Cluster(NamedTuple):
 
     def is_in_line(self, rank: Expr) -> Expr:
         """Whether there is a block of this rank in the running block's row or column."""
-        if 1 in self:
+        if self.is_one_line:
             return rank < self.size
         row, column = self.own_place()
         return ops.logical_and(rank < self.size, ops.logical_or(rank % self.tall == row, rank // self.tall == column))

@@ -227,7 +227,7 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             Empty = T.decl_buffer((stages,), "uint64", scope="shared.dyn")
             if thread < stages:
                 T.mbarrier_init(Full[thread], 1)
-                T.mbarrier_init(Empty[thread], consumers * 4 * cluster.in_line)
+                T.mbarrier_init(Empty[thread], consumers * 4 * cluster.count_in_line)
             T.cluster_sync() if cluster.size > 1 else T.tvm_storage_sync("shared")
             works = T.meta_var(_Works(block // cluster.size, total, clusters))
             warp = warp_number(thread)

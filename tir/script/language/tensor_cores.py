@@ -137,11 +137,11 @@ def tma_load(destination: Any, source: Any, coordinates: Sequence[Any], barrier:
     """Start to copy the box at `coordinates` of a tensor map to shared memory, with zeros past the tensor's edges.
 
     The box's bytes are counted off at `barrier`. With `multicast`, a bit for each rank in the cluster, the box goes
-    to the same place, and counts at the same barrier, in each of those blocks. `destination` is aligned to 128
-    bytes, and with a swizzle to 8 rows. The last coordinate is a multiple of 16 bytes.
+    to the same place, and counts at the same barrier, in each of those blocks. It may be any int32 expression.
+    `destination` is aligned to 128 bytes, and with a swizzle to 8 rows. The last coordinate is a multiple of 16 bytes.
     """
     return ops.call(
-        ptx.TMA_LOAD, as_pointer(destination), source, as_pointer(barrier), *_integers([multicast, *coordinates])
+        ptx.TMA_LOAD, as_pointer(destination), source, as_pointer(barrier), multicast, *_integers(coordinates)
     )
 
 

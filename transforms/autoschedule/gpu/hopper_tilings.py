@@ -11,9 +11,9 @@ from tir.kernels.hopper_matmul import SIDE, Tiling
 LATE_COLUMNS = 96  # What the registers have room for beside the widest tile.
 _MOST_SUMS = 256 * 192  # In the registers of a block.
 _MOST_SUMS_WITH_LATE = 128 * (256 + LATE_COLUMNS)
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4), (2, 2), (3, 2), (2, 3))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4), (2, 2), (3, 2))
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
-# By a cluster's size, the most multiprocessors that are left over in their groups. The rest must take all in one wave.
+# Larger clusters leave up to so many multiprocessors unused, and are chosen only if one wave still takes all tiles.
 _LEFT_OVER = {4: 12, 6: 30}
 _MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.

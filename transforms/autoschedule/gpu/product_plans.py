@@ -17,7 +17,8 @@ from tir.transforms.autoschedule.workspace import Workspace
 _FOR_ANY_LARGE, _FOR_ANY_SMALL = Tiling(128, 256, (2, 1), LATE_COLUMNS), Tiling(64, 128, (1, 1))
 _UNALIGNED = mma_matmul.Tiling(64, 64, 32, 2)
 _MMA_SPLITS = (1, 2, 4, 8, 16, 32, 64)
-_SECTOR, _LINE = SECTOR_BYTES // 2, 2 * SECTOR_BYTES  # In elements.
+_SECTOR = SECTOR_BYTES // 2  # In elements.
+_LINE = 4 * _SECTOR
 
 # What expected sizes are rounded up to. Each bound costs a build, so only short sides have more than one to a doubling.
 _BATCHES = tuple(1 << shift for shift in range(63))

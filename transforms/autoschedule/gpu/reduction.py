@@ -28,6 +28,8 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 _ELEMENTS_WITH_COLUMN_TOTALS = 16
 _REGISTERS = 1 << 16  # Of a multiprocessor.
 _WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
+# Up to these sizes there are other plans, each of which would need its own kernels for pairs.
+_LEAST_PAIRED_ALONG, _LEAST_PAIRED_ACROSS, _SHORT_COLUMN = 128, 256, 32
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _MOST_BYTES_FOR_A_LARGE_BLOCK = 16  # Of a thread's totals, each of which goes through shared memory.
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
@@ -101,8 +103,9 @@ def _rows(
 def _are_pairs_worth_it(number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> Expr:
     """The symbolic sizes for which pairs of half floats gain much, and cost few more kernels."""
     if is_outer:
-        return ops.logical_and(number > 256, length > 32)
-    return ops.logical_and(length > 128, length <= _LONGEST_RESIDENT) if has_later_passes else length > 128
+        return ops.logical_and(number > _LEAST_PAIRED_ACROSS, length > _SHORT_COLUMN)
+    is_long = length > _LEAST_PAIRED_ALONG
+    return ops.logical_and(is_long, length <= _LONGEST_RESIDENT) if has_later_passes else is_long
 
 
 def _kept_bytes(graph: Graph, work: Workspace) -> int:

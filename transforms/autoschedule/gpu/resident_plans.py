@@ -16,7 +16,7 @@ _MEDIUM_ROW = 4096
 def symbolic_bounds(rows: Rows) -> list[int]:
     """What a symbolic length is rounded up to. Each bound costs a kernel."""
     if not rows.is_narrow:
-        # Blocks of one warp could not be started fast enough.
+        # Without the last bound, many blocks would have one warp, and could not be started fast enough.
         return [8, 16, 32, 64, 128, 256, _WARP_ROW, _SHORT_ROW]
     shortest = [32] if rows.staged_up_to >= 128 else [32, 128]
     return [*shortest, 256, _WARP_ROW, *[_SHORT_ROW] * bool(rows.kept_bytes), _MEDIUM_ROW]

@@ -8,7 +8,7 @@ from tir.ir import BufferLoad, Call, Division, Expr, Var, ops
 from tir.transforms.autoschedule.accumulate import accumulate, start_totals
 from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
-from tir.transforms.autoschedule.layout import ONE
+from tir.transforms.autoschedule.layout import ONE, accesses_of, widest
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.tile import BOTH, ROWS, Source, Tile
 from tir.transforms.autoschedule.workspace import Workspace
@@ -97,9 +97,12 @@ class RowPasses(abc.ABC):
         """The stores that keep in shared memory what this pass reads and a later one needs, and the loads of that."""
         saves, reloads = [], {}
         again = set(tile.graph.needed(later, tile.held)) if self._plan.keeps_in_shared else set()
+        # The plan has room for these alone. What several rows share is likely to be in the cache.
+        main = widest(self._graph, accesses_of(self._graph), self._work) if again else []
         for var in tile.graph.needed(now, tile.held):
             load = tile.graph.loads.get(var)
-            if var in again and load and tile.sides_of(var) == BOTH and load.place.buffer.scope() == "global":
+            is_main = load is not None and load in main and load.place.buffer.scope() == "global"
+            if var in again and is_main and tile.sides_of(var) == BOTH:
                 (column,), strides = self._columns, {self._columns[0].var: ONE}
                 place = BufferLoad(
                     self._code.buffer(f"{var.name}_row", var.dtype, [self._length], "shared"), (column.var,)

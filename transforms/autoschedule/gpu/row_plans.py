@@ -29,13 +29,11 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     elements = max(lanes, min(32 if lanes > 1 else 16, fitting))
     capacity = min(_LONGEST_AT_ONCE // (1 if lanes > 1 else 2), elements * MAX_THREADS)
     if (bound := _bound(rows, capacity, work)) is not None:
-        return _plan_in_registers(rows, bound, elements, elements, work)
+        return _plan_held_at_once(rows, bound, elements, elements, work)
     plan = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
     # One block on each multiprocessor keeps the memory busy, or two if a thread has fewer bytes in flight.
-    are_few = ops.logical_or(
-        rows.number < count * (2 if fitting > elements else 1),
-        ops.logical_and(rows.number < 4 * count, rows.length > _LONG_ROW),
-    )
+    enough = count if elements >= fitting else 2 * count
+    are_few = ops.logical_or(rows.number < enough, ops.logical_and(rows.number < 4 * count, rows.length > _LONG_ROW))
     if (splits := _splits(rows, plan, are_few, work)) is not None:
         return plan._replace(splits=splits)
     # Long rows tend to be few, and a few blocks keep the memory busy only if they are large.
@@ -47,18 +45,21 @@ def _plan_with_later_passes(rows: Rows, work: Workspace, may_use_shared: bool) -
     elements = max(lanes, 32 if rows.kept_bytes <= 4 else 16 if rows.kept_bytes <= 8 else 8)
     # A symbolic length puts a guard on each run, of which a thread should not have many.
     held = elements if is_known else min(elements, 16 if rows.is_narrow else max(16, 4 * lanes))
-    # A block that fills an SM's registers leaves it idle while it waits for its row. Shared memory has room for two.
-    room = (max_shared_bytes(work.target.options["arch"]) // 2 - 4096) // rows.kept_bytes if may_use_shared else 0
-    capacity, half = held * MAX_THREADS, elements * MAX_THREADS // 2
-    if (bound := _bound(rows, half if room > half else capacity, work)) is not None:
-        return _plan_in_registers(rows, bound, elements, held, work)
+    # The longest rows that one block's registers hold, and those of which a multiprocessor holds two.
+    capacity, two_in_registers = held * MAX_THREADS, elements * MAX_THREADS // 2
+    shared_bytes = max_shared_bytes(work.target.options["arch"]) // 2 - 4096 if may_use_shared else 0
+    two_in_shared = shared_bytes // rows.kept_bytes
+    # A lone block leaves its multiprocessor idle while it waits for its row, so shared memory goes before that.
+    if (bound := _bound(rows, two_in_registers if two_in_shared > two_in_registers else capacity, work)) is not None:
+        return _plan_held_at_once(rows, bound, elements, held, work)
     plan = Plan(_STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
     if (splits := _splits(rows, plan, rows.number < multiprocessors(work.target), work)) is not None:
         return plan._replace(splits=splits)
     plan = plan._replace(threads=2 * _STREAMING_THREADS)
-    if sizes.holds(rows.length <= room):
+    if sizes.holds(rows.length <= two_in_shared):
+        plan = plan._replace(items=min(plan.items, 16), keeps_in_shared=True)
         sizes.is_known_to_hold(rows.length % plan.span == 0)  # If so, the kernel needs no guards.
-        return plan._replace(items=min(plan.items, 16), keeps_in_shared=True)
+        return plan
     return plan_resident(rows, capacity, held, work) if sizes.holds(rows.length <= capacity) else plan
 
 
@@ -68,7 +69,7 @@ def _bound(rows: Rows, capacity: int, work: Workspace) -> int | None:
     return work.sizes.round_up(rows.length, [*fine, capacity], [*coarse, capacity])
 
 
-def _plan_in_registers(rows: Rows, bound: int, elements: int, held: int, work: Workspace) -> Plan:
+def _plan_held_at_once(rows: Rows, bound: int, elements: int, held: int, work: Workspace) -> Plan:
     if is_short_and_narrow(rows, bound, work):
         return plan_short_and_narrow(rows, bound, elements, work)
     return plan_resident(rows, bound, held, work)

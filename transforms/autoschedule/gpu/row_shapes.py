@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     lanes: int = 1
     is_outer: bool = False  # Neighbours in memory are in different rows, and so are the lanes of a run.
     is_streamed: bool = False  # The row may be longer than the team holds at once.
-    has_dear_guards: bool = False  # So whole chunks go without them, and a loop takes the rest.
+    has_dear_guards: bool = False  # Guards cost so much that whole chunks go without, and a loop takes the rest.
     keeps_in_shared: bool = False
     is_staged: bool = False  # The block copies all of its rows through shared memory.
     splits: Expr | None = None  # The number of blocks that share a row.

@@ -83,8 +83,8 @@ def plan_staged(graph: Graph, staging: Staging, work: Workspace) -> Plan | None:
         bounds = [*(each for each in _LENGTHS if each < longest), longest]
         return _plan_in_registers(ops.constant_value(length) or sizes.round_up(length, bounds, ()) or 1, lanes, staging)
     for bound in _SMALL:
-        # A row of whole vectors does not come here, so one of half vectors falls short of the bound by that much.
-        if bound <= staging.share and sizes.holds(length <= (most := bound - lanes * (lanes > 1))):
+        most = bound - lanes if lanes > 1 else bound  # The length is then an odd number of half vectors.
+        if bound <= staging.share and sizes.holds(length <= most):
             return _plan_in_registers(most, lanes, staging)
     warps = code.let("warps", ops.cast(INT32, at_least_one(ceil_div(length, staging.share))))
     groups = code.let("groups", WARP_SIZE * at_least_one(_USUAL_WARPS // warps))

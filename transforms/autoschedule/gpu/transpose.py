@@ -1,12 +1,12 @@
 """Elementwise work whose inputs run along another axis than its output: they turn round in shared memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tir.ir import Buffer, BufferLoad, Expr, ThreadAxis, Var, ops
+from tir.ir import Buffer, BufferLoad, DType, Expr, ThreadAxis, Var, ops
 from tir.ir.function import OWN_BARRIERS
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
-from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, SECTOR_BYTES
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import Run, accesses_of, turned_loads, vector_lanes, widest
 from tir.transforms.autoschedule.stages import Axis
@@ -16,8 +16,8 @@ from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 _THREADS = 256
 _SIDE = 64
-_WORD_BYTES = 4  # Of a bank of shared memory.
-_MOST_SHARED_BYTES = 40 * 1024
+_BANK_BYTES = 4
+_MOST_SHARED_BYTES = 44 * 1024
 
 
 class _Side(NamedTuple):
@@ -29,7 +29,7 @@ class _Side(NamedTuple):
     origin: Expr
 
 
-class _Square(NamedTuple):
+class _Patch(NamedTuple):
     """A block's elements of one input, in shared memory. Each line runs the way that they are read."""
 
     buffer: Buffer
@@ -37,9 +37,9 @@ class _Square(NamedTuple):
     lanes: int  # The lines that one thread takes when they are written out.
 
     @classmethod
-    def padded(cls, var: Var, written: _Side, read: _Side, work: Workspace) -> "_Square":
+    def padded(cls, var: Var, written: _Side, read: _Side, work: Workspace) -> "_Patch":
         """A word after each line, and one after each thread's lines, put neighbouring threads in different banks."""
-        word = max(1, _WORD_BYTES // var.dtype.bytes)
+        word = _padding(var.dtype)
         pitch, lanes = read.length + word, written.lanes
         shape = written.length // lanes, lanes * pitch + word * (lanes > 1)
         return cls(work.code.buffer(f"{var.name}_tile", var.dtype, shape, "shared"), pitch, lanes)
@@ -54,17 +54,15 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
     if read is None:
         return False
     main, written = widest(graph, accesses_of(graph), work), graph.axes[-1]
-    area, width = _SIDE * _SIDE, sum(var.dtype.bytes for var in turned)
-    while area * width > _MOST_SHARED_BYTES and area > _THREADS:
-        area //= 4
-    if area * width > _MOST_SHARED_BYTES:
+    shape = _shape_that_fits(read, written, [var.dtype for var in turned], graph.stores[0].place.dtype, work)
+    if shape is None:
         return False
-    read_length, written_length = _shape(read, written, area, graph.stores[0].place.dtype.bytes, work)
+    read_length, written_length = shape
     runs = [Run(list(turned.values()), read), Run([each for each in main if each not in turned.values()], written)]
     read_lanes, written_lanes = vector_lanes(graph, runs, VECTOR_BYTES, work)
     if read_lanes == written_lanes == 1:  # Symbolic sizes may still allow pairs of half floats.
-        read_lanes, written_lanes = vector_lanes(graph, runs, _WORD_BYTES, work)
-    most_lanes = area // _THREADS
+        read_lanes, written_lanes = vector_lanes(graph, runs, REGISTER_BYTES, work)
+    most_lanes = read_length * written_length // _THREADS
     code, batch = work.code, [axis for axis in graph.axes[:-1] if axis is not read]
     counts = [
         *(axis.extent for axis in batch),
@@ -72,7 +70,7 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
         ceil_div(written.extent, written_length),
     ]
     with (
-        # No analysis sees through the padding that threads keep apart, and so it would put barriers in the loops.
+        # No analysis can prove the padded indices distinct, and so it would put barriers in the loops.
         code.kernel("transpose", {OWN_BARRIERS: True}),
         code.threads("block", ThreadAxis.BLOCK_X, ops.product(counts, counts[0].dtype)) as block,
         code.threads("thread", ThreadAxis.THREAD_X, _THREADS) as thread,
@@ -83,26 +81,47 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
         along_written = _Side(
             written, written_length, min(written_lanes, written_length, most_lanes), written_tile * written_length
         )
-        shared = {var: _Square.padded(var, along_written, along_read, work) for var in turned}
+        shared = {var: _Patch.padded(var, along_written, along_read, work) for var in turned}
         for reader, row, column in _tiles(graph, along_written, along_read, fixed, thread, work):
             _read_into(shared, reader, row, column)
         code.barrier()
         for writer, row, column in _tiles(graph, along_read, along_written, fixed, thread, work):
-            writer.held = {var: _turned_round(square, row, column) for var, square in shared.items()}
+            writer.held = {var: _turned_round(patch, row, column) for var, patch in shared.items()}
             writer.compute((), BOTH, stores=graph.stores)
     return True
 
 
-def _read_into(shared: Mapping[Var, _Square], reader: Tile, row: Expr, column: Expr) -> None:
+def _read_into(shared: Mapping[Var, _Patch], reader: Tile, row: Expr, column: Expr) -> None:
     def put(steps: Steps, values: list[Expr]) -> None:
-        for square, value in zip(shared.values(), values, strict=True):
-            reader.code.store(square.at(row + steps[ROWS].offset, column + steps[COLUMNS].offset), value)
+        for patch, value in zip(shared.values(), values, strict=True):
+            reader.code.store(patch.at(row + steps[ROWS].offset, column + steps[COLUMNS].offset), value)
 
     reader.compute(list(shared), BOTH, put)
 
 
-def _turned_round(square: _Square, row: Expr, column: Expr) -> Source:
-    return lambda steps: square.at(column + steps[COLUMNS].offset, row + steps[ROWS].offset)
+def _turned_round(patch: _Patch, row: Expr, column: Expr) -> Source:
+    return lambda steps: patch.at(column + steps[COLUMNS].offset, row + steps[ROWS].offset)
+
+
+def _padding(dtype: DType) -> int:
+    """The elements that it takes to reach the next bank of shared memory."""
+    return max(1, _BANK_BYTES // dtype.bytes)
+
+
+def _shape_that_fits(
+    read: Axis, written: Axis, inputs: Sequence[DType], stored: DType, work: Workspace
+) -> tuple[int, int] | None:
+    """How much of each axis a block takes, or None if even one element for each thread is too much."""
+    area, width = _SIDE * _SIDE, sum(each.bytes for each in inputs)
+    while area * width > _MOST_SHARED_BYTES and area > _THREADS:
+        area //= 4
+    length, lines = _shape(read, written, area, stored.bytes, work)
+    padding = 2 * sum(_padding(each) * each.bytes for each in inputs)  # Of a line, at most.
+    while lines * (length * width + padding) > _MOST_SHARED_BYTES:
+        if length * lines == _THREADS:
+            return None
+        length, lines = (length, lines // 2) if lines >= length else (length // 2, lines)
+    return length, lines
 
 
 def _shape(first: Axis, second: Axis, area: int, width: int, work: Workspace) -> tuple[int, int]:
@@ -124,7 +143,7 @@ def _shape(first: Axis, second: Axis, area: int, width: int, work: Workspace) ->
 def _tiles(
     graph: Graph, across: _Side, along: _Side, fixed: Mapping[Var, Expr], thread: Expr, work: Workspace
 ) -> Iterator[tuple[Tile, Expr, Expr]]:
-    """A tile in which neighbouring threads go `along`, and where in the block's square this thread starts."""
+    """A tile in which neighbouring threads go `along`, and where in the block's patch this thread starts."""
     width = min(along.length // along.lanes, _THREADS)
     height = _THREADS // width
     row, column = thread // width, thread % width * along.lanes
