@@ -70,7 +70,7 @@ def test_the_shortest_and_the_long_symbolic_rows(target, name):
     run = build(symbolic(name), target)
     for length in range(4, 18):
         check(run, name, (270, length))
-    for length in 4100, 6002, 16_392, 17_001, 18_002:
+    for length in 602, 4101, 6002, 16_392, 17_001, 18_002, 60_001:
         check(run, name, (5, length))
 
 

@@ -7,10 +7,12 @@ from tir.ir import INT32, INT64, Expr, Var, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import find_product
+from tir.transforms.autoschedule.gpu.inner_plans import plan_inner
 from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, multiprocessors
+from tir.transforms.autoschedule.gpu.outer_plans import plan_outer
 from tir.transforms.autoschedule.gpu.resident_plans import LEAST_THREADS, plan_resident
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
-from tir.transforms.autoschedule.gpu.row_plans import plan_in_order, plan_inner, plan_outer
+from tir.transforms.autoschedule.gpu.row_plans import plan_in_order
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
 from tir.transforms.autoschedule.gpu.staging import find_staging, longest_staged, plan_staged

@@ -31,11 +31,12 @@ def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Work
     is_known, lanes = work.sizes.is_known(rows.length), rows.lanes
     items = 8 if rows.is_costly or lanes == 1 or not is_known else 4
     if bound <= (_WARP_ROW if is_known else _SHORT_ROW):
-        items = max(items, min(bound // (WARP_SIZE * lanes), 16))
+        items = max(items, min(bound // (WARP_SIZE * lanes), 16 if is_known else 16 // lanes))
     plan = plan_resident(rows, bound, min(most_elements, items * lanes), work)
     # A second row keeps more bytes in flight, and shares the guards. These cases were measured to gain by it.
-    longest = _MEDIUM_ROW if not rows.kept_bytes else _SHORT_ROW if lanes == 1 and not is_known else _WARP_ROW
-    gains = 128 < bound <= longest and rows.kept_bytes <= 4 and (lanes == 1 or rows.is_costly or is_known)
+    longest = _MEDIUM_ROW if not rows.kept_bytes else _WARP_ROW if is_known else _SHORT_ROW
+    suits_lanes = lanes == 1 or rows.is_costly or is_known or bound == _SHORT_ROW
+    gains = 128 < bound <= longest and rows.kept_bytes <= 4 and suits_lanes
     if not gains or plan.row_items > 1 or _are_few(rows, plan, work):
         return plan
     # A team of several warps has barriers, at which it should not wait for other teams.

@@ -1,0 +1,80 @@
+"""Plans for rows that lie along memory."""
+
+from tir.ir import ops
+from tir.runtime.limits import MAX_THREADS, max_shared_bytes
+from tir.transforms.autoschedule.code import power_of_two_above
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, multiprocessors
+from tir.transforms.autoschedule.gpu.resident_plans import (
+    is_short_and_narrow, plan_resident, plan_short_and_narrow, symbolic_bounds,
+)  # fmt: skip
+from tir.transforms.autoschedule.gpu.row_plans import LENGTHS, STREAMING_THREADS, splits_for
+from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
+from tir.transforms.autoschedule.workspace import Workspace
+
+_BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
+_LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
+_LONG_ROW = 1 << 18  # Past this, an uneven spread of blocks over multiprocessors costs more than a second kernel.
+
+
+def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
+    return _plan_with_later_passes(rows, work, may_use_shared) if rows.kept_bytes else _plan_one_pass(rows, work)
+
+
+def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
+    lanes, count = rows.lanes, multiprocessors(work.target)
+    fitting = power_of_two_above(_BYTES_IN_FLIGHT // rows.read_bytes + 1) // 2
+    elements = max(lanes, min(32 if lanes > 1 else 16, fitting))
+    # A thread that reads few bytes cannot spare the instructions for a guard on each.
+    is_guard_dear = elements < fitting and not work.sizes.is_known(rows.length)
+    longest = _LONGEST_AT_ONCE // (1 if lanes > 1 else 4 if is_guard_dear else 2)
+    capacity = min(longest, elements * MAX_THREADS)
+    if (bound := _bound(rows, capacity, work)) is not None:
+        return _plan_held_at_once(rows, bound, elements, elements, work)
+    plan = Plan(STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
+    # One block on each multiprocessor keeps the memory busy, or two if a thread has fewer bytes in flight.
+    enough = count if elements >= fitting else 2 * count
+    are_few = ops.logical_or(rows.number < enough, ops.logical_and(rows.number < 4 * count, rows.length > _LONG_ROW))
+    if (splits := splits_for(rows, plan, are_few, work)) is not None:
+        return plan._replace(splits=splits)
+    # Long rows tend to be few, and a few blocks keep the memory busy only if they are large.
+    is_long = not rows.is_costly and work.sizes.holds(rows.length > plan.span * 2)
+    return plan._replace(threads=2 * STREAMING_THREADS) if is_long else plan
+
+
+def _plan_with_later_passes(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
+    sizes, lanes, is_known = work.sizes, rows.lanes, work.sizes.is_known(rows.length)
+    elements = max(lanes, 32 if rows.kept_bytes <= 4 else 16 if rows.kept_bytes <= 8 else 8)
+    # A symbolic length puts a guard on each run, of which a thread should not have many.
+    held = elements if is_known else min(elements, 16 if rows.is_narrow else max(16, 4 * lanes))
+    # The longest rows that one block's registers hold, and those of which a multiprocessor holds two.
+    capacity, two_in_registers = held * MAX_THREADS, elements * MAX_THREADS // 2
+    shared_bytes = max_shared_bytes(work.target.options["arch"]) // 2 - 4096 if may_use_shared else 0
+    two_in_shared = shared_bytes // rows.kept_bytes
+    # A lone block leaves its multiprocessor idle while it waits for its row, so shared memory goes before that.
+    if (bound := _bound(rows, two_in_registers if two_in_shared > two_in_registers else capacity, work)) is not None:
+        return _plan_held_at_once(rows, bound, elements, held, work)
+    plan = Plan(STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
+    if (splits := splits_for(rows, plan, rows.number < multiprocessors(work.target), work)) is not None:
+        return plan._replace(splits=splits)
+    plan = plan._replace(threads=2 * STREAMING_THREADS)
+    if sizes.holds(rows.length <= two_in_shared):
+        plan = plan._replace(items=min(plan.items, 16), keeps_in_shared=True)
+        sizes.is_known_to_hold(rows.length % plan.span == 0)  # If so, the kernel needs no guards.
+        return plan
+    if sizes.holds(rows.length <= capacity):
+        return plan_resident(rows, capacity, held, work)
+    if lanes == 1 and not is_known:  # With fewer rows under way, more of each is still in the cache for the next pass.
+        return plan._replace(threads=MAX_THREADS, items=16 if rows.read_bytes < REGISTER_BYTES else 8)
+    return plan
+
+
+def _bound(rows: Rows, capacity: int, work: Workspace) -> int | None:
+    """What the length is rounded up to, or None if it is above `capacity`."""
+    fine, coarse = ([each for each in bounds if each < capacity] for bounds in (LENGTHS, symbolic_bounds(rows)))
+    return work.sizes.round_up(rows.length, [*fine, capacity], [*coarse, capacity])
+
+
+def _plan_held_at_once(rows: Rows, bound: int, elements: int, held: int, work: Workspace) -> Plan:
+    if is_short_and_narrow(rows, bound, work):
+        return plan_short_and_narrow(rows, bound, elements, work)
+    return plan_resident(rows, bound, held, work)
