@@ -3,19 +3,8 @@
 from collections.abc import Iterator
 
 from tir.ir import (
-    Attr,
-    BufferLoad,
-    BufferStore,
-    Call,
-    Evaluate,
-    FunctionCall,
-    LaunchThread,
-    PrimFunc,
-    Seq,
-    Stmt,
-    ptx,
-    walk,
-)
+    Attr, BufferLoad, BufferStore, Call, Evaluate, FunctionCall, LaunchThread, PrimFunc, Seq, Stmt, ptx, walk,
+)  # fmt: skip
 from tir.ir.node import HAS_EFFECT, READS_MEMORY
 
 

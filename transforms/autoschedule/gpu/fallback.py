@@ -5,24 +5,8 @@ from collections.abc import Sequence
 from tir.analysis.jumps import loop_jumps
 from tir.analysis.symbols import defined_symbols, variables
 from tir.ir import (
-    Allocate,
-    Bind,
-    Buffer,
-    BufferLoad,
-    BufferStore,
-    Expr,
-    For,
-    Node,
-    Seq,
-    Stmt,
-    ThreadAxis,
-    Var,
-    indexing,
-    ops,
-    rewrite,
-    seq,
-    serial_loop,
-    walk,
+    Allocate, Bind, Buffer, BufferLoad, BufferStore, Expr, For, Node, Seq, Stmt, ThreadAxis, Var, indexing, ops,
+    rewrite, seq, serial_loop, walk,
 )  # fmt: skip
 from tir.transforms.autoschedule.code import Code, ceil_div, long, unravel
 from tir.transforms.autoschedule.stages import as_size

@@ -19,22 +19,30 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
         return Plan(1, items, LEAST_THREADS, row_items, lanes, is_outer=True, is_streamed=is_streamed)
     narrow = [each for each in LENGTHS if each <= WARP_SIZE * lanes]
     bound = sizes.round_up(rows.number, narrow, (STREAMING_THREADS,))
-    if bound is not None and lanes == 1:
-        row_items, items = 1, items * 2
-    elif bound is None and lanes > 1 and lanes * rows.read_bytes <= REGISTER_BYTES:
-        row_items, items = 4, max(1, items // 2)  # Otherwise a warp would read too little of each line of a matrix.
-    if bound is not None and not sizes.is_known(rows.number):
-        return _plan_across_all(rows, items, work)
-    groups = WARP_SIZE if bound is None else -(-(ops.constant_value(rows.number) or bound) // lanes)
-    plan = Plan(STREAMING_THREADS // groups, items, groups, row_items, lanes, is_outer=True)
-    if row_items > 1 and not sizes.is_known(rows.number):
-        # With a symbolic stride, NVRTC works out each guarded address anew, which is too much for loads so small.
-        groups, items = 2 * WARP_SIZE, 16 if rows.read_bytes < REGISTER_BYTES else items
-        plan = Plan(STREAMING_THREADS // groups, items, groups, 2, lanes, is_outer=True, has_dear_guards=True)
+    if bound is None:
+        plan = _plan_for_many(rows, items, work)
+    else:
+        items *= 2 if lanes == 1 else 1
+        if not sizes.is_known(rows.number):
+            return _plan_across_all(rows, items, work)
+        groups = -(-(ops.constant_value(rows.number) or bound) // lanes)
+        plan = Plan(STREAMING_THREADS // groups, items, groups, 1, lanes, is_outer=True)
     if sizes.is_sure(rows.length <= plan.span):
         return plan
     are_few = ceil_div(rows.number, plan.rows_per_block) < 2 * multiprocessors(work.target)
     return plan._replace(is_streamed=True, splits=splits_for(rows, plan, are_few, work))
+
+
+def _plan_for_many(rows: Rows, items: int, work: Workspace) -> Plan:
+    """With small loads a thread takes several rows, or a warp would read too little of each line of a matrix."""
+    lanes, threads = rows.lanes, STREAMING_THREADS // WARP_SIZE
+    if lanes > 1 and lanes * rows.read_bytes > REGISTER_BYTES:
+        return Plan(threads, items, WARP_SIZE, 1, lanes, is_outer=True)
+    if work.sizes.is_known(rows.number):
+        return Plan(threads, items if lanes == 1 else max(1, items // 2), WARP_SIZE, 4, lanes, is_outer=True)
+    # With a symbolic stride, NVRTC works out each guarded address anew, which is too much for loads so small.
+    items = 16 if rows.read_bytes < REGISTER_BYTES else items
+    return Plan(threads // 2, items, 2 * WARP_SIZE, 2, lanes, is_outer=True, has_dear_guards=True)
 
 
 def _plan_across_all(rows: Rows, items: int, work: Workspace) -> Plan:

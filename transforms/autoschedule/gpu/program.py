@@ -5,30 +5,8 @@ from collections.abc import Mapping
 from tir.analysis.accesses import Guard, find_accesses
 from tir.analysis.jumps import loop_jumps
 from tir.ir import (
-    AddressOf,
-    Allocate,
-    Bind,
-    Block,
-    BufferLoad,
-    BufferStore,
-    Constant,
-    DeclBuffer,
-    For,
-    If,
-    Node,
-    PrimFunc,
-    Return,
-    Rewriter,
-    Seq,
-    Stmt,
-    Target,
-    Var,
-    While,
-    allocate,
-    new_buffer,
-    ops,
-    seq,
-    walk,
+    AddressOf, Allocate, Bind, Block, BufferLoad, BufferStore, Constant, DeclBuffer, For, If, Node, PrimFunc, Return,
+    Rewriter, Seq, Stmt, Target, Var, While, allocate, new_buffer, ops, seq, walk,
 )  # fmt: skip
 from tir.transforms.autoschedule.gpu.cheaper import with_cheaper_forms
 from tir.transforms.autoschedule.gpu.fallback import one_thread_per_step

@@ -95,10 +95,11 @@ class RowPasses(abc.ABC):
         self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr]
     ) -> tuple[list[Store], dict[Var, Load]]:
         """The stores that keep in shared memory what this pass reads and a later one needs, and the loads of that."""
-        saves, reloads = [], {}
-        again = set(tile.graph.needed(later, tile.held)) if self._plan.keeps_in_shared else set()
+        if not self._plan.keeps_in_shared:
+            return [], {}
+        saves, reloads, again = [], {}, set(tile.graph.needed(later, tile.held))
         # The plan has room for these alone. What several rows share is likely to be in the cache.
-        main = widest(self._graph, accesses_of(self._graph), self._work) if again else []
+        main = widest(self._graph, accesses_of(self._graph), self._work)
         for var in tile.graph.needed(now, tile.held):
             load = tile.graph.loads.get(var)
             is_main = load is not None and load in main and load.place.buffer.scope() == "global"
