@@ -3,9 +3,10 @@
 from tir.arith import FactRewriter
 from tir.errors import TirError
 from tir.ir import (
-    INT32, INT64, AddressOf, Binary, Bind, BufferLoad, BufferStore, Cast, Compare, Expr, For, IntImm, LaunchThread,
+    INT32, INT64, Add, AddressOf, Binary, Bind, BufferLoad, BufferStore, Cast, Compare, Expr, For, IntImm, LaunchThread,
     PrimFunc, Ramp, Stmt, Var, ops, walk,
 )  # fmt: skip
+from tir.ir.stmt import UNROLL_LATE
 from tir.transforms.base import prim_func_pass
 
 
@@ -34,6 +35,10 @@ def _narrow(expr: Expr) -> Expr | None:
 
 
 class _Narrower(FactRewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._unrolled: set[Var] = set()
+
     def _narrow_var(self, var: Var) -> Var:
         narrow = var.copy(dtype=INT32)
         self.replace_uses(var, Cast(INT64, narrow))
@@ -51,6 +56,8 @@ class _Narrower(FactRewriter):
         var = loop.var
         if self._fits(start, stop):
             var, start, stop = self._narrow_var(var), self._as_int32(start), self._as_int32(stop)
+        if loop.annotations.get(UNROLL_LATE):
+            self._unrolled.add(var)
         return self.rewrite_loop_body(loop.replace(var=var, start=start, stop=stop))
 
     def visit_launch_thread(self, launch: LaunchThread) -> Stmt:
@@ -93,4 +100,14 @@ class _Narrower(FactRewriter):
             base, stride = _narrow(index.base), _narrow(index.stride)
             return index if base is None or stride is None else Ramp(base, stride, index.lanes)
         narrow = _narrow(index)
-        return index if narrow is None else narrow
+        return self._with_constants_apart(index) if narrow is None else narrow
+
+    def _with_constants_apart(self, index: Expr) -> Expr:
+        """What unrolling turns into a constant costs nothing in an address, unless it is added before the widening."""
+        if isinstance(index, Add):
+            return index.replace(a=self._with_constants_apart(index.a), b=self._with_constants_apart(index.b))
+        narrow = _narrow(index)
+        if not (isinstance(narrow, Add) and (steps := set(walk(narrow.b, Var))) and steps <= self._unrolled):
+            return index
+        wide = Add(Cast(INT64, narrow.a), Cast(INT64, narrow.b))
+        return self._with_constants_apart(wide) if self._fits(wide) else index

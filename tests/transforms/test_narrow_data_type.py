@@ -23,6 +23,19 @@ def test_a_part_that_may_not_fit_stays_wide_though_the_whole_fits():
     assert_rewrites(NarrowDataType(), before, after)
 
 
+@pytest.mark.parametrize(
+    ("loop", "term", "expected"),
+    [
+        ("4, annotations={'pragma_unroll': True}", "T.int64(k) + T.int64(i) * 8", "T.int64(k) + T.int64(i * 8)"),
+        ("4", "T.int64(k) + T.int64(i) * 8", "T.int64(k + i * 8)"),
+        ("4, annotations={'pragma_unroll': True}", "T.int64(n + i)", "T.int64(n + i)"),  # This sum may wrap round.
+    ],
+)
+def test_what_unrolling_makes_a_constant_is_added_to_a_wide_index_in_64_bits(loop, term, expected):
+    text = "for k in range(8):\n    for i in T.serial({}):\n        B[T.int64(n) * 2 + ({})] = 1"
+    assert_rewrites(NarrowDataType(), text.format(loop, term), text.format(loop, expected))
+
+
 def test_a_loop_with_no_known_bound_stays_wide():
     assert_keeps(NarrowDataType(), 'for i in range(T.Cast("int64", n) + 1):\n    B[i] = 1')
 
