@@ -82,6 +82,27 @@ def test_symbolic_column_sums_of_half_floats(target):
         assert_array_equal(out, a.sum(0, "float32"))
 
 
+@pytest.mark.parametrize("sizes", [(70, 257), (150, 383), (45, 514), None])
+def test_columns_are_centred_in_place_though_the_last_block_reads_one_of_them_again(target, sizes):
+    m, n = sizes or (T.int32(), T.int32())
+
+    @T.prim_func
+    def main(X: T.Buffer((m, n), "int16"), Scale: T.Buffer((n,), "int16")):
+        for j in range(n):
+            total = T.int16(0)
+            for k in range(m):
+                total += X[k, j] * Scale[j]
+            for i in range(m):
+                X[i, j] -= total
+
+    run = build(main, target)
+    for shape in [sizes] if sizes else [(70, 257), (45, 514), (300, 259)]:
+        x, scale = (np.random.default_rng(0).integers(-9, 9, each, "int16") for each in (shape, shape[1]))
+        expected = x - (x * scale).sum(0, "int16")
+        run(x, scale)
+        assert_array_equal(x, expected)
+
+
 def test_symbolic_transposes_of_half_floats(target):
     run = build(workloads.transpose(T.int32(), T.int32(), "float16"), target)
     for m, n in itertools.product((6, 8, 13, 14, 16, 24, 30, 67, 70, 72), (8, 10, 33, 258, 264)):

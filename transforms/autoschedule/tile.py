@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tir.ir import (
@@ -33,6 +33,7 @@ class Walk:
     remaining: Expr | None = None  # How many positions from `first` on exist, unless all do.
     is_ragged: bool = False  # A run may cross the end of the last axis.
     sure_items: int = 0  # The first so many items exist in every thread.
+    last: Expr | None = None  # A run that would start after this position starts at it.
 
     @staticmethod
     def within(
@@ -53,6 +54,10 @@ class Walk:
             span = long(step) * (items - 1) + lanes
             remaining = code.let("remaining", ops.cast(INT32, ops.maximum(ops.minimum(limit - first, span), long(0))))
         return Walk(axes, first, step, items, lanes, remaining, is_ragged and lanes > 1)
+
+    def clamped(self, limit: Expr) -> "Walk":
+        """In place of guards, it repeats the last run before `limit`. That does for reads whose results go unused."""
+        return self if self.remaining is None else replace(self, remaining=None, last=limit - self.lanes)
 
     @property
     def slots(self) -> int:
@@ -85,6 +90,7 @@ class Step(NamedTuple):
     def coordinates(self) -> dict[Var, Expr]:
         walk = self.walk
         start, lane = walk.first + long(self.item) * long(walk.step), long(self.lane)
+        start = start if walk.last is None else ops.minimum(start, walk.last)
         indices = unravel(start + lane if walk.is_ragged else start, [axis.extent for axis in walk.axes])
         if indices and not walk.is_ragged:
             indices[-1] = indices[-1] + lane

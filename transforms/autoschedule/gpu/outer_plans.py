@@ -20,7 +20,7 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     narrow = [each for each in LENGTHS if each <= WARP_SIZE * lanes]
     bound = sizes.round_up(rows.number, narrow, (STREAMING_THREADS,))
     if bound is None:
-        plan = _plan_for_many(rows, items, work)
+        plan = _plan_for_many(rows, items)
     else:
         items *= 2 if lanes == 1 else 1
         if not sizes.is_known(rows.number):
@@ -33,16 +33,12 @@ def plan_outer(rows: Rows, work: Workspace) -> Plan:
     return plan._replace(is_streamed=True, splits=splits_for(rows, plan, are_few, work))
 
 
-def _plan_for_many(rows: Rows, items: int, work: Workspace) -> Plan:
+def _plan_for_many(rows: Rows, items: int) -> Plan:
     """With small loads a thread takes several rows, or a warp would read too little of each line of a matrix."""
     lanes, threads = rows.lanes, STREAMING_THREADS // WARP_SIZE
     if lanes > 1 and lanes * rows.read_bytes > REGISTER_BYTES:
         return Plan(threads, items, WARP_SIZE, 1, lanes, is_outer=True)
-    if work.sizes.is_known(rows.number):
-        return Plan(threads, items if lanes == 1 else max(1, items // 2), WARP_SIZE, 4, lanes, is_outer=True)
-    # With a symbolic stride, NVRTC works out each guarded address anew, which is too much for loads so small.
-    items = 16 if rows.read_bytes < REGISTER_BYTES else items
-    return Plan(threads // 2, items, 2 * WARP_SIZE, 2, lanes, is_outer=True, has_dear_guards=True)
+    return Plan(threads, max(1, items // 2), WARP_SIZE, 4, lanes, is_outer=True)
 
 
 def _plan_across_all(rows: Rows, items: int, work: Workspace) -> Plan:

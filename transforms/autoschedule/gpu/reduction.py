@@ -98,8 +98,9 @@ def _rows(
         # A half float takes a whole register while it is on its way, and two of them take no more.
         are_worth_it = _are_pairs_worth_it(work.count(rows), length, is_outer, bool(kept_bytes))
         (lanes,) = vector_lanes(graph, [run], REGISTER_BYTES, work, are_worth_it)
-    read_bytes = max(1, sum(var.dtype.bytes for var, load in graph.loads.items() if load in main))
-    return Rows(work.count(rows), length, lanes, read_bytes, kept_bytes, graph.is_costly)
+    reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
+    totals = sum(len(each.results) for each in graph.reductions)
+    return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, totals, graph.is_costly)
 
 
 def _are_pairs_worth_it(number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> Expr:

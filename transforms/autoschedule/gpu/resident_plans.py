@@ -63,6 +63,8 @@ def _team_size(rows: Rows, runs: int, most_items: int, work: Workspace) -> int:
     needed = -(-runs // most_items)
     if needed > WARP_SIZE:
         return -(-needed // WARP_SIZE) * WARP_SIZE
+    if rows.is_narrow and rows.totals == 1 and runs >= 4 * WARP_SIZE:
+        return WARP_SIZE  # Its loads span fewer lines, which is worth one more shuffle but not two.
     if rows.kept_bytes and rows.lanes > 4:
         if not work.sizes.is_known(rows.length) and runs == (4 if rows.is_costly else 32):
             return max(needed, runs // 2)  # Over all lengths within these bounds, two items were measured to be best.

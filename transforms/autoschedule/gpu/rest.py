@@ -16,6 +16,6 @@ def rest_of_row(
     code: Code, axes: Sequence[Axis], start: Expr, stop: Expr, thread: Expr, threads: Expr | int, lanes: int = 1
 ) -> Iterator[Walk]:
     step = threads * lanes
-    with code.loop("part", ceil_div(stop - start, step * _ITEMS)) as part:
+    with code.rolled("part", ceil_div(stop - start, step * _ITEMS)) as part:
         first = start + part * long(step * _ITEMS) + long(thread * lanes)
         yield Walk.within(code, stop, axes, first, step, _ITEMS, lanes)

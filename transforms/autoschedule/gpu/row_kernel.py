@@ -134,6 +134,14 @@ class RowKernel(RowPasses):
         # There are no more warps than it takes, and so each has at least half of its items.
         return replace(walk, sure_items=half if self._work.sizes.is_sure(self._length > step * half) else 0)
 
+    def _for_reading(self, tile: Tile) -> Tile:
+        """Under a guard on each of a thread's rows, NVRTC works out every address anew and delays some loads."""
+        plan = self._plan
+        # With a team, a barrier parts the repeated reads of the last row from whatever overwrites it.
+        if not (plan.is_outer and plan.is_streamed and plan.row_items > 1 and plan.threads != 1):
+            return tile
+        return replace(tile, walks=(tile.walks[ROWS].clamped(self._count), tile.walks[COLUMNS]))
+
     def _parts(self, tile: Tile, exprs: Sequence[Expr], backwards: bool = False) -> Iterator[Tile]:
         code, plan, length, sizes = self._code, self._plan, self._length, self._work.sizes
         if not plan.is_streamed:
@@ -142,7 +150,7 @@ class RowKernel(RowPasses):
         tile.hold(tile.row_values(exprs))
         lanes = plan.lanes if not plan.is_outer and sizes.is_sure(length % plan.lanes == 0) else 1
         is_guard_cheap = isinstance(plan.threads, int) if plan.is_outer else lanes > 1 and plan.items <= _MOST_GUARDS
-        has_rest = (plan.has_dear_guards or not is_guard_cheap) and not sizes.is_sure(length % plan.span == 0)
+        has_rest = not is_guard_cheap and not sizes.is_sure(length % plan.span == 0)
         shares = long(1) if plan.splits is None else plan.splits
         chunks = length // plan.span if has_rest else ceil_div(length, plan.span)
         count = (chunks - long(self._split) + shares - 1) // ops.maximum(shares, long(1))
@@ -150,7 +158,8 @@ class RowKernel(RowPasses):
         def part(walk: Walk) -> Tile:
             return replace(tile, walks=(tile.walks[ROWS], walk), held=dict(tile.held))
 
-        with code.loop("chunk", count) as step:
+        # Unrolled, it takes so many registers that fewer blocks fit on a multiprocessor.
+        with code.rolled("chunk", count) as step:
             chunk = (count - 1 - step if backwards else step) * shares + long(self._split)
             yield part(self._column_walk(chunk * plan.span, is_whole=has_rest))
         if has_rest:

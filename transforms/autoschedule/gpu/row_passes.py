@@ -35,6 +35,10 @@ class RowPasses(abc.ABC):
     def _across_threads(self, tile: Tile, reductions: Sequence[Reduction], totals: dict[Var, Source]) -> None:
         """Replace each thread's totals by those of its team."""
 
+    def _for_reading(self, tile: Tile) -> Tile:
+        """The tile for a pass that only adds to the totals. What it comes to hold, `tile` holds too."""
+        return tile
+
     def _only_reduces(self) -> bool:
         """Whether there is one pass over the rows, which stores nothing for each element."""
         graph = self._graph
@@ -74,7 +78,8 @@ class RowPasses(abc.ABC):
             ]
             totals = start_totals(tile, reductions, (ROWS,))
             saves, reloads = self._shared_copies(tile, operands, later)
-            for part in self._parts(tile, operands, backwards=position % 2 == 1 and not reductions[0].is_ordered):
+            backwards = position % 2 == 1 and not reductions[0].is_ordered
+            for part in self._parts(self._for_reading(tile), operands, backwards):
                 keep = [] if self._plan.is_streamed else _worth_keeping(part, operands, later)
                 accumulate(part, reductions, totals, keep, saves)
             if after_first and position == 0:

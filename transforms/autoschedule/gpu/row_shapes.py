@@ -13,8 +13,10 @@ class Rows(NamedTuple):
     number: Expr
     length: Expr
     lanes: int
-    read_bytes: int  # For each element.
+    loads: int  # For each element, broadcast operands aside.
+    read_bytes: int  # Of those loads.
     kept_bytes: int  # Those of them that a later pass over the row needs again.
+    totals: int  # The values that the threads of a team must combine.
     is_costly: bool  # Each element goes through a function such as exp.
     staged_up_to: int = 0  # Rows up to this length come to the other plans only as whole vectors, or misaligned.
 
@@ -33,7 +35,6 @@ class Plan(NamedTuple):
     lanes: int = 1
     is_outer: bool = False  # Neighbours in memory are in different rows, and so are the lanes of a run.
     is_streamed: bool = False  # The row may be longer than the team holds at once.
-    has_dear_guards: bool = False  # Guards cost so much that whole chunks go without, and a loop takes the rest.
     keeps_in_shared: bool = False
     is_staged: bool = False  # The block copies all of its rows through shared memory.
     splits: Expr | None = None  # The number of blocks that share a row.
