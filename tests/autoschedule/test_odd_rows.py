@@ -65,12 +65,19 @@ def test_long_rows_of_pairs_and_few_partial_results(target, name, sizes):
     check(build(getattr(workloads, name)(*sizes), target), name, sizes)
 
 
+@pytest.mark.parametrize(("m", "n"), [(300, 106), (131, 188), (70, 251)])
+def test_float_rows_that_start_within_a_sector(target, m, n):
+    x, out = np.random.default_rng(0).standard_normal((2, m, n), "float32")
+    build(workloads.softmax(m, n, "float32"), target)(x, out)
+    np.testing.assert_allclose(out, REFERENCES["softmax"](x.astype("float64")), rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["rms_norm", "gemv"])
 def test_the_shortest_and_the_long_symbolic_rows(target, name):
     run = build(symbolic(name), target)
     for length in range(4, 18):
         check(run, name, (270, length))
-    for length in 602, 4101, 6002, 16_392, 17_001, 18_002, 60_001:
+    for length in 602, 1032, 1544, 4101, 6002, 16_384, 16_392, 17_001, 18_002, 60_001:
         check(run, name, (5, length))
 
 

@@ -1,9 +1,9 @@
 """Plans in which each thread holds its part of a row in registers."""
 
 from tir.ir import ops
-from tir.runtime.limits import WARP_SIZE
+from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
-from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -11,6 +11,7 @@ LEAST_THREADS = 128  # Of a block.
 _WARP_ROW = 512  # Up to this length, one warp takes a row of narrow accesses.
 _SHORT_ROW = 1024  # Past this, a symbolic length gets as many warps as it turns out to need.
 _MEDIUM_ROW = 4096
+_LIGHT_ITEMS = 3
 
 
 def symbolic_bounds(rows: Rows) -> list[int]:
@@ -30,7 +31,9 @@ def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Work
     """Narrow accesses fill sectors only if many neighbours make them together, so each thread takes few of them."""
     is_known, lanes = work.sizes.is_known(rows.length), rows.lanes
     items = 8 if rows.is_costly or lanes == 1 or not is_known else 4
-    if bound <= (_WARP_ROW if is_known else _SHORT_ROW):
+    # More items spare a team its barriers. Wide ones that are kept under guards take too many registers for that.
+    is_heavy = rows.has_wide_elements and rows.kept_bytes and not is_known
+    if bound <= (_WARP_ROW if is_known else _SHORT_ROW) and not is_heavy:
         items = max(items, min(bound // (WARP_SIZE * lanes), 16 if is_known else 16 // lanes))
     plan = plan_resident(rows, bound, min(most_elements, items * lanes), work)
     # A second row keeps more bytes in flight, and shares the guards. These cases were measured to gain by it.
@@ -47,6 +50,10 @@ def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Pla
     """A row is no longer than `bound`, and a thread holds at most `elements`."""
     lanes, most_items, length = rows.lanes, max(1, elements // rows.lanes), ops.constant_value(rows.length)
     if not work.sizes.is_known(rows.length) and bound > _SHORT_ROW:
+        # A kernel with so little to compute then fits in 32 registers, and its threads fill a multiprocessor.
+        is_light = rows.kept_bytes and rows.totals == 1 and not rows.is_costly and lanes == 8
+        if is_light and bound <= _LIGHT_ITEMS * lanes * MAX_THREADS:
+            most_items = min(most_items, _LIGHT_ITEMS)
         warps = at_least_one(ceil_div(rows.length, WARP_SIZE * most_items * lanes))
         return Plan(warps * WARP_SIZE, most_items, lanes=lanes)
     runs = max(1, -(-(bound if length is None else length) // lanes))
@@ -70,9 +77,18 @@ def _team_size(rows: Rows, runs: int, most_items: int, work: Workspace) -> int:
             return max(needed, runs // 2)  # Over all lengths within these bounds, two items were measured to be best.
         if rows.is_costly and 2 < runs <= most_items and not work.sizes.is_sure(rows.length == 4 * rows.lanes):
             return 1  # Such a row would leave a thread of its team idle, where instructions are what is short.
-    # Fewer threads need fewer shuffles, but they should still read whole sectors. What a plain reduction reads leaves
-    # the cache first, so it had best read whole lines.
-    return power_of_two_above(max(needed, min(runs, 8 if rows.kept_bytes else WARP_SIZE)))
+    return power_of_two_above(max(needed, min(runs, _least_team(rows))))
+
+
+def _least_team(rows: Rows) -> int:
+    """Fewer threads need fewer shuffles, but their accesses should still fill sectors."""
+    if not rows.kept_bytes:
+        return WARP_SIZE  # What a plain reduction reads leaves the cache first, so it had best read whole lines.
+    length = ops.constant_value(rows.length) or 0
+    if rows.has_wide_elements and length * (rows.read_bytes // rows.loads) % SECTOR_BYTES:
+        # Each access of a team then has part of a sector at either end, which a longer one outweighs.
+        return WARP_SIZE if rows.is_narrow else WARP_SIZE // 2
+    return 8
 
 
 def _are_few(rows: Rows, plan: Plan, work: Workspace) -> bool:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tir.ir import Expr
 from tir.transforms.autoschedule.code import long
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES
 from tir.transforms.lower_device_vectors import VECTOR_BYTES
 
 
@@ -23,6 +24,11 @@ class Rows(NamedTuple):
     @property
     def is_narrow(self) -> bool:
         return self.lanes * self.read_bytes < VECTOR_BYTES
+
+    @property
+    def has_wide_elements(self) -> bool:
+        """Narrower ones take more instructions for each byte, and a kernel then runs short of those first."""
+        return self.read_bytes >= self.loads * REGISTER_BYTES
 
 
 class Plan(NamedTuple):
