@@ -103,7 +103,7 @@ class _Narrower(FactRewriter):
         return self._with_constants_apart(index) if narrow is None else narrow
 
     def _with_constants_apart(self, index: Expr) -> Expr:
-        """What unrolling turns into a constant costs nothing in an address, unless it is added before the widening."""
+        """`int64(a + c)` -> `int64(a) + int64(c)`, if unrolling makes `c` a constant. A load then adds it for free."""
         if isinstance(index, Add):
             return index.replace(a=self._with_constants_apart(index.a), b=self._with_constants_apart(index.b))
         narrow = _narrow(index)

@@ -284,6 +284,24 @@ def test_many_sums_of_one_array_fit_in_a_small_shared_memory(axes, size):
     assert_array_equal(results.T, np.tile((np.arange(17) + 2) * (2000 * 62 // size), (size, 1)))
 
 
+@pytest.mark.parametrize(("count", "threads"), [(2, 1024), (17, 512)])
+def test_many_sums_of_long_rows_leave_each_thread_more_registers(count, threads):
+    sums = "; ".join(f"Out{each}[vi] += A[vi, vj] * {each + 2}" for each in range(count))
+    params = ", ".join(f'Out{each}: T.Buffer((4,), "float64")' for each in range(count))
+    text = f"""
+    @T.prim_func
+    def main(A: T.Buffer((4, 9001), "float64"), {params}):
+        for i, j in T.grid(4, 9001):
+            with T.block("sums"):
+                vi, vj = T.axis.remap("SR", [i, j])
+                {sums}
+    """
+    module, results = tir.build(parse(text), "cuda-sim"), np.zeros((count, 4))
+    module(np.ones((4, 9001)), *results)
+    assert f"__launch_bounds__({threads})" in module.device_source
+    assert_array_equal(results.T, np.tile((np.arange(count) + 2) * 9001, (4, 1)))
+
+
 @pytest.mark.parametrize("length", [20_000, None], ids=["constant", "expected"])
 def test_a_long_row_fits_in_shared_memory_beside_a_mask_that_rows_share(length):
     text = """

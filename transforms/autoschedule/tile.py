@@ -56,7 +56,7 @@ class Walk:
         return Walk(axes, first, step, items, lanes, remaining, is_ragged and lanes > 1)
 
     def clamped(self, limit: Expr) -> "Walk":
-        """In place of guards, it repeats the last run before `limit`. That does for reads whose results go unused."""
+        """With no guards: positions from `limit` on repeat the last run. What they compute must never be stored."""
         return self if self.remaining is None else replace(self, remaining=None, last=limit - self.lanes)
 
     @property

@@ -12,7 +12,8 @@ from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.workspace import Workspace
 
 _BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
-_LOADS_IN_FLIGHT = 16  # Each takes a register, however narrow. Given more, NVRTC waits for each before the next.
+_SCALARS_IN_FLIGHT = 16  # Each takes a register, however narrow. Given more, NVRTC waits for each before the next.
+_MOST_TOTALS = 4  # In the largest block, whose threads have only 64 registers each.
 _LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
 _LONG_ROW = 1 << 18  # Past this, an uneven spread of blocks over multiprocessors costs more than a second kernel.
 
@@ -22,10 +23,9 @@ def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
 
 
 def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
-    lanes, count = rows.lanes, multiprocessors(work.target)
+    lanes, count, is_known = rows.lanes, multiprocessors(work.target), work.sizes.is_known(rows.length)
     fitting = power_of_two_above(_BYTES_IN_FLIGHT // rows.read_bytes + 1) // 2
-    is_known = work.sizes.is_known(rows.length)
-    most = 32 if lanes > 1 else power_of_two_above(_LOADS_IN_FLIGHT // rows.loads + 1) // 2
+    most = 32 if lanes > 1 else power_of_two_above(_SCALARS_IN_FLIGHT // rows.loads + 1) // 2
     elements = max(lanes, min(most, fitting))
     # A thread that reads few bytes cannot spare the instructions for a guard on each.
     is_guard_dear = elements < fitting and not is_known
@@ -42,7 +42,8 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     # Long rows tend to be few, and the last blocks to finish keep the memory busy only if they are large.
     if rows.is_costly or not work.sizes.holds(rows.length > plan.span * 2):
         return plan
-    if not work.sizes.holds(rows.length > plan.span * (8 if rows.is_narrow and not is_known else 4)):
+    spans = 8 if rows.is_narrow and not is_known else 4
+    if rows.totals > _MOST_TOTALS or not work.sizes.holds(rows.length > plan.span * spans):
         return plan._replace(threads=2 * STREAMING_THREADS)
     # Two such blocks fit on a multiprocessor only if a thread has few symbolic addresses to keep.
     return plan._replace(threads=MAX_THREADS, items=plan.items if is_known else min(plan.items, 8))

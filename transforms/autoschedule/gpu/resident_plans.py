@@ -11,7 +11,7 @@ LEAST_THREADS = 128  # Of a block.
 _WARP_ROW = 512  # Up to this length, one warp takes a row of narrow accesses.
 _SHORT_ROW = 1024  # Past this, a symbolic length gets as many warps as it turns out to need.
 _MEDIUM_ROW = 4096
-_LIGHT_ITEMS = 3
+_LIGHT_ITEMS = 3  # With these, a simple norm fits in 32 registers, and its threads fill a multiprocessor.
 
 
 def symbolic_bounds(rows: Rows) -> list[int]:
@@ -31,7 +31,7 @@ def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Work
     """Narrow accesses fill sectors only if many neighbours make them together, so each thread takes few of them."""
     is_known, lanes = work.sizes.is_known(rows.length), rows.lanes
     items = 8 if rows.is_costly or lanes == 1 or not is_known else 4
-    # More items spare a team its barriers. Wide ones that are kept under guards take too many registers for that.
+    # More items spare a team its barriers, but take too many registers if wide elements are kept under guards.
     is_heavy = rows.has_wide_elements and rows.kept_bytes and not is_known
     if bound <= (_WARP_ROW if is_known else _SHORT_ROW) and not is_heavy:
         items = max(items, min(bound // (WARP_SIZE * lanes), 16 if is_known else 16 // lanes))
@@ -50,7 +50,6 @@ def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Pla
     """A row is no longer than `bound`, and a thread holds at most `elements`."""
     lanes, most_items, length = rows.lanes, max(1, elements // rows.lanes), ops.constant_value(rows.length)
     if not work.sizes.is_known(rows.length) and bound > _SHORT_ROW:
-        # A kernel with so little to compute then fits in 32 registers, and its threads fill a multiprocessor.
         is_light = rows.kept_bytes and rows.totals == 1 and not rows.is_costly and lanes == 8
         if is_light and bound <= _LIGHT_ITEMS * lanes * MAX_THREADS:
             most_items = min(most_items, _LIGHT_ITEMS)
@@ -71,7 +70,7 @@ def _team_size(rows: Rows, runs: int, most_items: int, work: Workspace) -> int:
     if needed > WARP_SIZE:
         return -(-needed // WARP_SIZE) * WARP_SIZE
     if rows.is_narrow and rows.totals == 1 and runs >= 4 * WARP_SIZE:
-        return WARP_SIZE  # Its loads span fewer lines, which is worth one more shuffle but not two.
+        return WARP_SIZE  # Its loads span fewer lines, but it costs each total another shuffle.
     if rows.kept_bytes and rows.lanes > 4:
         if not work.sizes.is_known(rows.length) and runs == (4 if rows.is_costly else 32):
             return max(needed, runs // 2)  # Over all lengths within these bounds, two items were measured to be best.

@@ -137,8 +137,8 @@ class RowKernel(RowPasses):
     def _for_reading(self, tile: Tile) -> Tile:
         """Under a guard on each of a thread's rows, NVRTC works out every address anew and delays some loads."""
         plan = self._plan
-        # With a team, a barrier parts the repeated reads of the last row from whatever overwrites it.
-        if not (plan.is_outer and plan.is_streamed and plan.row_items > 1 and plan.threads != 1):
+        has_barrier = plan.threads != 1  # Without one, the last row's owner might overwrite it while others read it.
+        if not (plan.is_outer and plan.is_streamed and plan.row_items > 1 and has_barrier):
             return tile
         return replace(tile, walks=(tile.walks[ROWS].clamped(self._count), tile.walks[COLUMNS]))
 

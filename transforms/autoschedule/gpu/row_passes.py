@@ -36,7 +36,7 @@ class RowPasses(abc.ABC):
         """Replace each thread's totals by those of its team."""
 
     def _for_reading(self, tile: Tile) -> Tile:
-        """The tile for a pass that only adds to the totals. What it comes to hold, `tile` holds too."""
+        """The tile for a pass that only adds to the totals. It shares `held` with `tile`."""
         return tile
 
     def _only_reduces(self) -> bool:

@@ -17,7 +17,7 @@ class Rows(NamedTuple):
     loads: int  # For each element, broadcast operands aside.
     read_bytes: int  # Of those loads.
     kept_bytes: int  # Those of them that a later pass over the row needs again.
-    totals: int  # The values that the threads of a team must combine.
+    totals: int  # The results of all reductions.
     is_costly: bool  # Each element goes through a function such as exp.
     staged_up_to: int = 0  # Rows up to this length come to the other plans only as whole vectors, or misaligned.
 
