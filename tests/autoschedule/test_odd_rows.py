@@ -266,37 +266,31 @@ def test_an_ordered_sum_has_one_thread_however_its_expected_length_is_rounded(ta
     assert_array_equal(out, 105)
 
 
-@pytest.mark.parametrize(("axes", "size"), [("RS", 62), ("SR", 2000)])
-def test_many_sums_of_one_array_fit_in_a_small_shared_memory(axes, size):
-    outputs, kept = range(17), "vj" if axes == "RS" else "vi"
-    params = ", ".join(f'Out{each}: T.Buffer(({size},), "float64")' for each in outputs)
-    sums = "; ".join(f"Out{each}[{kept}] += A[vi, vj] * {each + 2}" for each in outputs)
+def many_sums(count, shape, axes):
+    kept, size = ("vj", shape[1]) if axes == "RS" else ("vi", shape[0])
+    params = ", ".join(f'Out{each}: T.Buffer(({size},), "float64")' for each in range(count))
+    sums = "; ".join(f"Out{each}[{kept}] += A[vi, vj] * {each + 2}" for each in range(count))
     text = f"""
     @T.prim_func
-    def main(A: T.Buffer((2000, 62), "float64"), {params}):
-        for i, j in T.grid(2000, 62):
+    def main(A: T.Buffer({shape}, "float64"), {params}):
+        for i, j in T.grid{shape}:
             with T.block("sums"):
                 vi, vj = T.axis.remap("{axes}", [i, j])
                 {sums}
     """
+    return parse(text)
+
+
+@pytest.mark.parametrize(("axes", "size"), [("RS", 62), ("SR", 2000)])
+def test_many_sums_of_one_array_fit_in_a_small_shared_memory(axes, size):
     results = np.zeros((17, size))
-    tir.build(parse(text), "cuda-sim -arch=sm_75")(np.ones((2000, 62)), *results)
+    tir.build(many_sums(17, (2000, 62), axes), "cuda-sim -arch=sm_75")(np.ones((2000, 62)), *results)
     assert_array_equal(results.T, np.tile((np.arange(17) + 2) * (2000 * 62 // size), (size, 1)))
 
 
 @pytest.mark.parametrize(("count", "threads"), [(2, 1024), (17, 512)])
 def test_many_sums_of_long_rows_leave_each_thread_more_registers(count, threads):
-    sums = "; ".join(f"Out{each}[vi] += A[vi, vj] * {each + 2}" for each in range(count))
-    params = ", ".join(f'Out{each}: T.Buffer((4,), "float64")' for each in range(count))
-    text = f"""
-    @T.prim_func
-    def main(A: T.Buffer((4, 9001), "float64"), {params}):
-        for i, j in T.grid(4, 9001):
-            with T.block("sums"):
-                vi, vj = T.axis.remap("SR", [i, j])
-                {sums}
-    """
-    module, results = tir.build(parse(text), "cuda-sim"), np.zeros((count, 4))
+    module, results = tir.build(many_sums(count, (4, 9001), "SR"), "cuda-sim"), np.zeros((count, 4))
     module(np.ones((4, 9001)), *results)
     assert f"__launch_bounds__({threads})" in module.device_source
     assert_array_equal(results.T, np.tile((np.arange(count) + 2) * 9001, (4, 1)))
