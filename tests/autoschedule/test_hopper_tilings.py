@@ -42,6 +42,13 @@ def accumulating_product(m, n, k, is_b_along_k):
         (Tiling(128, 256, (2, 1), 96), 1, (300, 552, 72), False),
         (Tiling(256, 96, (2, 1), 32), 1, (600, 200, 136), True),
         (Tiling(256, 160, (1, 2), short_sides=(208, None)), 2, (201, 408, 400), True),
+        (Tiling(128, 176, (1, 2), 96, is_swapped=True), 1, (403, 264, 136), True),
+        (Tiling(64, 48, (2, 1), 32, is_swapped=True), 3, (150, 104, 584), True),
+        (Tiling(256, 96, (2, 1), 32, is_swapped=True), 1, (200, 600, 136), False),
+        (Tiling(128, 64, (2, 1), is_swapped=True), 1, (192, 256, 72), True),
+        (Tiling(128, 80, (1, 2), short_sides=(96, None), is_swapped=True), 1, (200, 83, 200), True),
+        (Tiling(64, 48, (1, 1), 32, is_row_by_row=True), 2, (300, 136, 400), True),
+        (Tiling(128, 144, (1, 1), 96, is_swapped=True, is_row_by_row=True), 1, (270, 520, 72), True),
     ],
     ids=str,
 )
@@ -64,7 +71,9 @@ def test_the_model_chooses_only_what_the_kernel_can_do():
     for _ in range(300):
         m, n, k, batch = (round(2 ** dice.uniform(0, most)) for most in (14, 14, 14, 4))
         are_along_k = dice.random() < 0.5, dice.random() < 0.5
-        tiling, splits = fastest(Shape(m, n, k, batch, are_along_k, dice.choice(list(Alignment))), 132)
+        shape = Shape(m, n, k, batch, are_along_k, dice.choice(list(Alignment)))
+        tiling, splits = fastest(shape, 132)
+        m, n, _, _, are_along_k, _ = shape.swapped if tiling.is_swapped else shape
         assert splits == 1 or splits * SIDE <= k
         assert all(share % (8 if along else SIDE) == 0 for share, along in zip(tiling.shares, are_along_k, strict=True))
         assert all(size <= (bound or size) for size, bound in zip((m, n), tiling.short_sides, strict=True))

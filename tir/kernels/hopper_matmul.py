@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tir.ir import Expr
 from tir.kernels.clusters import Cluster
-from tir.kernels.products import Operand, Results, digits, place_in_bands, rolled, traded, warp_number
+from tir.kernels.products import Operand, Results, digits, place_in_bands, rolled, traded, transposed, warp_number
 from tir.script import T
 
 SIDE = 64  # In shared memory a tile is lines of this many elements, which are what the swizzle permutes.
@@ -29,6 +29,9 @@ class Tiling(NamedTuple):
     # For an operand along k, a bound on its rows that is below the tile's. TMA is slow to fill in the zeros past them.
     short_sides: tuple[int | None, int | None] = (None, None)
     run: int = 4  # The neighbouring results that a thread stores together, 4 or 8. It takes shuffles to get 8.
+    # The kernel computes the transpose, so that m is cut as finely as columns are. The other fields describe that.
+    is_swapped: bool = False
+    is_row_by_row: bool = False  # The order of the tiles, which otherwise go down the columns of a band.
 
     @property
     def stages(self) -> int:
@@ -97,13 +100,18 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
     run = tiling.run if strip == 32 else 4
     strips, late_strips = width // strip, late_columns // strip
 
+    def place_of(tile, down, across):
+        if tiling.is_row_by_row:
+            return tile // across, tile % across
+        return place_in_bands(tile, down, across, height * tall)
+
     @T.macro
     def locate(problem, work):
         """The batch, the part of k, and the row and column of this block's tile, for a cluster's piece of work."""
         down = T.Cast("int32", T.ceildiv(problem.a.rows, height * tall))
         across = T.Cast("int32", T.ceildiv(problem.b.rows, width * wide))
         *batch, split, tile = digits(work, [*problem.batch, problem.splits, down * across])
-        top, left = place_in_bands(tile, down, across, height * tall)
+        top, left = place_of(tile, down, across)
         own_row, own_column = T.meta_var(cluster.own_place())
         row, column = top * tall + own_row, left * wide + own_column
         return batch, split, _start(problem.a, row, height, 16), _start(problem.b, column, width, strip)
@@ -157,17 +165,27 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
             stage = T.Cast("int32", count % stages)
             T.mbarrier_arrive_in(Empty[stage], lane) if cluster.size > 1 else T.mbarrier_arrive(Empty[stage])
 
+    def results_of(sum_at, tile, down, across, thread):
+        """A thread's part of its warp's strip, which begins at `down` and `across` in the tile."""
+        batch, split, row, column = tile
+        if tiling.is_swapped:
+            values, top, left = transposed(sum_at, strip, thread)
+            return Results(values, batch, split, column.at + (across + top), 8, row.at + (down + left), 16)
+        values, left = traded(sum_at, strip, run, thread)
+        return Results(
+            values, batch, split, row.at + (down + thread % 32 // 4), 8, column.at + (across + left), 4 * run
+        )
+
     @T.macro
     def hand_over(Sums, index, epilogue, tile, skipped, thread):
         """One strip of sums, which begin `skipped` columns into the tile."""
-        batch, split, row, column = T.meta_var(tile)
+        _, _, row, column = T.meta_var(tile)
         for layer in rolled(layers):
-            Values, first = T.meta_var(
-                traded(lambda at, layer=layer: Sums[layer, index * (strip // 2) + at], strip, run, thread)
-            )
-            down, across = layer * (consumers * SIDE) + thread // 32 * 16 + thread % 32 // 4, skipped + index * strip
+            down, across = layer * (consumers * SIDE) + thread // 32 * 16, skipped + index * strip
+            sum_at = T.meta_var(lambda at, layer=layer: Sums[layer, index * (strip // 2) + at])
+            results = T.meta_var(results_of(sum_at, tile, down, across, thread))
             if down >= row.repeated and across >= column.repeated:
-                epilogue(Results(Values, batch, split, row.at + down, 8, column.at + (across + first), 4 * run))
+                epilogue(results)
 
     @T.macro
     def consume(problem, works, epilogue, A, B, Full, Empty, thread, warp):
@@ -245,4 +263,6 @@ def hopper_matmul(tiling: Tiling) -> Callable[..., None]:
                     clear(B, b_rows, thread)
                 consume(problem, works, epilogue, A, B, Full, Empty, thread, warp)
 
+    if tiling.is_swapped:
+        return lambda problem, *rest: launch(problem._replace(a=problem.b, b=problem.a), *rest)
     return launch

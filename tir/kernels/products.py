@@ -69,21 +69,29 @@ def traded(sum_at: Callable[[Expr], Expr], columns: int, run: int, lane: Expr) -
     Tensor cores leave each thread pairs of columns. Lanes trade those, so that their stores fill whole sectors.
     `sum_at` gives the accumulators in their order, and the runs are `4 * run` columns apart.
     """
-    fours = _doubled(lambda row, at, e: sum_at(at * 4 + row * 2 + e), columns // 16, 2, lane)
+    fours = _doubled(lambda row, at, e: sum_at(at * 4 + row * 2 + e), (2, columns // 16), 2, 1, lane)
     if run == 4:
         return fours, lane % 2 * 8 + lane % 4 // 2 * 4
-    return _doubled(lambda row, at, e: fours[row, at, e], columns // 32, 4, lane), lane % 4 * 8
+    return _doubled(lambda row, at, e: fours[row, at, e], (2, columns // 32), 4, 2, lane), lane % 4 * 8
+
+
+def transposed(sum_at: Callable[[Expr], Expr], columns: int, lane: Expr) -> tuple[Buffer, Expr, Expr]:
+    """A warp's 16 rows of sums as columns: a thread's runs of 4, 8 rows apart, and where the first one starts."""
+    pairs = _doubled(lambda row, at, _: sum_at(row * 4 + at), (columns // 8, 2), 1, 4, lane)
+    fours = _doubled(lambda row, at, e: pairs[row, at, e], (columns // 8, 1), 2, 8, lane)
+    return fours, lane % 4 * 2 + lane % 8 // 4, lane % 16 // 8 * 8 + lane % 32 // 16 * 4
 
 
 @T.macro
-def _doubled(value_at: Callable[..., Expr], count: int, length: int, lane: Expr) -> Buffer:
-    """Of each two of its runs, a thread gives one to the thread that has the columns beside them, and gets one back."""
-    Runs = T.decl_buffer((2, count, 2 * length), "float32", scope="local")
-    is_second = lane % length >= length // 2
-    for each in rolled(2 * count * length):
-        at, row, e = T.meta_var((each // (2 * length), each // length % 2, each % length))
+def _doubled(value_at: Callable[..., Expr], shape: tuple[int, int], length: int, distance: int, lane: Expr) -> Buffer:
+    """Of each two of its runs, a thread gives one to the lane `distance` away, and gets the neighbour of the other."""
+    rows, count = T.meta_var(shape)
+    Runs = T.decl_buffer((rows, count, 2 * length), "float32", scope="local")
+    is_second = lane % (2 * distance) >= distance
+    for each in rolled(rows * count * length):
+        at, row, e = T.meta_var((each // (rows * length), each // length % rows, each % length))
         first, second = value_at(row, 2 * at, e), value_at(row, 2 * at + 1, e)
-        other = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_second, first, second), length // 2)
+        other = T.tvm_warp_shuffle_xor(0xFFFFFFFF, T.Select(is_second, first, second), distance)
         Runs[row, at, e] = T.Select(is_second, other, first)
         Runs[row, at, e + length] = T.Select(is_second, second, other)
     return Runs

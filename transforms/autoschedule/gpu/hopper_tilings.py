@@ -17,6 +17,8 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEFT_OVER = {4: 12, 6: 30}
 _MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.
+_NEIGHBOURS = 8  # Without clusters, so many consecutive blocks run in one group of multiprocessors.
+_FOR_A_PAIR_ACROSS = 1.02  # A factor, since such clusters ask L2 for more than their shares suggest.
 
 # Cycles, of which only the differences between choices matter.
 _TO_START_A_CLUSTER = 250
@@ -27,6 +29,7 @@ _OF_L2_FOR_A_ROW = 0.0065, 0.0137, 0.027
 _FOR_A_TILE = 700
 _FOR_A_RESULT = 0.1, 0.18  # With up to 128 rows, and with 256, which leave little room for late columns.
 _TO_COMBINE = 5600
+_TO_SWAP_PARTS = 1000  # Those of a split k.
 # Bytes in a cycle.
 _FROM_MEMORY = 1700
 _OF_PARTIAL_SUMS = 4000
@@ -48,9 +51,21 @@ class Shape(NamedTuple):
     are_along_k: tuple[bool, bool]
     alignment: Alignment
 
+    @property
+    def swapped(self) -> "Shape":
+        return self._replace(m=self.n, n=self.m, are_along_k=(self.are_along_k[1], self.are_along_k[0]))
+
 
 def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
     """A tiling, and the number of parts that k is cut into."""
+    plain, swapped = (_fastest_as_it_lies(each, multiprocessors) for each in (shape, shape.swapped))
+    extra = _TO_SWAP_PARTS if swapped[1] > 1 else 0
+    if cycles(shape.swapped, *swapped, multiprocessors) + extra < cycles(shape, *plain, multiprocessors):
+        return swapped[0]._replace(is_swapped=True), swapped[1]
+    return plain
+
+
+def _fastest_as_it_lies(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
     splits = [each for each in _SPLITS if each == 1 or each * _LEAST_STEPS * SIDE <= shape.k]
     choices = (
         (tiling, parts)
@@ -60,7 +75,14 @@ def fastest(shape: Shape, multiprocessors: int) -> tuple[Tiling, int]:
     )
     tiling, parts = min(choices, key=lambda choice: cycles(shape, choice[0], choice[1], multiprocessors))
     has_later_tiles = _blocks(shape, tiling, parts) > multiprocessors
-    return tiling._replace(late_columns=_late_columns(tiling) * has_later_tiles), parts
+    late_columns = _late_columns(tiling) * has_later_tiles
+    return tiling._replace(late_columns=late_columns, is_row_by_row=_is_narrow(shape, tiling)), parts
+
+
+def _is_narrow(shape: Shape, tiling: Tiling) -> bool:
+    """Neighbouring blocks that ask for the same data ask L2 only once, and so had best span the short side."""
+    down, across = _grid(shape, tiling)
+    return tiling.cluster == (1, 1) and 1 < across < down and across <= _NEIGHBOURS
 
 
 def _late_columns(tiling: Tiling) -> int:
@@ -87,9 +109,14 @@ def _rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _blocks(shape: Shape, tiling: Tiling, splits: int) -> int:
+def _grid(shape: Shape, tiling: Tiling) -> tuple[int, int]:
+    """The clusters' pieces of one matrix, down and across."""
     height, width = tiling.span
-    return shape.batch * splits * math.ceil(shape.m / height) * math.ceil(shape.n / width) * math.prod(tiling.cluster)
+    return math.ceil(shape.m / height), math.ceil(shape.n / width)
+
+
+def _blocks(shape: Shape, tiling: Tiling, splits: int) -> int:
+    return shape.batch * splits * math.prod(_grid(shape, tiling)) * math.prod(tiling.cluster)
 
 
 def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> float:
@@ -110,8 +137,6 @@ def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> f
     )
     step = math.pow(sum(limit**4 for limit in limits), 0.25)  # Limits that come close to the greatest add to it.
     combining = _TO_COMBINE + shape.batch * shape.m * shape.n * splits * 8 / _OF_PARTIAL_SUMS if splits > 1 else 0
-    return (
-        _TO_START_A_CLUSTER * is_cluster
-        + waves * (steps * step + _FOR_A_TILE + rows * columns * _FOR_A_RESULT[tiling.rows > 128])
-        + combining
-    )
+    working = waves * (steps * step + _FOR_A_TILE + rows * columns * _FOR_A_RESULT[tiling.rows > 128])
+    total = _TO_START_A_CLUSTER * is_cluster + working + combining
+    return total * _FOR_A_PAIR_ACROSS if tiling.cluster == (1, 2) else total

@@ -36,9 +36,8 @@ def plan_product(problem: Problem, is_aligned: bool, run: int, work: Workspace) 
     """`run` is how many neighbouring results a thread had best store together."""
     if is_aligned and work.target.options["arch"] == "sm_90a" and len(problem.batch) <= MOST_TENSOR_AXES - 2:
         tiling, splits = _hopper_tiling(problem, work)
-        return ProductPlan(
-            hopper_matmul.hopper_matmul(tiling._replace(run=run if splits == 1 else 4)), tiling.span, splits
-        )
+        launch = hopper_matmul.hopper_matmul(tiling._replace(run=run if splits == 1 else 4))
+        return ProductPlan(launch, tiling.span[::-1] if tiling.is_swapped else tiling.span, splits)
     return _plan_with_mma(problem, is_aligned, work)
 
 
