@@ -362,6 +362,14 @@ def test_a_rotation_reads_one_side_of_its_seam(target, shape, seam):
     assert schedulers(fd) == ["pointwise"]
 
 
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+def test_a_product_of_few_rows_is_right_as_their_number_changes(target):
+    w = normal(136, 512)
+    fd = define(lambda ops, x, w: ops.linear(x, w), w, w)
+    for x in (normal(height, 512) for height in (3, 2, 6, 3, 17)):
+        assert_close(execute(fd, [x, w], target), [x @ w.T], 1e-3)
+
+
 def test_products_of_nearly_one_size_share_a_kernel():
     w = normal(72, 64, dtype="float16")
     fd, modules = define(lambda ops, x, w: ops.linear(x, w), w, w), []

@@ -39,10 +39,18 @@ class Contraction(NamedTuple):
 
 
 def find_product(graph: Graph) -> Product | None:
-    """The graph's one reduction, if it is a sum of products whose factors both vary along all that it sums."""
-    if len(graph.reductions) != 1:
-        return None
-    (reduction,) = graph.reductions
+    """The graph's one reduction, if it is a product."""
+    return _as_product(graph, graph.reductions[0]) if len(graph.reductions) == 1 else None
+
+
+def is_gemv(graph: Graph) -> bool:
+    """Whether each reduction is a product, in which a factor serves several results."""
+    products = (_as_product(graph, each) for each in graph.reductions)
+    return all(each and graph.axes_of(each.a) != graph.axes_of(each.b) for each in products)
+
+
+def _as_product(graph: Graph, reduction: Reduction) -> Product | None:
+    """The reduction as a sum of products, whose factors both vary along all that it sums."""
     if len(reduction.results) != 1 or not isinstance(reduction.reducer.results[0], Add):
         return None
     term, casts = graph.resolve(reduction.operands[0]), []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tir.ir import INT64, Choice, Expr, Var, ops
 from tir.runtime.processor import host_processor
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
-from tir.transforms.autoschedule.contraction import find_product
+from tir.transforms.autoschedule.contraction import is_gemv
 from tir.transforms.autoschedule.cpu.point import Point
 from tir.transforms.autoschedule.cpu.row_passes import RowPasses
 from tir.transforms.autoschedule.cpu.tasks import TASK_STEPS, Span, clamped, is_short, per_task, tasks
@@ -75,8 +75,7 @@ def _is_window(graph: Graph, columns: Sequence[Axis], work: Workspace) -> bool:
 def _rule(graph: Graph, shape: _Shape) -> str:
     if _is_persistent(graph):
         return "outer_persistent" if shape.width else "inner_persistent"
-    product = find_product(graph)
-    return "gemv" if product and graph.axes_of(product.a) != graph.axes_of(product.b) else "reduction"
+    return "gemv" if is_gemv(graph) else "reduction"
 
 
 def _laid_out(graph: Graph, work: Workspace) -> tuple[Graph, _Shape]:

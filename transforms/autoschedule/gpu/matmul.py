@@ -30,12 +30,6 @@ class _Operand(NamedTuple):
     lanes: int
 
 
-def is_worth_tiles(contraction: Contraction, work: Workspace) -> bool:
-    """With few outputs for each operand, the time goes into reading, which the rules for reductions do better."""
-    lengths = [work.count(axes) for axes in (contraction.rows, contraction.columns)]
-    return not any(work.sizes.is_known_to_hold(size <= 4) for size in lengths)
-
-
 def write_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> bool:
     """Say whether the rule applies, and if so write the kernel."""
     outputs, k = (

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tir.ir import INT32, INT64, Expr, Var, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
-from tir.transforms.autoschedule.contraction import find_product
+from tir.transforms.autoschedule.contraction import is_gemv
 from tir.transforms.autoschedule.gpu.inner_plans import plan_inner
 from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, multiprocessors
 from tir.transforms.autoschedule.gpu.outer_plans import plan_outer
@@ -18,7 +18,7 @@ from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
 from tir.transforms.autoschedule.gpu.staging import find_staging, longest_staged, plan_staged
 from tir.transforms.autoschedule.graph import Graph, parts_of
 from tir.transforms.autoschedule.layout import (
-    Run, accesses_of, in_memory_order, innermost, joined, vector_lanes, widest,
+    Run, accesses_of, in_memory_order, innermost, joined, reach, vector_lanes, widest,
 )  # fmt: skip
 from tir.transforms.autoschedule.online import with_online_reductions
 from tir.transforms.autoschedule.splitting import cut_after, first_reductions, partials
@@ -82,8 +82,7 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
 def _rule(graph: Graph, is_outer: bool, is_persistent: bool) -> str:
     if is_persistent:
         return "outer_persistent" if is_outer else "inner_persistent"
-    product = find_product(graph)
-    return "gemv" if product and graph.axes_of(product.a) != graph.axes_of(product.b) else "reduction"
+    return "gemv" if is_gemv(graph) else "reduction"
 
 
 def _rows(
@@ -100,7 +99,9 @@ def _rows(
         (lanes,) = vector_lanes(graph, [run], REGISTER_BYTES, work, are_worth_it)
     reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
     totals = sum(len(each.results) for each in graph.reductions)
-    return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, totals, graph.is_costly)
+    along = {axis.var for axis in columns}
+    shared = sum(load not in main and along <= reach(graph, load) for load in graph.loads.values())
+    return Rows(work.count(rows), length, lanes, len(reads), sum(reads), shared, kept_bytes, totals, graph.is_costly)
 
 
 def _are_pairs_worth_it(number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> Expr:

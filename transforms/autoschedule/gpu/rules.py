@@ -1,10 +1,11 @@
 """Choosing the rule for a graph."""
 
 from tir.transforms.autoschedule.contraction import find_contraction
-from tir.transforms.autoschedule.gpu.matmul import is_worth_tiles, write_matmul
+from tir.transforms.autoschedule.gpu.matmul import write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
 from tir.transforms.autoschedule.gpu.tensor_cores import half_factors, write_tensor_core_matmul
+from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, find_thin
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import in_memory_order, joined, widest, with_strides
@@ -27,7 +28,9 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
         if not write_transpose(graph, work):
             write_pointwise(graph, work)
         return []
-    if (contraction := find_contraction(graph)) and is_worth_tiles(contraction, work):
+    if contraction := find_contraction(graph):
+        if thin := find_thin(graph, contraction, work):
+            return as_gemvs(graph, thin, work) or write_reduction(graph, work)
         if half_factors(graph, contraction, work):
             return write_tensor_core_matmul(graph, contraction, work)
         if write_matmul(graph, contraction, work):

@@ -1,18 +1,18 @@
 """A product of half floats goes to the tensor cores, through the kernels of `tir.kernels`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tir.arith.polynomial import Polynomial
 from tir.ir import FLOAT32, INT32, INT64, BufferLoad, Cast, Expr, Stmt, Var, ops
 from tir.ir.function import PLAIN_STORES, RULE
 from tir.kernels.products import Operand, Problem, Results, expand
 from tir.runtime.limits import capability_of
-from tir.transforms.autoschedule.code import Code, ceil_div, long
+from tir.transforms.autoschedule.code import Code, long
 from tir.transforms.autoschedule.contraction import Contraction, laid_out
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
+from tir.transforms.autoschedule.gpu.packing import ALIGNED_ELEMENTS, with_packed_factors
 from tir.transforms.autoschedule.gpu.product_plans import plan_product
-from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction, Store
+from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction
 from tir.transforms.autoschedule.layout import ONE, accesses_of
 from tir.transforms.autoschedule.online import make_reducer
 from tir.transforms.autoschedule.splitting import partials
@@ -20,8 +20,6 @@ from tir.transforms.autoschedule.stages import Axis, is_true
 from tir.transforms.autoschedule.tile import BOTH, COLUMNS, ROWS, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
 from tir.transforms.lower_device_vectors import VECTOR_BYTES
-
-_ALIGNED_ELEMENTS = VECTOR_BYTES // 2
 
 
 def half_factors(graph: Graph, contraction: Contraction, work: Workspace) -> tuple[Expr, Expr] | None:
@@ -53,7 +51,7 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     sides = contraction.rows, contraction.columns
     a, b = (_operand(graph, factor, axes, contraction, work) for factor, axes in zip(factors, sides, strict=True))
     if a is None or b is None:
-        return _with_packed_factors(graph, contraction, factors, (a is None, b is None), work)
+        return with_packed_factors(graph, contraction, factors, (a is None, b is None), work)
     graph = _summed_in_float32(graph, contraction.product.reduction)
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
     is_aligned = _is_aligned(graph, problem, work)
@@ -103,38 +101,6 @@ def _operand(
     return Operand(first, work.count(axes), work.algebra.expr(across if along == ONE else along), along == ONE, batch)
 
 
-def _with_packed_factors(
-    graph: Graph, contraction: Contraction, factors: Sequence[Expr], are_packed: Sequence[bool], work: Workspace
-) -> list[Graph]:
-    """The graphs that store each computed or scattered factor as a matrix, and then the product of those."""
-
-    def position(axes: Sequence[Axis]) -> Expr:
-        flat = long(0)
-        for axis in axes:
-            flat = flat * axis.extent + axis.var
-        return flat
-
-    graphs, loads, operands = [], {}, []
-    for factor, own, is_packed in zip(factors, (contraction.rows, contraction.columns), are_packed, strict=True):
-        if is_packed:
-            rows = [*(axis for axis in contraction.batch if axis.var in graph.axes_of(factor)), *own]
-            pitch = ceil_div(work.count(contraction.depth), _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS
-            matrix = work.code.buffer("packed", factor.dtype, (work.count(rows), pitch), "global")
-            place, value = (
-                BufferLoad(matrix, (position(rows), position(contraction.depth))),
-                Var("factor", factor.dtype),
-            )
-            store = Store(place, value, tuple(axis.var for axis in (*rows, *contraction.depth)))
-            graphs.append(graph.with_stores([store], {value: factor}))
-            loads[factor := value.copy()] = Load(place)
-        operands.append(ops.cast(contraction.product.a.dtype, factor))
-    reduction = contraction.product.reduction
-    changed: dict[Var, Definition] = {
-        reduction.results[0]: replace(reduction, operands=(contraction.product.term(*operands),))
-    }
-    return [*graphs, Graph(graph.axes, {**loads, **graph.definitions}, ()).with_stores(graph.stores, changed)]
-
-
 def _summed_in_float32(graph: Graph, reduction: Reduction) -> Graph:
     """Whatever type the program sums in, tensor cores keep float32, which is rounded once."""
     total, (result,), zero = Var("total", FLOAT32), reduction.results, ops.const(0, FLOAT32)
@@ -163,7 +129,7 @@ def _is_aligned(graph: Graph, problem: Problem, work: Workspace) -> bool:
         pointer for pointer in dict.fromkeys(place.buffer.data for place in places) if pointer in work.arguments
     ]
     conditions = [
-        *(each % _ALIGNED_ELEMENTS == 0 for each in multiples),
+        *(each % ALIGNED_ELEMENTS == 0 for each in multiples),
         *(each > 0 for each in (*strides, *sizes)),
         *(each < INT32.highest // 2 for each in sizes),
         *(work.sizes.is_aligned(pointer, VECTOR_BYTES) for pointer in pointers),

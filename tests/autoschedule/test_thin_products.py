@@ -1,0 +1,88 @@
+"""Products with few rows or columns. The operands are small integers, so every order of summing gives one result."""
+
+import numpy as np
+import pytest
+
+import tir
+from tests.support import Runner, numpy_type, parse
+from tir.script import T
+
+
+def product(layout, sizes, dtype, is_ordered=False):
+    """`Out += A @ B`, as `np.einsum` takes the layout. A result that is stored twice is added twice."""
+    a, b, out = layout.replace("->", ",").split(",")
+    total = "float64" if dtype == "float64" else "int32" if "int" in dtype else "float32"
+
+    def at(axes, prefix=""):
+        return ", ".join(prefix + axis for axis in axes) + ","
+
+    def term(prefix):
+        return f'T.Cast("{total}", A[{at(a, prefix)}]) * T.Cast("{total}", B[{at(b, prefix)}])'
+
+    as_loops = f"Out[{at(out)}] += {term('')}"
+    as_block = f"""with T.block("product"):
+                {at(out + "k", "v")} = T.axis.remap("{"S" * len(out)}R", [{at(out + "k")}])
+                Out[{at(out, "v")}] += {term("v")}"""
+    text = f"""
+    @T.prim_func
+    def main(A: T.Buffer(({at(a.upper())}), dtype), B: T.Buffer(({at(b.upper())}), dtype),
+             Out: T.Buffer(({at(out.upper())}), "{total}")):
+        for {at(out + "k")} in T.grid({at(out.upper() + "K")}):
+            {as_loops if is_ordered else as_block}
+    """
+    return parse(text, dtype=dtype, **{axis.upper(): size for axis, size in sizes.items()})
+
+
+def check(target, func, layout, sizes):
+    rng, types = np.random.default_rng(0), (numpy_type(each.dtype) for each in func.buffer_map.values())
+    shapes = ([sizes[axis] for axis in axes] for axes in layout.replace("->", ",").split(","))
+    a, b, out = (rng.integers(-3, 4, shape).astype(dtype) for shape, dtype in zip(shapes, types, strict=True))
+    expected = out + np.einsum(layout, a.astype("float64"), b.astype("float64"))
+    Runner(target)(func, a, b, out)
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+@pytest.mark.parametrize(
+    ("layout", "sizes", "dtype", "is_ordered", "rules"),
+    [
+        ("mk,nk->mn", {"m": 4, "n": 37, "k": 1032}, "bfloat16", False, ["gemv"]),
+        ("mk,nk->mn", {"m": 7, "n": 530, "k": 1028}, "float32", False, ["gemv"]),
+        ("mk,nk->mn", {"m": 5, "n": 531, "k": 1027}, "int8", False, ["gemv"]),
+        ("mk,nk->mn", {"m": 700, "n": 3, "k": 3}, "float32", False, ["gemv"]),
+        ("mk,kn->mn", {"m": 16, "n": 132, "k": 520}, "float32", False, ["gemv"]),
+        ("mk,kn->mn", {"m": 50, "n": 3, "k": 300}, "float16", False, ["gemv", "transpose"]),
+        ("hmik,hnk->hmin", {"h": 3, "m": 2, "i": 2, "n": 20, "k": 64}, "float64", False, ["gemv"]),
+        ("mk,nk->mn", {"m": 3, "n": 70, "k": 200}, "float32", True, ["gemv"]),
+        ("mk,nk->mn", {"m": 9, "n": 130, "k": 512}, "float64", False, ["matmul"]),
+        ("mk,nk->mn", {"m": 2, "n": 136, "k": 128}, "float16", True, ["matmul"]),
+        ("mk,kn->mn", {"m": 3, "n": 136, "k": 128}, "bfloat16", False, ["matmul"]),
+    ],
+    ids=str,
+)
+def test_each_kind_is_right_and_gets_its_rule(target, layout, sizes, dtype, is_ordered, rules):
+    func = product(layout, sizes, dtype, is_ordered)
+    check(target, func, layout, sizes)
+    assert sorted(set(tir.build(func, "cuda-sim").rules.values())) == rules
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+def test_the_long_side_may_be_symbolic(target):
+    func = product("mk,nk->mn", {"m": 3, "n": T.int32(), "k": 96}, "float32")
+    for n in (0, 1, 131):
+        check(target, func, "mk,nk->mn", {"m": 3, "n": n, "k": 96})
+
+
+def test_more_rows_start_no_more_threads():
+    def launches(m):
+        script = tir.auto_schedule(product("mk,nk->mn", {"m": m, "n": 4096, "k": 4096}, "float16"), "cuda").script()
+        return [line for line in script.splitlines() if "blockIdx" in line or "threadIdx" in line]
+
+    assert launches(1) and launches(4) == launches(1)
+
+
+@pytest.mark.parametrize("layout", ["mk,nk->mn", "mk,kn->mn"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_most_totals_fit_the_gpu_with_the_least_shared_memory(layout, dtype):
+    func = product(layout, {"m": 16, "n": 4096, "k": 4096}, dtype)
+    assert "gemv" in tir.build(func, "cuda -arch=sm_75").rules.values()
