@@ -149,7 +149,8 @@ def test_symbolic_sizes(scheduled, name):
         ("transpose", (512, 4096), {"transpose"}),
         ("column_sum", (512, 4096), {"reduction"}),
         ("gemv", (512, 4096), {"gemv"}),
-        ("matmul", (512, 512, 512), {"matmul"}),
+        ("matmul", (2048, 2048, 512), {"matmul"}),
+        ("matmul", (512, 512, 512), {"matmul", "reduction"}),
     ],
 )
 def test_the_module_names_the_rule_of_each_kernel(name, sizes, rules):

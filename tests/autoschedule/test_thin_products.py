@@ -1,4 +1,4 @@
-"""Products with few rows or columns. The operands are small integers, so every order of summing gives one result."""
+"""Products with few rows, columns or tiles. The operands are small integers, so every order gives the same sum."""
 
 import numpy as np
 import pytest
@@ -54,7 +54,9 @@ def check(target, func, layout, sizes):
         ("mk,kn->mn", {"m": 50, "n": 3, "k": 300}, "float16", False, ["gemv", "transpose"]),
         ("hmik,hnk->hmin", {"h": 3, "m": 2, "i": 2, "n": 20, "k": 64}, "float64", False, ["gemv"]),
         ("mk,nk->mn", {"m": 3, "n": 70, "k": 200}, "float32", True, ["gemv"]),
-        ("mk,nk->mn", {"m": 9, "n": 130, "k": 512}, "float64", False, ["matmul"]),
+        ("mk,nk->mn", {"m": 9, "n": 130, "k": 512}, "float64", False, ["matmul", "reduction"]),
+        ("hmk,hkn->hmn", {"h": 2, "m": 40, "n": 35, "k": 1001}, "float32", False, ["matmul", "reduction"]),
+        ("mk,kn->mn", {"m": 40, "n": 35, "k": 1001}, "float32", True, ["matmul"]),
         ("mk,nk->mn", {"m": 2, "n": 136, "k": 128}, "float16", True, ["matmul"]),
         ("mk,kn->mn", {"m": 3, "n": 136, "k": 128}, "bfloat16", False, ["matmul"]),
     ],

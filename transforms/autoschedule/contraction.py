@@ -33,6 +33,10 @@ class Contraction(NamedTuple):
     columns: list[Axis]
     depth: list[Axis]
 
+    @property
+    def kept(self) -> list[Axis]:
+        return [*self.batch, *self.rows, *self.columns]
+
     def transposed(self) -> "Contraction":
         product = self.product._replace(a=self.product.b, b=self.product.a)
         return self._replace(product=product, rows=self.columns, columns=self.rows)

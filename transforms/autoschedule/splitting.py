@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.ir import Var
+from tir.ir import Var, ops
 from tir.transforms.autoschedule.graph import Graph, Reduction, Store, parts_of
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.workspace import Workspace
@@ -61,6 +61,14 @@ def partials(
     definitions = {names[var]: load for var, load in loads.items()} | dict(graph.definitions)
     definitions |= {var: merged[each] for each in reductions for var in each.results}
     return stores, Graph(tuple(axes), definitions, ())
+
+
+def in_parts(graph: Graph, split: Axis, kept: Sequence[Axis], work: Workspace) -> tuple[Graph, list[Graph]]:
+    """For a kernel that cuts its sums into the parts `split`: its graph, and with several parts one that adds them."""
+    if ops.constant_value(split.extent) == 1:
+        return graph, []
+    saves, combining = partials(graph, graph.reductions, [split, *kept], split, work)
+    return Graph(graph.axes, graph.definitions, tuple(saves)), [combining.with_stores(graph.stores)]
 
 
 def by_stored_axes(graph: Graph) -> list[Graph]:

@@ -1,17 +1,18 @@
-"""A matrix product on the ordinary arithmetic units, in the operands' own precision and in the order of its loops."""
+"""A matrix product on the ordinary arithmetic units, in the operands' own precision."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tir.ir import Buffer, BufferLoad, Expr, ForKind, ThreadAxis, Var, ops
+from tir.ir import INT64, Buffer, BufferLoad, Expr, ForKind, ThreadAxis, Var, ops
 from tir.ir.function import MIN_BLOCKS, PLAIN_STORES
 from tir.runtime.limits import WARP_SIZE
 from tir.transforms.autoschedule.accumulate import start_totals
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
 from tir.transforms.autoschedule.contraction import Contraction, laid_out, operand_loads
-from tir.transforms.autoschedule.gpu.machine import multiprocessors
+from tir.transforms.autoschedule.gpu.matmul_plans import plan_matmul
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import Run, innermost, vector_lanes
+from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.tile import BOTH, COLUMNS, ROWS, Source, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
@@ -30,37 +31,20 @@ class _Operand(NamedTuple):
     lanes: int
 
 
-def write_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> bool:
-    """Say whether the rule applies, and if so write the kernel."""
-    outputs, k = (
-        work.count([*contraction.batch, *contraction.rows, *contraction.columns]),
-        work.count(contraction.depth),
-    )
-    is_known = work.sizes.is_known(outputs * k)
-    is_deep = ops.logical_and(outputs <= 4096, k > 4096)
-    if is_known and not contraction.product.reduction.is_ordered and work.sizes.holds(is_deep):
-        return False
+def write_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> list[Graph]:
+    """Write the product's kernel, and give the graphs of what is left to do."""
     graph, contraction = laid_out(graph, contraction, work)
-    _Matmul(graph, contraction, _side(contraction, is_known, work), work).write()
-    return True
-
-
-def _side(contraction: Contraction, is_known: bool, work: Workspace) -> int:
-    """The largest square of outputs for a block that leaves enough blocks, and that is not mostly empty."""
-    m, n, batch = (work.count(axes) for axes in (contraction.rows, contraction.columns, contraction.batch))
-    wide = contraction.product.reduction.results[0].dtype.bytes > 4
-    *larger, least = [side for side in (128, 64, 32)[: 3 if is_known else 2] if side < 128 or not wide]
-    for side in larger:
-        blocks = batch * ceil_div(m, side) * ceil_div(n, side)
-        if work.sizes.holds(ops.all_of([blocks >= multiprocessors(work.target), m > side // 2, n > side // 2])):
-            return side
-    return least
+    side, splits = plan_matmul(contraction, work)
+    split = Axis(Var("split", INT64), long(splits))
+    graph, rest = in_parts(graph, split, contraction.kept, work)
+    _Matmul(graph, contraction, side, split, work).write()
+    return rest
 
 
 class _Matmul:
-    def __init__(self, graph: Graph, contraction: Contraction, side: int, work: Workspace) -> None:
+    def __init__(self, graph: Graph, contraction: Contraction, side: int, split: Axis, work: Workspace) -> None:
         self._graph, self._contraction, self._side, self._work, self._code = graph, contraction, side, work, work.code
-        self._run = min(_RUN, side // _TEAM)
+        self._run, self._split = min(_RUN, side // _TEAM), split
         product, depth = contraction.product, contraction.depth
         factors = (product.a, contraction.rows), (product.b, contraction.columns)
         runs, along_depth = [], []
@@ -78,14 +62,15 @@ class _Matmul:
     def write(self) -> None:
         code, contraction, side = self._code, self._contraction, self._side
         tiles = [ceil_div(self._work.count(each.axes), side) for each in self._operands]
-        counts = [*(axis.extent for axis in contraction.batch), *tiles]
+        outer = [self._split, *contraction.batch]
+        counts = [*(axis.extent for axis in outer), *tiles]
         with (
             code.kernel("matmul", {MIN_BLOCKS: 2, PLAIN_STORES: True}),
             code.threads("block", ThreadAxis.BLOCK_X, ops.product(counts, tiles[0].dtype)) as block,
             code.threads("thread", ThreadAxis.THREAD_X, _THREADS) as thread,
         ):
             *batch, tile_m, tile_n = (code.let("tile", each) for each in block_indices(block, counts))
-            fixed = {axis.var: index for axis, index in zip(contraction.batch, batch, strict=True)}
+            fixed = {axis.var: index for axis, index in zip(outer, batch, strict=True)}
             origins = [tile_m * side, tile_n * side]
             # A warp is 4 by 8 threads, so that each of its reads of shared memory is one transaction.
             warp, lane = thread // WARP_SIZE, thread % WARP_SIZE
@@ -102,10 +87,11 @@ class _Matmul:
                 for name, each in zip("AB", self._operands, strict=True)
             ]
             # Each step reads the next slice from global memory while it multiplies the one before.
-            with code.loop("step", ceil_div(self._work.count(contraction.depth), _DEPTH) + 1) as step:
+            steps = ceil_div(self._work.count(contraction.depth), self._split.extent * _DEPTH)
+            with code.loop("step", steps + 1) as step:
                 stage = code.let("stage", ops.cast("int32", step % 2))
                 slices = [
-                    self._fetch(each, origin, step, thread, fixed)
+                    self._fetch(each, origin, batch[0] * steps + step, thread, fixed)
                     for each, origin in zip(self._operands, origins, strict=True)
                 ]
                 with code.when(step > 0):

@@ -12,6 +12,7 @@ from tir.kernels.products import Problem
 from tir.transforms.autoschedule.code import ceil_div
 from tir.transforms.autoschedule.gpu.hopper_tilings import LATE_COLUMNS, Alignment, Shape, fastest
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, multiprocessors
+from tir.transforms.autoschedule.gpu.product_sizes import bounds_of
 from tir.transforms.autoschedule.workspace import Workspace
 
 _FOR_ANY_LARGE, _FOR_ANY_SMALL = Tiling(128, 256, (2, 1), LATE_COLUMNS), Tiling(64, 128, (1, 1))
@@ -19,11 +20,6 @@ _UNALIGNED = mma_matmul.Tiling(64, 64, 32, 2)
 _MMA_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _SECTOR = SECTOR_BYTES // 2  # In elements.
 _LINE = 4 * _SECTOR
-
-# What expected sizes are rounded up to. Each bound costs a build, so only short sides have more than one to a doubling.
-_BATCHES = tuple(1 << shift for shift in range(63))
-_SIDES = (16, 32, 48, 64, 96, *_BATCHES[7:])
-_DEPTHS = _BATCHES[8:]  # The least is never split, and any other k is more than half its bound, so no part is empty.
 
 
 class ProductPlan(NamedTuple):
@@ -82,14 +78,4 @@ def _tiles(problem: Problem, rows: int, columns: int) -> Expr:
 
 
 def _bounds(problem: Problem, work: Workspace) -> tuple[int, int, int, int] | None:
-    """m, n, k and the batch, if known. A size that is only expected is rounded up, so those near it share its plan."""
-    sizes = problem.a.rows, problem.b.rows, problem.k, _batch(problem)
-    if not all(map(work.sizes.is_known, sizes)):
-        return None
-
-    def bound(size: Expr, steps: tuple[int, ...]) -> int:
-        constant = ops.constant_value(size)
-        return (work.sizes.round_up(size, steps, ()) if constant is None else constant) or 1
-
-    m, n, k, batch = map(bound, sizes, (_SIDES, _SIDES, _DEPTHS, _BATCHES))
-    return m, n, k, batch
+    return bounds_of((problem.a.rows, problem.b.rows, problem.k, _batch(problem)), work)

@@ -33,6 +33,5 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
             return as_gemvs(graph, thin, work) or write_reduction(graph, work)
         if half_factors(graph, contraction, work):
             return write_tensor_core_matmul(graph, contraction, work)
-        if write_matmul(graph, contraction, work):
-            return []
+        return write_matmul(graph, contraction, work)
     return write_reduction(graph, work)

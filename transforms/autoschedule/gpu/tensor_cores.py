@@ -15,7 +15,7 @@ from tir.transforms.autoschedule.gpu.product_plans import plan_product
 from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction
 from tir.transforms.autoschedule.layout import ONE, accesses_of
 from tir.transforms.autoschedule.online import make_reducer
-from tir.transforms.autoschedule.splitting import partials
+from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import Axis, is_true
 from tir.transforms.autoschedule.tile import BOTH, COLUMNS, ROWS, Tile, Walk
 from tir.transforms.autoschedule.workspace import Workspace
@@ -56,12 +56,8 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
     is_aligned = _is_aligned(graph, problem, work)
     launch, sides_of_tile, splits = plan_product(problem, is_aligned, _best_run(graph, contraction, work), work)
-    split, rest = Axis(Var("split", INT64), long(splits)), []
-    if splits > 1:
-        saves, combining = partials(
-            graph, graph.reductions, [split, *contraction.batch, *sides[0], *sides[1]], split, work
-        )
-        graph, rest = Graph(graph.axes, graph.definitions, tuple(saves)), [combining.with_stores(graph.stores)]
+    split = Axis(Var("split", INT64), long(splits))
+    graph, rest = in_parts(graph, split, contraction.kept, work)
     epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, is_aligned, work)
     work.code.emit(expand(launch, problem._replace(splits=splits), epilogue, {PLAIN_STORES: True, RULE: "matmul"}))
     return rest
