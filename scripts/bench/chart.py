@@ -8,7 +8,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 _LISTED = ("Loops", "Fusions", "Tensor cores")
-_DRAWN = {"Random shapes": "Loops", "Random products": "Products"}
+_DRAWN = {
+    "Random shapes": "Loops",
+    "Random products": "bfloat16 products",
+    "Random thin products": "Thin products",
+    "Random float32 products": "float32 products",
+}
 _FASTER, _SLOWER = "#2a7f62", "#c2571a"
 
 

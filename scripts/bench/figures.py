@@ -1,6 +1,6 @@
 """Times lists of cases, and gives each one's speed as a share of its fastest peer's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import fusions
@@ -37,6 +37,7 @@ def of_fusions(group: str, cases: Sequence[gpu_kernels.Case]) -> Iterator[Figure
         yield _figure(group, case, times)
 
 
-def of_products(group: str, cases: Sequence[tensor_cores.Case]) -> Iterator[Figure]:
-    for case, times in zip(cases, in_turns(tensor_cores.prepare, [(each,) for each in cases]), strict=True):
+def of_products(groups: Mapping[str, Iterable[tensor_cores.Case]]) -> Iterator[Figure]:
+    cases = [(group, case) for group, members in groups.items() for case in members]
+    for (group, case), times in zip(cases, in_turns(tensor_cores.prepare, [(each,) for _, each in cases]), strict=True):
         yield _figure(group, case, times)

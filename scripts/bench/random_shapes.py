@@ -9,7 +9,6 @@ import gpu_kernels
 import tensor_cores
 from figures import Figure, of_loops, of_products
 
-GROUP_OF_LOOPS, GROUP_OF_PRODUCTS = "Random shapes", "Random products"
 _PRODUCTS_PER_DRAW = 3
 
 
@@ -36,9 +35,26 @@ def products(seed: int, draws: int) -> Iterator[tensor_cores.Case]:
         yield tensor_cores.Case("linear", (m, n, k), {"cuBLAS": 0.85})
 
 
+def thin_products(seed: int, draws: int) -> Iterator[tensor_cores.Case]:
+    """As in decoding a few sequences at once."""
+    generator = random.Random(seed)
+    for dtype in ("bfloat16", "float32") * draws:
+        m, n, k = _between(generator, 2, 16), *(_between(generator, 128, 2048) * 8 for _ in range(2))
+        yield tensor_cores.Case("linear", (m, n, k), {"cuBLAS": 0.85}, dtype)
+
+
+def float32_products(seed: int, draws: int) -> Iterator[tensor_cores.Case]:
+    return (case._replace(targets={"cuBLAS": 0.75}, dtype="float32") for case in products(seed, draws))
+
+
 def measure(seed: int, draws: int) -> Iterator[Figure]:
-    yield from of_loops(dict.fromkeys(loops(seed, draws), GROUP_OF_LOOPS))
-    yield from of_products(GROUP_OF_PRODUCTS, list(products(seed, draws)))
+    yield from of_loops(dict.fromkeys(loops(seed, draws), "Random shapes"))
+    kinds = {
+        "Random products": products,
+        "Random thin products": thin_products,
+        "Random float32 products": float32_products,
+    }
+    yield from of_products({group: draw(seed, draws) for group, draw in kinds.items()})
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

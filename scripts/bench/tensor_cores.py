@@ -1,4 +1,4 @@
-"""Times half-float products beside cuBLAS, and attention beside PyTorch's flash backend and cuDNN."""
+"""Times products beside cuBLAS, and attention beside PyTorch's flash backend and cuDNN."""
 
 import argparse
 import functools
@@ -28,9 +28,10 @@ class Case(NamedTuple):
     kind: str
     sizes: tuple[int, ...]
     targets: dict[str, float]  # The least speed as a share of each peer's.
+    dtype: str = "bfloat16"
 
     def __str__(self) -> str:
-        return f"{self.kind} {'x'.join(map(str, self.sizes))}"
+        return f"{self.kind} {'x'.join(map(str, self.sizes))}{'' if self.dtype == 'bfloat16' else ' ' + self.dtype}"
 
     @property
     def operations(self) -> float:
@@ -48,10 +49,10 @@ def cases() -> Iterator[Case]:
     )
 
 
-def random(*shape: int) -> Any:
+def random(*shape: int, dtype: str = "bfloat16") -> Any:
     import torch
 
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    return torch.randn(shape, device="cuda", dtype=getattr(torch, dtype))
 
 
 def products(case: Case) -> dict[str, Callable[[], Any]]:
@@ -59,9 +60,10 @@ def products(case: Case) -> dict[str, Callable[[], Any]]:
     from torch.nn import functional
 
     m, n, k = case.sizes
-    a, b, out = random(m, k), random(n, k), random(m, n)
+    a, b, out = (random(*shape, dtype=case.dtype) for shape in ((m, k), (n, k), (m, n)))
     if case.kind != "linear_gelu":
-        module = tir.build(workloads.linear(m, n, k), "cuda" if case.kind == "linear" else "cuda -arch=sm_80")
+        target = "cuda" if case.kind == "linear" else "cuda -arch=sm_80"
+        module = tir.build(workloads.linear(m, n, k, case.dtype), target)
         module(a, b, out)
         check(out, a.double() @ b.double().T)
         return {"tir": functools.partial(module, a, b, out), "cuBLAS": lambda: functional.linear(a, b)}
@@ -112,7 +114,7 @@ def line(case: Case, times: dict[str, float]) -> str:
     verdict = "met" if all(ratios[peer] >= least for peer, least in case.targets.items()) else "MISSED"
     peers = ", ".join(f"{ratios[peer]:.2f} of {peer} ({times[peer] * 1e6:.1f} us)" for peer in ratios)
     speed = f"{times['tir'] * 1e6:8.1f} us{case.operations / times['tir'] / 1e12:5.0f} TFLOP/s"
-    return f"{case!s:<32}{speed}  {peers}  {verdict}"
+    return f"{case!s:<34}{speed}  {peers}  {verdict}"
 
 
 def main() -> None:

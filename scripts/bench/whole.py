@@ -16,7 +16,7 @@ def measure(seed: int, draws: int) -> Iterator[Figure]:
     listed = {each: "Odd and symbolic" if each.of_peer == 0.9 else "Loops" for each in gpu_kernels.cases()}
     yield from of_loops(dict.fromkeys(gpu_kernels.short_rows(), "Short rows") | listed)
     yield from of_fusions("Fusions", fusions.MEMORY_BOUND + fusions.OF_MODELS)
-    yield from of_products("Tensor cores", list(tensor_cores.cases()))
+    yield from of_products({"Tensor cores": tensor_cores.cases()})
     yield from random_shapes.measure(seed, draws)
 
 
