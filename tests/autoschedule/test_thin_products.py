@@ -75,6 +75,18 @@ def test_the_long_side_may_be_symbolic(target):
         check(target, func, "mk,nk->mn", {"m": 3, "n": n, "k": 96})
 
 
+@pytest.mark.parametrize(
+    ("layout", "sizes", "rules"),
+    [
+        ("hmk,hkn->hmn", {"h": T.int32(), "m": 16, "n": 256, "k": 1024}, {"matmul"}),
+        ("mk,kn->mn", {"m": 4096, "n": 4, "k": T.int32()}, {"gemv"}),
+    ],
+    ids=["batch", "k"],
+)
+def test_a_symbolic_size_adds_no_step_that_would_multiply_the_kernels(layout, sizes, rules):
+    assert set(tir.build(product(layout, sizes, "float32"), "cuda-sim").rules.values()) == rules
+
+
 def test_more_rows_start_no_more_threads():
     def launches(m):
         script = tir.auto_schedule(product("mk,nk->mn", {"m": m, "n": 4096, "k": 4096}, "float16"), "cuda").script()

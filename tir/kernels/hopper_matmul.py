@@ -29,7 +29,8 @@ class Tiling(NamedTuple):
     # For an operand along k, a bound on its rows that is below the tile's. TMA is slow to fill in the zeros past them.
     short_sides: tuple[int | None, int | None] = (None, None)
     run: int = 4  # The neighbouring results that a thread stores together, 4 or 8. It takes shuffles to get 8.
-    # The kernel computes the transpose, so that m is cut as finely as columns are. The other fields describe that.
+    # The kernel computes the transpose, so that m is cut as finely as columns are. The fields above describe that,
+    # except that its runs are always of 4.
     is_swapped: bool = False
     is_row_by_row: bool = False  # The order of the tiles, which otherwise go down the columns of a band.
 

@@ -10,7 +10,7 @@ from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction
 def unrolled(graph: Graph, axis: Var, length: int) -> Graph:
     """The graph with a copy of whatever varies along `axis` for each of its points.
 
-    Each reduction has one result, and keeps the axis, as each store does.
+    The axis must be one of every store's and of no reduction's, and no reduction may have several results.
     """
     varying = [var for var in graph.definitions if axis in graph.axes_of(var)]
     copies = [_Copy({var: var.copy() for var in varying}, axis, point) for point in range(length)]

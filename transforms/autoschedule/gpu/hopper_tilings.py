@@ -1,4 +1,4 @@
-"""Which tiling of the Hopper kernel is likely to be the fastest, by a model that was fitted to timings on an H200."""
+"""Which tiling of the Hopper kernel is likely to be the fastest, by a model fitted to an H200 and an H100."""
 
 import enum
 import itertools
@@ -29,7 +29,7 @@ _OF_L2_FOR_A_ROW = 0.0065, 0.0137, 0.027
 _FOR_A_TILE = 700
 _FOR_A_RESULT = 0.1, 0.18  # With up to 128 rows, and with 256, which leave little room for late columns.
 _TO_COMBINE = 5600
-_TO_SWAP_PARTS = 1000  # Those of a split k.
+_TO_SWAP_PARTS = 1000  # What the transpose adds where k is split.
 # Bytes in a cycle.
 _FROM_MEMORY = 1700
 _OF_PARTIAL_SUMS = 4000

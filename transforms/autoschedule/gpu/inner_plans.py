@@ -15,7 +15,7 @@ _BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
 _SCALARS_IN_FLIGHT = 16  # Each takes a register, however narrow. Given more, NVRTC waits for each before the next.
 _MOST_TOTALS = 4  # In the largest block, whose threads have only 64 registers each.
 # With more broadcast operands the caches limit the speed, and so a thread uses what it reads of them for several rows.
-_MOST_SHARED_LOADS, _ROWS_THAT_SHARE = 4, 4
+_MOST_BROADCAST_LOADS, _ROWS_THAT_SHARE = 4, 4
 _LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
 _LONG_ROW = 1 << 18  # Past this, an uneven spread of blocks over multiprocessors costs more than a second kernel.
 
@@ -27,7 +27,7 @@ def plan_inner(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:
 def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     lanes, count, is_known = rows.lanes, multiprocessors(work.target), work.sizes.is_known(rows.length)
     is_large = ops.logical_and(rows.length > 8 * LEAST_THREADS, rows.number >= _ROWS_THAT_SHARE * count)
-    if rows.shared_loads > _MOST_SHARED_LOADS and work.sizes.is_known_to_hold(is_large):
+    if rows.broadcast_loads > _MOST_BROADCAST_LOADS and work.sizes.is_known_to_hold(is_large):
         return Plan(LEAST_THREADS, 1 if lanes > 1 else 4, row_items=_ROWS_THAT_SHARE, lanes=lanes, is_streamed=True)
     fitting = power_of_two_above(_BYTES_IN_FLIGHT // rows.read_bytes + 1) // 2
     most = 32 if lanes > 1 else power_of_two_above(_SCALARS_IN_FLIGHT // rows.loads + 1) // 2

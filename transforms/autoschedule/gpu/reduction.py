@@ -100,8 +100,8 @@ def _rows(
     reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
     totals = sum(len(each.results) for each in graph.reductions)
     along = {axis.var for axis in columns}
-    shared = sum(load not in main and along <= reach(graph, load) for load in graph.loads.values())
-    return Rows(work.count(rows), length, lanes, len(reads), sum(reads), shared, kept_bytes, totals, graph.is_costly)
+    broadcast = sum(load not in main and along <= reach(graph, load) for load in graph.loads.values())
+    return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, broadcast, totals, graph.is_costly)
 
 
 def _are_pairs_worth_it(number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> Expr:

@@ -16,8 +16,8 @@ class Rows(NamedTuple):
     lanes: int
     loads: int  # For each element, broadcast operands aside.
     read_bytes: int  # Of those loads.
-    shared_loads: int  # The broadcast operands that vary along a row.
-    kept_bytes: int  # Those of the bytes that a later pass over the row needs again.
+    kept_bytes: int  # Those of them that a later pass over the row needs again.
+    broadcast_loads: int  # Only those that vary along a row.
     totals: int  # The results of all reductions.
     is_costly: bool  # Each element goes through a function such as exp.
     staged_up_to: int = 0  # Rows up to this length come to the other plans only as whole vectors, or misaligned.

@@ -2,6 +2,7 @@
 
 from tir.ir import Expr, ops
 from tir.transforms.autoschedule.contraction import Contraction, operand_loads
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES
 from tir.transforms.autoschedule.gpu.packing import ALIGNED_ELEMENTS, with_packed_factors
 from tir.transforms.autoschedule.gpu.tensor_cores import half_factors
 from tir.transforms.autoschedule.graph import Graph
@@ -24,9 +25,10 @@ def find_thin(graph: Graph, contraction: Contraction, work: Workspace) -> Contra
         if sizes.is_known_to_hold(work.count(thin.rows) <= _FEW):
             return None if halves and _suits_tensor_cores(graph, thin, halves, work) else thin
     reduction = contraction.product.reduction
-    if halves or reduction.is_ordered or len(contraction.depth) > 1:
+    is_known = sizes.is_known(work.count(graph.axes))  # Or else so many sums would stand in each of many kernels.
+    if halves or reduction.is_ordered or len(contraction.depth) > 1 or not is_known:
         return None
-    most = _MOST_BYTES // max(reduction.results[0].dtype.bytes, 4)
+    most = _MOST_BYTES // max(reduction.results[0].dtype.bytes, REGISTER_BYTES)
     for thin in both_ways:
         m, n, k = _sides(thin, work)
         if all(map(sizes.is_known_to_hold, (m <= most, n >= _TILE, k >= _LEAST_DEPTH))):
@@ -35,7 +37,10 @@ def find_thin(graph: Graph, contraction: Contraction, work: Workspace) -> Contra
 
 
 def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
-    """Graphs with a sum for each row, so that one read of the long factor serves all, if that would gain."""
+    """The graph with a sum for each row, so that one read of the long factor serves all. One may pack the rows first.
+
+    The list is empty if the product is best left as it is.
+    """
     sizes, product, (m, n, k) = work.sizes, thin.product, _sides(thin, work)
     lengths = [sizes.value(axis.extent) or 0 for axis in thin.rows]
     if product.reduction.is_ordered or not sizes.is_known_to_hold(m > 1) or sizes.is_known_to_hold(n <= _FEW):
@@ -46,7 +51,7 @@ def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
         return []
     first: list[Graph] = []
     is_crossed = _runs_along_depth(graph, thin, product.b, work) and not _runs_along_depth(graph, thin, product.a, work)
-    if is_crossed and len(thin.depth) == 1 and not sizes.is_known_to_hold(m * k <= _MOST_SCATTERED):
+    if is_crossed and len(thin.depth) == 1 and sizes.is_known_to_hold(m * k > _MOST_SCATTERED):
         factors = half_factors(graph, thin, work) or (product.a, product.b)
         *first, graph = with_packed_factors(graph, thin, factors, (True, False), work)
     for axis, length in zip(thin.rows, lengths, strict=True):
