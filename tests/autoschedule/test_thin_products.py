@@ -6,6 +6,7 @@ import pytest
 import tir
 from tests.support import Runner, numpy_type, parse
 from tir.script import T
+from tir.transforms.autoschedule.gpu import matmul
 
 
 def product(layout, sizes, dtype, is_ordered=False):
@@ -56,6 +57,7 @@ def check(target, func, layout, sizes):
         ("mk,nk->mn", {"m": 3, "n": 70, "k": 200}, "float32", True, ["gemv"]),
         ("mk,nk->mn", {"m": 9, "n": 130, "k": 512}, "float64", False, ["matmul", "reduction"]),
         ("hmk,hkn->hmn", {"h": 2, "m": 40, "n": 35, "k": 1001}, "float32", False, ["matmul", "reduction"]),
+        ("mk,nk->mn", {"m": 5, "n": 6, "k": 4100}, "float32", False, ["gemv"]),
         ("mk,kn->mn", {"m": 40, "n": 35, "k": 1001}, "float32", True, ["matmul"]),
         ("mk,nk->mn", {"m": 2, "n": 136, "k": 128}, "float16", True, ["matmul"]),
         ("mk,kn->mn", {"m": 3, "n": 136, "k": 128}, "bfloat16", False, ["matmul"]),
@@ -66,6 +68,14 @@ def test_each_kind_is_right_and_gets_its_rule(target, layout, sizes, dtype, is_o
     func = product(layout, sizes, dtype, is_ordered)
     check(target, func, layout, sizes)
     assert sorted(set(tir.build(func, "cuda-sim").rules.values())) == rules
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+@pytest.mark.parametrize(("sides", "layout"), [((32, 128), "hmk,hkn->hmn"), ((128, 64), "hkm,hnk->hmn")], ids=str)
+def test_oblong_tiles_with_a_part_of_k_that_is_empty(monkeypatch, target, sides, layout):
+    monkeypatch.setattr(matmul, "plan_matmul", lambda contraction, work: (sides, 3))
+    sizes = {"h": 1, "m": 36, "n": 132, "k": 20}
+    check(target, product(layout, sizes, "float32"), layout, sizes)
 
 
 @pytest.mark.parametrize("target", ["cuda-sim", "cuda"])

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.ir import Var, ops
+from tir.ir import INT64, Var
+from tir.transforms.autoschedule.code import long
 from tir.transforms.autoschedule.graph import Graph, Reduction, Store, parts_of
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.workspace import Workspace
@@ -63,12 +64,13 @@ def partials(
     return stores, Graph(tuple(axes), definitions, ())
 
 
-def in_parts(graph: Graph, split: Axis, kept: Sequence[Axis], work: Workspace) -> tuple[Graph, list[Graph]]:
-    """For a kernel that cuts its sums into the parts `split`: its graph, and with several parts one that adds them."""
-    if ops.constant_value(split.extent) == 1:
-        return graph, []
+def in_parts(graph: Graph, count: int, kept: Sequence[Axis], work: Workspace) -> tuple[Graph, Axis, list[Graph]]:
+    """For a kernel that cuts its sums into `count` parts: its graph, the parts' axis, and any graph that adds them."""
+    split = Axis(Var("split", INT64), long(count))
+    if count == 1:
+        return graph, split, []
     saves, combining = partials(graph, graph.reductions, [split, *kept], split, work)
-    return Graph(graph.axes, graph.definitions, tuple(saves)), [combining.with_stores(graph.stores)]
+    return Graph(graph.axes, graph.definitions, tuple(saves)), split, [combining.with_stores(graph.stores)]
 
 
 def by_stored_axes(graph: Graph) -> list[Graph]:

@@ -10,7 +10,7 @@ from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction
 def unrolled(graph: Graph, axis: Var, length: int) -> Graph:
     """The graph with a copy of whatever varies along `axis` for each of its points.
 
-    The axis must be one of every store's and of no reduction's, and no reduction may have several results.
+    Every store must be along the axis. A reduction must have one result, and must not be over the axis.
     """
     varying = [var for var in graph.definitions if axis in graph.axes_of(var)]
     copies = [_Copy({var: var.copy() for var in varying}, axis, point) for point in range(length)]

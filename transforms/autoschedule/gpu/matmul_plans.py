@@ -6,46 +6,65 @@ from tir.ir import ops
 from tir.transforms.autoschedule.code import ceil_div
 from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.machine import multiprocessors
-from tir.transforms.autoschedule.gpu.product_sizes import bounds_of
+from tir.transforms.autoschedule.gpu.product_sizes import NEVER_SPLIT, bounds_of
 from tir.transforms.autoschedule.workspace import Workspace
 
-_MANY_WAVES = 8  # Past these, an uneven last one matters little.
-_LEAST_TO_SPLIT, _LEAST_PART = 256, 64  # Of k.
+Sides = tuple[int, int]  # The rows and columns of a block's tile.
 
-# Times on an H100, in units of what the largest tile takes for one step along k. The tables go by the side of a tile.
-_FOR_A_STEP = {128: 1, 64: 0.35, 32: 0.17}
-_WHEN_ALONE = {128: 1.07, 64: 1.6, 32: 1.6}  # A factor, since a multiprocessor then idles while its block waits.
-_FOR_A_RESULT = 0.0025
-_TO_COMBINE = 25
+DEPTH = 16  # What a block takes of k at a time.
+_LEAST_PART = 4 * DEPTH
+_MANY_WAVES = 8  # With so many blocks for each multiprocessor, more gain nothing.
+
+# Times on an H100, in units of what the largest tile takes for one element of k. Each tile has that time, and a factor
+# for a block that is alone on its multiprocessor, which then idles while the block waits.
+_TIMES = {
+    (128, 128): (1, 1.06),
+    (64, 128): (0.56, 1.11),
+    (32, 128): (0.48, 1.2),
+    (64, 64): (0.37, 1.57),
+    (32, 64): (0.31, 1.6),
+    (32, 32): (0.185, 2.04),
+}
+_FOR_A_RESULT = 0.0016
+_TO_COMBINE = 45
 
 
-def plan_matmul(contraction: Contraction, work: Workspace) -> tuple[int, int]:
-    """The side of a block's square of results, and the number of parts."""
+def plan_matmul(contraction: Contraction, work: Workspace) -> tuple[Sides, int]:
     reduction, count = contraction.product.reduction, multiprocessors(work.target)
     axes = contraction.rows, contraction.columns, contraction.depth, contraction.batch
-    m, n, _, batch = sizes = [work.count(each) for each in axes]
-    sides = (64, 32) if reduction.results[0].dtype.bytes > 4 else (128, 64, 32)
-    largest, is_known = sides[0], all(map(work.sizes.is_known, sizes))
-    blocks, enough = batch * ceil_div(m, largest) * ceil_div(n, largest), count * (_MANY_WAVES if is_known else 1)
-    if (is_known or largest > 64) and work.sizes.holds(
-        ops.all_of([blocks >= enough, m > largest // 2, n > largest // 2])
-    ):
-        return largest, 1
-    bounds = bounds_of(sizes, work)
-    return (64, 1) if bounds is None else _fastest(bounds, sides, not reduction.is_ordered, count)
+    m, n, k, batch = sizes = [work.count(each) for each in axes]
+    is_known, is_wide = all(map(work.sizes.is_known, sizes)), reduction.results[0].dtype.bytes > 4
+    lengths = [each for each in (128, 64, 32)[: 3 if is_known else 2] if each < 128 or not is_wide]
+
+    def fills(side: int, waves: int) -> bool:
+        blocks = batch * ceil_div(m, side) * ceil_div(n, side)
+        return work.sizes.holds(ops.all_of([blocks >= waves * count, m > side // 2, n > side // 2]))
+
+    may_split = is_known and not reduction.is_ordered and work.sizes.holds(k > NEVER_SPLIT)
+    # The model needs bounds on the sizes. For expected sizes each costs a build, which only a split is worth.
+    is_modelled = may_split or all(ops.constant_value(each) is not None for each in sizes)
+    if is_modelled and not fills(lengths[0], _MANY_WAVES) and (bounds := bounds_of(sizes, work)):
+        return _fastest(bounds, lengths, may_split, count)
+    side = next((each for each in lengths[:-1] if fills(each, 1)), lengths[-1])
+    return (side, side), 1
 
 
-def _fastest(bounds: tuple[int, int, int, int], sides: tuple[int, ...], may_split: bool, count: int) -> tuple[int, int]:
+def _fastest(bounds: tuple[int, int, int, int], lengths: list[int], may_split: bool, count: int) -> tuple[Sides, int]:
     m, n, k, batch = bounds
-    tiles = {side: batch * math.ceil(m / side) * math.ceil(n / side) for side in sides}
-    most = k // _LEAST_PART if may_split and k > _LEAST_TO_SPLIT else 1
+    tiles = {(a, b): batch * math.ceil(m / a) * math.ceil(n / b) for a in lengths for b in lengths}
 
-    def time(choice: tuple[int, int]) -> float:
-        side, splits = choice
-        waves = max(math.ceil(tiles[side] * splits / count), _WHEN_ALONE[side])
-        return waves * (k / splits * _FOR_A_STEP[side] + side * side * _FOR_A_RESULT) + _TO_COMBINE * (splits > 1)
+    def part(splits: int) -> int:
+        return math.ceil(k / (splits * DEPTH)) * DEPTH
 
-    choices = (
-        (side, max(1, min(waves * count // tiles[side], most))) for side in sides for waves in range(_MANY_WAVES + 1)
-    )
-    return min(choices, key=time)
+    def splits_for(sides: Sides) -> list[int]:
+        """The most that fit in each number of waves, less those that rounding would leave empty."""
+        fitting = (min(waves * count // tiles[sides], k // _LEAST_PART) for waves in range(1, _MANY_WAVES + 1))
+        return [1, *(math.ceil(k / part(each)) for each in fitting if may_split and each > 1)]
+
+    def time(choice: tuple[Sides, int]) -> float:
+        sides, splits = choice
+        for_an_element, when_alone = _TIMES[min(sides), max(sides)]
+        waves = max(math.ceil(tiles[sides] * splits / count), when_alone)
+        return waves * (part(splits) * for_an_element + math.prod(sides) * _FOR_A_RESULT) + _TO_COMBINE * (splits > 1)
+
+    return min(((sides, splits) for sides in tiles for splits in splits_for(sides)), key=time)

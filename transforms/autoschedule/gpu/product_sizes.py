@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from tir.ir import Expr, ops
 from tir.transforms.autoschedule.workspace import Workspace
 
+NEVER_SPLIT = 256  # A k up to this.
+
 # What expected sizes are rounded up to. Each bound costs a build, so only short sides have more than one to a doubling.
 _BATCHES = tuple(1 << shift for shift in range(63))
 _SIDES = (16, 32, 48, 64, 96, *_BATCHES[7:])
-_DEPTHS = _BATCHES[8:]  # The least is never split, and any other k is more than half its bound, so no part is empty.
+# A k that is split is more than half its bound, which leaves the tensor cores no empty part.
+_DEPTHS = _BATCHES[_BATCHES.index(NEVER_SPLIT) :]
 
 
 def bounds_of(sizes: Sequence[Expr], work: Workspace) -> tuple[int, int, int, int] | None:

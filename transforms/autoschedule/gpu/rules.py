@@ -5,7 +5,7 @@ from tir.transforms.autoschedule.gpu.matmul import write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
 from tir.transforms.autoschedule.gpu.tensor_cores import half_factors, write_tensor_core_matmul
-from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, find_thin
+from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, find_thin, is_tiny
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import in_memory_order, joined, widest, with_strides
@@ -33,5 +33,6 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
             return as_gemvs(graph, thin, work) or write_reduction(graph, work)
         if half_factors(graph, contraction, work):
             return write_tensor_core_matmul(graph, contraction, work)
-        return write_matmul(graph, contraction, work)
+        if not is_tiny(contraction, work):
+            return write_matmul(graph, contraction, work)
     return write_reduction(graph, work)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tir.arith.polynomial import Polynomial
-from tir.ir import FLOAT32, INT32, INT64, BufferLoad, Cast, Expr, Stmt, Var, ops
+from tir.ir import FLOAT32, INT32, BufferLoad, Cast, Expr, Stmt, Var, ops
 from tir.ir.function import PLAIN_STORES, RULE
 from tir.kernels.products import Operand, Problem, Results, expand
 from tir.runtime.limits import capability_of
@@ -56,8 +56,7 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
     is_aligned = _is_aligned(graph, problem, work)
     launch, sides_of_tile, splits = plan_product(problem, is_aligned, _best_run(graph, contraction, work), work)
-    split = Axis(Var("split", INT64), long(splits))
-    graph, rest = in_parts(graph, split, contraction.kept, work)
+    graph, split, rest = in_parts(graph, splits, contraction.kept, work)
     epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, is_aligned, work)
     work.code.emit(expand(launch, problem._replace(splits=splits), epilogue, {PLAIN_STORES: True, RULE: "matmul"}))
     return rest

@@ -14,6 +14,7 @@ _FEW = 4  # Rows.
 # Without tensor cores, more rows gain too, if their totals fit in these bytes and k outweighs adding them up.
 _MOST_BYTES, _LEAST_DEPTH = 64, 512
 _TILE = 128  # The least side that keeps tensor cores busy.
+_MOST_TINY, _LONG = 64, 4096  # Results of one matrix, and k.
 _MOST_SCATTERED = 256  # Elements of the short factor. Up to these, a warp's reads of it stay within a few lines.
 
 
@@ -36,10 +37,17 @@ def find_thin(graph: Graph, contraction: Contraction, work: Workspace) -> Contra
     return None
 
 
-def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
-    """The graph with a sum for each row, so that one read of the long factor serves all. One may pack the rows first.
+def is_tiny(contraction: Contraction, work: Workspace) -> bool:
+    """Whether its sums are long, and so few that the least tile would be nearly empty."""
+    m, n, k = _sides(contraction, work)
+    conditions = m * n <= _MOST_TINY, k > _LONG
+    return not contraction.product.reduction.is_ordered and all(map(work.sizes.is_known_to_hold, conditions))
 
-    The list is empty if the product is best left as it is.
+
+def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
+    """Graphs whose last has a sum for each row, so that one read of the long factor serves all.
+
+    A graph before it may pack the short factor. There are none if the product is best left as it is.
     """
     sizes, product, (m, n, k) = work.sizes, thin.product, _sides(thin, work)
     lengths = [sizes.value(axis.extent) or 0 for axis in thin.rows]
