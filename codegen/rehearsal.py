@@ -79,7 +79,8 @@ def _silenced(call: Call) -> Call:
 
 def _fault_in(module: IRModule, name: str, args: tuple[Any, ...]) -> MemoryFault | None:
     try:
-        interpret_function(module, name, copy_arguments(args))
+        # With symbolic sizes, a call takes one or two of some dozens of kernels.
+        interpret_function(module, name, copy_arguments(args), is_lazy=True)
     except MemoryFault as fault:
         return fault
     except (TirError, MemoryError):

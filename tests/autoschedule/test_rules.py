@@ -139,6 +139,13 @@ def test_symbolic_sizes(scheduled, name):
             assert most_blocks(run, name, sizes) >= 8, f"{sizes} would leave a GPU idle"
 
 
+def test_the_simulator_prepares_only_the_kernels_that_a_call_takes():
+    run = build(symbolic("column_sum"), "cuda-sim")
+    with mock.patch.object(Kernel, "__init__", autospec=True, side_effect=Kernel.__init__) as prepared:
+        check(run, "column_sum", (70, 24))
+    assert prepared.call_count == 1 < len(run.rules)
+
+
 @pytest.mark.parametrize(
     ("name", "sizes", "rules"),
     [

@@ -1,5 +1,6 @@
 """Running the functions of a module: host code on one thread, and kernels on a whole grid."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,12 +30,20 @@ from tir.runtime.signature import Failure, FailureKind, Signature
 
 
 class Machine:
-    """Compiles each function of a module once, when it is first needed."""
+    """Compiles each function of a module once, when it is first needed.
+
+    A machine that `is_lazy` compiles only the device regions that run. It may then refuse one after others have run.
+    """
 
     def __init__(
-        self, module: IRModule, is_simulator: bool = False, is_checked: bool = True, has_barriers: bool = False
+        self,
+        module: IRModule,
+        is_simulator: bool = False,
+        is_checked: bool = True,
+        has_barriers: bool = False,
+        is_lazy: bool = False,
     ) -> None:
-        self.module, self.is_simulator, self.is_checked = module, is_simulator, is_checked
+        self.module, self.is_simulator, self.is_checked, self._is_lazy = module, is_simulator, is_checked, is_lazy
         # Until its barriers have been inserted, a block's threads are in lock-step by definition.
         self.finds_races = is_checked and (is_simulator or has_barriers)
         self._kernels: dict[str, Kernel] = {}
@@ -63,7 +72,12 @@ class Machine:
 
     def kernel(self, region: Stmt) -> Callable[[Threads], None]:
         own = region.attrs if isinstance(region, DeviceRegion) else {}
-        return self._starter(region, Kernel(self, region, {OWN_BARRIERS: self._has_own_barriers, **own}))
+
+        @functools.cache
+        def starter() -> Callable[[Threads], None]:
+            return self._starter(region, Kernel(self, region, {OWN_BARRIERS: self._has_own_barriers, **own}))
+
+        return (lambda host: starter()(host)) if self._is_lazy else starter()
 
     def _starter(self, body: Stmt, kernel: Kernel) -> Callable[[Threads], None]:
         """Starts a kernel on the grid that its own thread bindings ask for."""
@@ -156,7 +170,9 @@ def interpret(program: PrimFunc | IRModule, *args: object) -> Any:
 
 
 @entry_point
-def interpret_function(module: IRModule, name: str, args: Sequence[object], has_barriers: bool = False) -> Any:
+def interpret_function(
+    module: IRModule, name: str, args: Sequence[object], has_barriers: bool = False, is_lazy: bool = False
+) -> Any:
     """Run any function of a module that is known to be well-formed."""
     module = module.with_functions([lower_tvm_calls(func) for func in module.values()])
-    return Machine(module, has_barriers=has_barriers).run_entry(module[name], args)
+    return Machine(module, has_barriers=has_barriers, is_lazy=is_lazy).run_entry(module[name], args)
