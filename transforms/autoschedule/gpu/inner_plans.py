@@ -11,12 +11,14 @@ from tir.transforms.autoschedule.gpu.row_plans import LENGTHS, STREAMING_THREADS
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.workspace import Workspace
 
+LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
+
 _BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
 _SCALARS_IN_FLIGHT = 16  # Each takes a register, however narrow. Given more, NVRTC waits for each before the next.
+_PAIRS_IN_FLIGHT = 12  # For the same reason, beside a broadcast operand and symbolic addresses.
 _MOST_TOTALS = 4  # In the largest block, whose threads have only 64 registers each.
 # With more broadcast operands the caches limit the speed, and so a thread uses what it reads of them for several rows.
 _MOST_BROADCAST_LOADS, _ROWS_THAT_SHARE = 4, 4
-_LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in vectors.
 _LONG_ROW = 1 << 18  # Past this, an uneven spread of blocks over multiprocessors costs more than a second kernel.
 
 
@@ -34,11 +36,14 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     elements = max(lanes, min(most, fitting))
     # A thread that reads few bytes cannot spare the instructions for a guard on each.
     is_guard_dear = elements < fitting and not is_known
-    longest = _LONGEST_AT_ONCE // (1 if lanes > 1 else 4 if is_guard_dear else 2)
+    longest = LONGEST_AT_ONCE // (1 if lanes > 1 else 4 if is_guard_dear else 2)
     capacity = min(longest, elements * MAX_THREADS)
     if (bound := _bound(rows, capacity, work)) is not None:
         return _plan_held_at_once(rows, bound, elements, elements, work)
     plan = Plan(STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
+    has_fewer_pairs = lanes == 2 and rows.broadcast_loads > 0 and not is_known and plan.items > _PAIRS_IN_FLIGHT
+    if has_fewer_pairs:
+        plan = plan._replace(items=_PAIRS_IN_FLIGHT)
     # One block on each multiprocessor keeps the memory busy, or two if a thread has fewer bytes in flight.
     enough = count if elements >= fitting else 2 * count
     are_few = ops.logical_or(rows.number < enough, ops.logical_and(rows.number < 4 * count, rows.length > _LONG_ROW))
@@ -51,7 +56,7 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     if rows.totals > _MOST_TOTALS or not work.sizes.holds(rows.length > plan.span * spans):
         return plan._replace(threads=2 * STREAMING_THREADS)
     # Two such blocks fit on a multiprocessor only if a thread has few symbolic addresses to keep.
-    return plan._replace(threads=MAX_THREADS, items=plan.items if is_known else min(plan.items, 8))
+    return plan._replace(threads=MAX_THREADS, items=plan.items if is_known or has_fewer_pairs else min(plan.items, 8))
 
 
 def _plan_with_later_passes(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:

@@ -7,7 +7,7 @@ from tir.ir import INT32, INT64, Expr, Var, ops
 from tir.runtime.limits import MAX_THREADS, WARP_SIZE
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import is_gemv
-from tir.transforms.autoschedule.gpu.inner_plans import plan_inner
+from tir.transforms.autoschedule.gpu.inner_plans import LONGEST_AT_ONCE, plan_inner
 from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, multiprocessors
 from tir.transforms.autoschedule.gpu.outer_plans import plan_outer
 from tir.transforms.autoschedule.gpu.resident_plans import LEAST_THREADS, plan_resident
@@ -94,9 +94,8 @@ def _rows(
     run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
     (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
     if lanes == 1 and has_lanes and rows and not work.sizes.is_known(run.axis.extent):
-        # A half float takes a whole register while it is on its way, and two of them take no more.
-        are_worth_it = _are_pairs_worth_it(work.count(rows), length, is_outer, bool(kept_bytes))
-        (lanes,) = vector_lanes(graph, [run], REGISTER_BYTES, work, are_worth_it)
+        short_bytes, are_worth_it = _short_vectors(run, work.count(rows), length, is_outer, bool(kept_bytes))
+        (lanes,) = vector_lanes(graph, [run], short_bytes, work, are_worth_it)
     reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
     totals = sum(len(each.results) for each in graph.reductions)
     along = {axis.var for axis in columns}
@@ -104,12 +103,20 @@ def _rows(
     return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, broadcast, totals, graph.is_costly)
 
 
-def _are_pairs_worth_it(number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> Expr:
-    """The symbolic sizes for which pairs of half floats gain much, and cost few more kernels."""
+def _short_vectors(run: Run, number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> tuple[int, Expr]:
+    """The bytes to move where whole vectors do not fit, and the symbolic sizes for which that is worth more kernels.
+
+    A half float takes a whole register while it is on its way, and two of them take no more.
+    """
     if is_outer:
-        return ops.logical_and(number > _LEAST_PAIRED_ACROSS, length > _SHORT_COLUMN)
+        return REGISTER_BYTES, ops.logical_and(number > _LEAST_PAIRED_ACROSS, length > _SHORT_COLUMN)
     is_long = length > _LEAST_PAIRED_ALONG
-    return ops.logical_and(is_long, length <= _LONGEST_RESIDENT) if has_later_passes else is_long
+    if has_later_passes:
+        return REGISTER_BYTES, ops.logical_and(is_long, length <= _LONGEST_RESIDENT)
+    if any(each.place.dtype.bytes == REGISTER_BYTES for each in run.accesses):
+        # Pairs of words gain only in a streamed row, of which NVRTC keeps too few single words in flight.
+        return 2 * REGISTER_BYTES, length > LONGEST_AT_ONCE
+    return REGISTER_BYTES, is_long
 
 
 def _kept_bytes(graph: Graph, work: Workspace) -> int:
