@@ -2,11 +2,13 @@
 
 import functools
 import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tir
+from tir.codegen import generate
 from tir.script import from_source
 from tir.transforms import PassContext
 
@@ -52,12 +54,16 @@ class Runner:
         assert_round_trips(program)
         if self.target == "interpret":
             return functools.partial(tir.interpret, program)
-        with PassContext(verify=True):
-            assert_round_trips(tir.lower(program, self.target))
-        if self.target != "cuda":
-            return tir.build(program, self.target, **options)
-        pytest.importorskip("cupy")
-        return functools.partial(_call_on_gpu, tir.build(program, self.target, **options))
+        if self.target == "cuda":
+            pytest.importorskip("cupy")
+        # The lowered program is taken from the build, since lowering is most of what the tests spend their time on.
+        with (
+            PassContext(verify=True),
+            mock.patch.object(generate, "generate_host", wraps=generate.generate_host) as spy,
+        ):
+            module = tir.build(program, self.target, **options)
+        assert_round_trips(spy.call_args.args[0])
+        return functools.partial(_call_on_gpu, module) if self.target == "cuda" else module
 
     def __call__(self, program, *args, **options):
         return self.build(program, **options)(*args)
