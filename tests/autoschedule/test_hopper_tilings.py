@@ -5,10 +5,9 @@ import random
 import numpy as np
 import pytest
 
-import tir
 from tests.support import Runner, parse
 from tir.kernels.hopper_matmul import SIDE, Tiling
-from tir.transforms.autoschedule.gpu import product_plans
+from tir.transforms.autoschedule.gpu import hopper_tilings, product_plans
 from tir.transforms.autoschedule.gpu.hopper_tilings import Alignment, Shape, fastest
 
 
@@ -61,8 +60,9 @@ def test_each_result_is_stored_once(monkeypatch, target, tiling, splits, sizes, 
     a, b, out = (rng.integers(-3, 4, shape).astype("float16") for shape in ((m, k), (n, k), (m, n)))
     expected, out = out + a.astype("float64") @ b.astype("float64").T, out.astype("float32")
     func = accumulating_product(m, n, k, is_b_along_k)
-    assert f"n{tiling.columns}k16" in tir.build(func, "cuda-sim").device_source
-    Runner(target)(func, a, b if is_b_along_k else b.T.copy(), out)
+    run = Runner(target).build(func)
+    assert target == "cuda" or f"n{tiling.columns}k16" in run.device_source
+    run(a, b if is_b_along_k else b.T.copy(), out)
     np.testing.assert_array_equal(out, expected)
 
 
@@ -77,3 +77,20 @@ def test_the_model_chooses_only_what_the_kernel_can_do():
         assert splits == 1 or splits * SIDE <= k
         assert all(share % (8 if along else SIDE) == 0 for share, along in zip(tiling.shares, are_along_k, strict=True))
         assert all(size <= (bound or size) for size, bound in zip((m, n), tiling.short_sides, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("tiling", "sizes", "is_row_by_row"),
+    [
+        (Tiling(64, 32, (1, 1)), (800, 280), True),
+        (Tiling(64, 32, (1, 1)), (280, 800), False),
+        (Tiling(64, 192, (1, 1)), (800, 1900), False),
+    ],
+    ids=str,
+)
+def test_tiles_go_in_the_order_in_which_neighbours_share_most(monkeypatch, tiling, sizes, is_row_by_row):
+    monkeypatch.setattr(
+        hopper_tilings, "tilings", lambda shape: [tiling] if (shape.m, shape.n) == sizes else [Tiling()]
+    )
+    chosen, _ = fastest(Shape(*sizes, 256, 1, (True, True), Alignment.AT_LINES), 132)
+    assert chosen == tiling._replace(is_row_by_row=is_row_by_row)

@@ -17,7 +17,8 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEFT_OVER = {4: 12, 6: 30}
 _MANY_WAVES = 8
 _LEAST_STEPS = 3  # In each part of a split k.
-_NEIGHBOURS = 8  # Without clusters, so many consecutive blocks run in one group of multiprocessors.
+_NEIGHBOURS = 16  # Without clusters, about so many consecutive blocks run in one group of multiprocessors.
+_MERGED = 0.3  # The share of neighbours' repeated requests that costs nothing.
 _FOR_A_PAIR_ACROSS = 1.02  # A factor, since such clusters ask L2 for more than their shares suggest.
 
 # Cycles, of which only the differences between choices matter.
@@ -80,9 +81,27 @@ def _fastest_as_it_lies(shape: Shape, multiprocessors: int) -> tuple[Tiling, int
 
 
 def _is_narrow(shape: Shape, tiling: Tiling) -> bool:
-    """Neighbouring blocks that ask for the same data ask L2 only once, and so had best span the short side."""
-    down, across = _grid(shape, tiling)
-    return tiling.cluster == (1, 1) and 1 < across < down and across <= _NEIGHBOURS
+    """Whether neighbouring blocks have more in common if the tiles are taken row by row."""
+    if tiling.cluster != (1, 1) or not 1 < _grid(shape, tiling)[1] <= _NEIGHBOURS:
+        return False
+    return _distinct_rows(shape, tiling, is_row_by_row=True) < _distinct_rows(shape, tiling, is_row_by_row=False)
+
+
+def _distinct_rows(shape: Shape, tiling: Tiling, is_row_by_row: bool) -> float:
+    """A block's share of the operands' rows that its neighbours read, if each row counts once."""
+    side = int(is_row_by_row)
+    # Along a line of the grid, each block has one tile of its own, and one in common with the others.
+    line, own, common = _grid(shape, tiling)[side], tiling.shares[side], tiling.shares[1 - side]
+    lines = 1 + (_NEIGHBOURS - 1) / line
+    return (min(line, _NEIGHBOURS) * own + lines * common) / _NEIGHBOURS
+
+
+def _rows_from_l2(shape: Shape, tiling: Tiling) -> float:
+    """For one step of one block. Some requests of neighbours for the same data reach L2 as one."""
+    asked = sum(tiling.shares)
+    if tiling.cluster != (1, 1):
+        return asked
+    return asked - _MERGED * (asked - _distinct_rows(shape, tiling, _is_narrow(shape, tiling)))
 
 
 def _late_columns(tiling: Tiling) -> int:
@@ -132,7 +151,7 @@ def cycles(shape: Shape, tiling: Tiling, splits: int, multiprocessors: int) -> f
         tiling.rows // SIDE * (SIDE + tiling.columns),  # Each warpgroup reads all of the right tile from shared memory.
         (rows + columns) * _TO_RECEIVE_A_ROW,
         asked * _TO_ASK_FOR_A_ROW[shape.alignment],
-        asked * blocks / waves * _OF_L2_FOR_A_ROW[shape.alignment],
+        _rows_from_l2(shape, tiling) * blocks / waves * _OF_L2_FOR_A_ROW[shape.alignment],
         shape.batch * (shape.m + shape.n) * shape.k * 2 / _FROM_MEMORY / (waves * steps),
     )
     step = math.pow(sum(limit**4 for limit in limits), 0.25)  # Limits that come close to the greatest add to it.
