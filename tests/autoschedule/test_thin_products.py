@@ -1,5 +1,8 @@
 """Products with few rows, columns or tiles. The operands are small integers, so every order gives the same sum."""
 
+import math
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -34,12 +37,12 @@ def product(layout, sizes, dtype, is_ordered=False):
     return parse(text, dtype=dtype, **{axis.upper(): size for axis, size in sizes.items()})
 
 
-def check(target, func, layout, sizes):
+def check(run, func, layout, sizes):
     rng, types = np.random.default_rng(0), (numpy_type(each.dtype) for each in func.buffer_map.values())
     shapes = ([sizes[axis] for axis in axes] for axes in layout.replace("->", ",").split(","))
     a, b, out = (rng.integers(-3, 4, shape).astype(dtype) for shape, dtype in zip(shapes, types, strict=True))
     expected = out + np.einsum(layout, a.astype("float64"), b.astype("float64"))
-    Runner(target)(func, a, b, out)
+    run(a, b, out)
     np.testing.assert_array_equal(out, expected)
 
 
@@ -66,8 +69,8 @@ def check(target, func, layout, sizes):
 )
 def test_each_kind_is_right_and_gets_its_rule(target, layout, sizes, dtype, is_ordered, rules):
     func = product(layout, sizes, dtype, is_ordered)
-    check(target, func, layout, sizes)
-    assert sorted(set(tir.build(func, "cuda-sim").rules.values())) == rules
+    check(run := Runner(target).build(func), func, layout, sizes)
+    assert target == "cuda" or sorted(set(run.rules.values())) == rules
 
 
 @pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
@@ -75,14 +78,16 @@ def test_each_kind_is_right_and_gets_its_rule(target, layout, sizes, dtype, is_o
 def test_oblong_tiles_with_a_part_of_k_that_is_empty(monkeypatch, target, sides, layout):
     monkeypatch.setattr(matmul, "plan_matmul", lambda contraction, work: (sides, 3))
     sizes = {"h": 1, "m": 36, "n": 132, "k": 20}
-    check(target, product(layout, sizes, "float32"), layout, sizes)
+    func = product(layout, sizes, "float32")
+    check(Runner(target).build(func), func, layout, sizes)
 
 
 @pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
 def test_the_long_side_may_be_symbolic(target):
     func = product("mk,nk->mn", {"m": 3, "n": T.int32(), "k": 96}, "float32")
+    run = Runner(target).build(func)
     for n in (0, 1, 131):
-        check(target, func, "mk,nk->mn", {"m": 3, "n": n, "k": 96})
+        check(run, func, "mk,nk->mn", {"m": 3, "n": n, "k": 96})
 
 
 @pytest.mark.parametrize(
@@ -95,6 +100,15 @@ def test_the_long_side_may_be_symbolic(target):
 )
 def test_a_symbolic_size_adds_no_step_that_would_multiply_the_kernels(layout, sizes, rules):
     assert set(tir.build(product(layout, sizes, "float32"), "cuda-sim").rules.values()) == rules
+
+
+@pytest.mark.parametrize("sizes", [(1304, 520, 1808), (309, 704, 2008), (448, 1312, 4856)])
+def test_half_tiles_are_not_given_three_waves_that_would_take_as_long_as_four(monkeypatch, sizes):
+    monkeypatch.setattr(matmul, "_Matmul", kernel := mock.Mock(wraps=matmul._Matmul))
+    tir.auto_schedule(product("mk,nk->mn", dict(zip("mnk", sizes, strict=True)), "float32"), "cuda -arch=sm_90a")
+    _, _, sides, split, _ = kernel.call_args.args
+    blocks = math.ceil(sizes[0] / sides[0]) * math.ceil(sizes[1] / sides[1]) * int(split.extent)
+    assert (sorted(sides), math.ceil(blocks / 132)) != ([64, 128], 3)
 
 
 def test_more_rows_start_no_more_threads():

@@ -37,6 +37,10 @@ class Contraction(NamedTuple):
     def kept(self) -> list[Axis]:
         return [*self.batch, *self.rows, *self.columns]
 
+    def sizes(self, work: Workspace) -> tuple[Expr, Expr, Expr]:
+        """m, n and k."""
+        return work.count(self.rows), work.count(self.columns), work.count(self.depth)
+
     def transposed(self) -> "Contraction":
         product = self.product._replace(a=self.product.b, b=self.product.a)
         return self._replace(product=product, rows=self.columns, columns=self.rows)

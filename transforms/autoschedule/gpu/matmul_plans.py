@@ -25,14 +25,14 @@ _TIMES = {
     (32, 64): (0.31, 1.6),
     (32, 32): (0.185, 2.04),
 }
+_IN_PAIRS = [64, 128]  # With this tile, an odd number of waves was measured to take as long as one more.
 _FOR_A_RESULT = 0.0016
 _TO_COMBINE = 45
 
 
 def plan_matmul(contraction: Contraction, work: Workspace) -> tuple[Sides, int]:
     reduction, count = contraction.product.reduction, multiprocessors(work.target)
-    axes = contraction.rows, contraction.columns, contraction.depth, contraction.batch
-    m, n, k, batch = sizes = [work.count(each) for each in axes]
+    m, n, k, batch = sizes = [*contraction.sizes(work), work.count(contraction.batch)]
     is_known, is_wide = all(map(work.sizes.is_known, sizes)), reduction.results[0].dtype.bytes > 4
     lengths = [each for each in (128, 64, 32)[: 3 if is_known else 2] if each < 128 or not is_wide]
 
@@ -64,7 +64,10 @@ def _fastest(bounds: tuple[int, int, int, int], lengths: list[int], may_split: b
     def time(choice: tuple[Sides, int]) -> float:
         sides, splits = choice
         for_an_element, when_alone = _TIMES[min(sides), max(sides)]
-        waves = max(math.ceil(tiles[sides] * splits / count), when_alone)
-        return waves * (part(splits) * for_an_element + math.prod(sides) * _FOR_A_RESULT) + _TO_COMBINE * (splits > 1)
+        waves = math.ceil(tiles[sides] * splits / count)
+        if waves > 1 and sorted(sides) == _IN_PAIRS:
+            waves += waves % 2
+        for_a_block = part(splits) * for_an_element + math.prod(sides) * _FOR_A_RESULT
+        return max(waves, when_alone) * for_a_block + _TO_COMBINE * (splits > 1)
 
     return min(((sides, splits) for sides in tiles for splits in splits_for(sides)), key=time)

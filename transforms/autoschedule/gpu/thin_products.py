@@ -31,7 +31,7 @@ def find_thin(graph: Graph, contraction: Contraction, work: Workspace) -> Contra
         return None
     most = _MOST_BYTES // max(reduction.results[0].dtype.bytes, REGISTER_BYTES)
     for thin in both_ways:
-        m, n, k = _sides(thin, work)
+        m, n, k = thin.sizes(work)
         if all(map(sizes.is_known_to_hold, (m <= most, n >= _TILE, k >= _LEAST_DEPTH))):
             return thin
     return None
@@ -39,7 +39,7 @@ def find_thin(graph: Graph, contraction: Contraction, work: Workspace) -> Contra
 
 def is_tiny(contraction: Contraction, work: Workspace) -> bool:
     """Whether its sums are long, and so few that the least tile would be nearly empty."""
-    m, n, k = _sides(contraction, work)
+    m, n, k = contraction.sizes(work)
     conditions = m * n <= _MOST_TINY, k > _LONG
     return not contraction.product.reduction.is_ordered and all(map(work.sizes.is_known_to_hold, conditions))
 
@@ -49,7 +49,7 @@ def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
 
     A graph before it may pack the short factor. There are none if the product is best left as it is.
     """
-    sizes, product, (m, n, k) = work.sizes, thin.product, _sides(thin, work)
+    sizes, product, (m, n, k) = work.sizes, thin.product, thin.sizes(work)
     lengths = [sizes.value(axis.extent) or 0 for axis in thin.rows]
     if product.reduction.is_ordered or not sizes.is_known_to_hold(m > 1) or sizes.is_known_to_hold(n <= _FEW):
         return []
@@ -67,10 +67,6 @@ def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
     return [*first, graph]
 
 
-def _sides(thin: Contraction, work: Workspace) -> tuple[Expr, Expr, Expr]:
-    return work.count(thin.rows), work.count(thin.columns), work.count(thin.depth)
-
-
 def _runs_along_depth(graph: Graph, thin: Contraction, factor: Expr, work: Workspace) -> bool:
     depth = {axis.var for axis in thin.depth}
     return all(innermost(graph, load, work) in depth for load in operand_loads(graph, factor, work))
@@ -78,7 +74,7 @@ def _runs_along_depth(graph: Graph, thin: Contraction, factor: Expr, work: Works
 
 def _suits_tensor_cores(graph: Graph, thin: Contraction, factors: tuple[Expr, Expr], work: Workspace) -> bool:
     """Reductions are slow if they must keep the order of k, or go across memory."""
-    m, n, k = _sides(thin, work)
+    m, n, k = thin.sizes(work)
     is_slow = thin.product.reduction.is_ordered or not _runs_along_depth(graph, thin, thin.product.b, work)
     are_stored = all(factor in graph.loads for factor in factors)
     needs = [m > 1, *(each >= _TILE for each in (n, k)), *(each % ALIGNED_ELEMENTS == 0 for each in (n, k))]
