@@ -79,13 +79,14 @@ def test_the_shortest_and_the_long_symbolic_rows(target, name):
         check(run, name, (270, length))
     for length in 602, 1032, 1544, 4101, 6002, 16_384, 16_392, 17_001, 18_002, 50_002, 60_001:
         check(run, name, (5, length))
+    check(run, name, (1, 262_146))
 
 
 def test_long_symbolic_rows_of_floats_are_read_in_pairs(target):
     func = workloads.gemv(T.int32(), T.int32(), "float32")
     module, rng = tir.build(func, target), np.random.default_rng(0)
     assert "load_once<2>" in module.device_source
-    for m, n in (5, 16_382), (5, 16_386), (4, 40_002), (1, 40_002):
+    for m, n in (5, 16_382), (5, 16_386), (4, 40_002), (1, 262_146):
         a, x, out = (rng.integers(-3, 4, shape).astype("float32") for shape in ((m, n), n, m))
         _call_on_gpu(module, a, x, out) if target == "cuda" else module(a, x, out)
         assert_array_equal(out, a @ x)

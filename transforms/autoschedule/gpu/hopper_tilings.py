@@ -77,10 +77,10 @@ def _fastest_as_it_lies(shape: Shape, multiprocessors: int) -> tuple[Tiling, int
     tiling, parts = min(choices, key=lambda choice: cycles(shape, choice[0], choice[1], multiprocessors))
     has_later_tiles = _blocks(shape, tiling, parts) > multiprocessors
     late_columns = _late_columns(tiling) * has_later_tiles
-    return tiling._replace(late_columns=late_columns, is_row_by_row=_is_narrow(shape, tiling)), parts
+    return tiling._replace(late_columns=late_columns, is_row_by_row=_goes_row_by_row(shape, tiling)), parts
 
 
-def _is_narrow(shape: Shape, tiling: Tiling) -> bool:
+def _goes_row_by_row(shape: Shape, tiling: Tiling) -> bool:
     """Whether neighbouring blocks have more in common if the tiles are taken row by row."""
     if tiling.cluster != (1, 1) or not 1 < _grid(shape, tiling)[1] <= _NEIGHBOURS:
         return False
@@ -89,11 +89,13 @@ def _is_narrow(shape: Shape, tiling: Tiling) -> bool:
 
 def _distinct_rows(shape: Shape, tiling: Tiling, is_row_by_row: bool) -> float:
     """A block's share of the operands' rows that its neighbours read, if each row counts once."""
-    side = int(is_row_by_row)
+    grid, side = _grid(shape, tiling), int(is_row_by_row)
     # Along a line of the grid, each block has one tile of its own, and one in common with the others.
-    line, own, common = _grid(shape, tiling)[side], tiling.shares[side], tiling.shares[1 - side]
+    line, own, common = grid[side], tiling.shares[side], tiling.shares[1 - side]
     lines = 1 + (_NEIGHBOURS - 1) / line
-    return (min(line, _NEIGHBOURS) * own + lines * common) / _NEIGHBOURS
+    # Neighbours beyond a small grid have another matrix or another part of k, and share nothing.
+    least = own / grid[1 - side] + common / line
+    return max((min(line, _NEIGHBOURS) * own + lines * common) / _NEIGHBOURS, least)
 
 
 def _rows_from_l2(shape: Shape, tiling: Tiling) -> float:
@@ -101,7 +103,7 @@ def _rows_from_l2(shape: Shape, tiling: Tiling) -> float:
     asked = sum(tiling.shares)
     if tiling.cluster != (1, 1):
         return asked
-    return asked - _MERGED * (asked - _distinct_rows(shape, tiling, _is_narrow(shape, tiling)))
+    return asked - _MERGED * (asked - _distinct_rows(shape, tiling, _goes_row_by_row(shape, tiling)))
 
 
 def _late_columns(tiling: Tiling) -> int:

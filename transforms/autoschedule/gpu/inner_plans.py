@@ -15,7 +15,8 @@ LONGEST_AT_ONCE = 16384  # Of a plain reduction's rows, if it can read them in v
 
 _BYTES_IN_FLIGHT = 64  # For each thread of a plain reduction.
 _SCALARS_IN_FLIGHT = 16  # Each takes a register, however narrow. Given more, NVRTC waits for each before the next.
-_PAIRS_IN_FLIGHT = 12  # For the same reason, beside a broadcast operand and symbolic addresses.
+# Pairs of half floats, beside a broadcast operand and symbolic addresses. With 16, a gemv was a tenth slower.
+_PAIRS_IN_FLIGHT = 12
 _MOST_TOTALS = 4  # In the largest block, whose threads have only 64 registers each.
 # With more broadcast operands the caches limit the speed, and so a thread uses what it reads of them for several rows.
 _MOST_BROADCAST_LOADS, _ROWS_THAT_SHARE = 4, 4
@@ -41,8 +42,8 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     if (bound := _bound(rows, capacity, work)) is not None:
         return _plan_held_at_once(rows, bound, elements, elements, work)
     plan = Plan(STREAMING_THREADS, elements // lanes, lanes=lanes, is_streamed=True)
-    has_fewer_pairs = lanes == 2 and rows.broadcast_loads > 0 and not is_known and plan.items > _PAIRS_IN_FLIGHT
-    if has_fewer_pairs:
+    are_pairs_capped = lanes == 2 and rows.broadcast_loads > 0 and not is_known and plan.items > _PAIRS_IN_FLIGHT
+    if are_pairs_capped:
         plan = plan._replace(items=_PAIRS_IN_FLIGHT)
     # One block on each multiprocessor keeps the memory busy, or two if a thread has fewer bytes in flight.
     enough = count if elements >= fitting else 2 * count
@@ -55,8 +56,8 @@ def _plan_one_pass(rows: Rows, work: Workspace) -> Plan:
     spans = 8 if rows.is_narrow and not is_known else 4
     if rows.totals > _MOST_TOTALS or not work.sizes.holds(rows.length > plan.span * spans):
         return plan._replace(threads=2 * STREAMING_THREADS)
-    # Two such blocks fit on a multiprocessor only if a thread has few symbolic addresses to keep.
-    return plan._replace(threads=MAX_THREADS, items=plan.items if is_known or has_fewer_pairs else min(plan.items, 8))
+    # Two such blocks fit on a multiprocessor only if a thread has few symbolic addresses to keep. Capped pairs do fit.
+    return plan._replace(threads=MAX_THREADS, items=plan.items if is_known or are_pairs_capped else min(plan.items, 8))
 
 
 def _plan_with_later_passes(rows: Rows, work: Workspace, may_use_shared: bool) -> Plan:

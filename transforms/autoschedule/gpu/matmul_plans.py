@@ -25,7 +25,7 @@ _TIMES = {
     (32, 64): (0.31, 1.6),
     (32, 32): (0.185, 2.04),
 }
-_IN_PAIRS = [64, 128]  # With this tile, an odd number of waves was measured to take as long as one more.
+_HALF_TILES = (64, 128), (128, 64)  # With these, an odd number of waves was measured to take as long as one more.
 _FOR_A_RESULT = 0.0016
 _TO_COMBINE = 45
 
@@ -65,7 +65,7 @@ def _fastest(bounds: tuple[int, int, int, int], lengths: list[int], may_split: b
         sides, splits = choice
         for_an_element, when_alone = _TIMES[min(sides), max(sides)]
         waves = math.ceil(tiles[sides] * splits / count)
-        if waves > 1 and sorted(sides) == _IN_PAIRS:
+        if waves > 1 and sides in _HALF_TILES:
             waves += waves % 2
         for_a_block = part(splits) * for_an_element + math.prod(sides) * _FOR_A_RESULT
         return max(waves, when_alone) * for_a_block + _TO_COMBINE * (splits > 1)

@@ -94,7 +94,7 @@ def _rows(
     run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
     (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
     if lanes == 1 and has_lanes and rows and not work.sizes.is_known(run.axis.extent):
-        short_bytes, are_worth_it = _short_vectors(run, work.count(rows), length, is_outer, bool(kept_bytes))
+        short_bytes, are_worth_it = _short_vectors(graph, run, work.count(rows), length, is_outer, bool(kept_bytes))
         (lanes,) = vector_lanes(graph, [run], short_bytes, work, are_worth_it)
     reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
     totals = sum(len(each.results) for each in graph.reductions)
@@ -103,7 +103,9 @@ def _rows(
     return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, broadcast, totals, graph.is_costly)
 
 
-def _short_vectors(run: Run, number: Expr, length: Expr, is_outer: bool, has_later_passes: bool) -> tuple[int, Expr]:
+def _short_vectors(
+    graph: Graph, run: Run, number: Expr, length: Expr, is_outer: bool, has_later_passes: bool
+) -> tuple[int, Expr]:
     """The bytes to move where whole vectors do not fit, and the symbolic sizes for which that is worth more kernels.
 
     A half float takes a whole register while it is on its way, and two of them take no more.
@@ -113,7 +115,8 @@ def _short_vectors(run: Run, number: Expr, length: Expr, is_outer: bool, has_lat
     is_long = length > _LEAST_PAIRED_ALONG
     if has_later_passes:
         return REGISTER_BYTES, ops.logical_and(is_long, length <= _LONGEST_RESIDENT)
-    if any(each.place.dtype.bytes == REGISTER_BYTES for each in run.accesses):
+    are_words = all(each.place.dtype.bytes == REGISTER_BYTES for each in run.accesses)
+    if are_words and not any(each.is_ordered for each in graph.reductions):
         # Pairs of words gain only in a streamed row, of which NVRTC keeps too few single words in flight.
         return 2 * REGISTER_BYTES, length > LONGEST_AT_ONCE
     return REGISTER_BYTES, is_long
