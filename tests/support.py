@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import tir
-from tir.codegen import generate
 from tir.script import from_source
 from tir.transforms import PassContext
 
@@ -51,6 +50,8 @@ class Runner:
 
     def build(self, program, **options):
         """A function of NumPy arrays. The program round-trips before and after lowering, and each pass is verified."""
+        from tir.codegen import generate  # Some tests check that a process which imports this file has not loaded it.
+
         assert_round_trips(program)
         if self.target == "interpret":
             return functools.partial(tir.interpret, program)
