@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,8 @@ from tests.support import Runner
 # For child processes too. No test may touch the user's cache, or be answered by one that it has not asked for.
 os.environ["TIR_CACHE_DIR"] = "off"
 os.environ.pop("TIR_CACHE_MB", None)
+
+gc.set_threshold(50_000)  # Each full collection would go through all that torch and earlier tests have left.
 
 
 @pytest.fixture

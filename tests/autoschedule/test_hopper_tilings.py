@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.support import Runner, parse
+from tests.support import Runner, needs_gpu, parse
 from tir.kernels.hopper_matmul import SIDE, Tiling
 from tir.transforms.autoschedule.gpu import hopper_tilings, product_plans
 from tir.transforms.autoschedule.gpu.hopper_tilings import Alignment, Shape, fastest
@@ -53,6 +53,8 @@ def accumulating_product(m, n, k, is_b_along_k):
 )
 def test_each_result_is_stored_once(monkeypatch, target, tiling, splits, sizes, is_b_along_k):
     monkeypatch.setattr(product_plans, "fastest", lambda shape, multiprocessors: (tiling, splits))
+    if target == "cuda" and not tiling.is_swapped:
+        needs_gpu()  # Without one, the swapped tilings are enough to show that NVRTC takes the kernel.
     m, n, k = sizes
     if target == "cuda" and not tiling.short_sides[0]:
         m += 5000  # So that each block has several tiles, as it does on the simulator's few multiprocessors.
