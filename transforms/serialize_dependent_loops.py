@@ -40,7 +40,7 @@ def SerializeDependentLoops(func: PrimFunc, mod: IRModule) -> PrimFunc:
         if loop.kind is not ForKind.PARALLEL:
             return loop
         own = [each for each in accesses if any(fact.var is loop.var for fact in loops_of(each.context))]
-        is_serial = may_end_early(loop) or _may_carry_dependence(loop, own, func.buffers, mod)
+        is_serial = may_end_early(loop) or (not is_trusted and _may_carry_dependence(loop, own, func.buffers, mod))
         return loop.replace(kind=ForKind.SERIAL) if is_serial else loop
 
     return rewrite(func, {For: checked})

@@ -442,3 +442,11 @@ def test_what_no_target_has_parses_and_is_refused_by_name(line, named):
     assert_round_trips(func)
     with pytest.raises(tir.TirError, match=named):
         tir.build(func, "llvm")
+
+
+def test_ceildiv_is_exact_at_both_ends_of_the_type(cpu):
+    x = np.array([-(2**31), -(2**31) + 1, -1, 0, 1, 2**31 - 1], "int32")
+    for divisor in (2, 7, 128):
+        expected = [-(-int(each) // divisor) for each in x]
+        assert cpu.map(f"T.ceildiv(X[i], {divisor})", "int32", X=x).tolist() == expected
+        assert cpu.map("T.ceildiv(X[i], D[i])", "int32", X=x, D=np.full_like(x, divisor)).tolist() == expected

@@ -87,3 +87,4 @@ class Module:
             Module.bump(A.data, i)
 """)
     assert ("T.parallel" in tir.lower(module, "llvm").script()) == stays_parallel
+    assert "T.parallel" in tir.lower(module, "llvm -checks=0").script()

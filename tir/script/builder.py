@@ -118,7 +118,7 @@ class Builder:
         self.unplaced: dict[Buffer, bool] = {}  # Made by `T.Buffer`, and whether each was given a pointer.
         self.declared: dict[Var, None] = {}  # Just made with a name of their own, as by `T.Var`.
         self.named_sizes: dict[str, Var] = {}
-        self.lets: set[Var] = set()
+        self.lets: dict[Var, Expr] = {}
         self.literals = Literals(lambda: self.span)
         self.variables = Variables(self.literals)
         self.aliases: dict[Symbol, Symbol] = {}  # What each definition stands for in the end.
@@ -135,7 +135,7 @@ class Builder:
         for each in seq(stmt):
             scope.stmts.append(each.at(self.span))
             if isinstance(each, Bind):
-                self.lets.add(each.var)
+                self.lets[each.var] = each.value
             if isinstance(scope, BlockScope):
                 scope.has_statements = True
 
@@ -144,6 +144,18 @@ class Builder:
         var = Var(name, ops.as_expr(value).dtype)
         self.emit(seq(self.variables.define(var, value)))
         return var
+
+    def depends_on_data(self, value: Expr) -> bool:
+        """Whether it is made of more than constants, the sizes of buffers, and the indices of loops and threads."""
+        seen, pending = set[Var](), [value]
+        for expr in pending:
+            fresh = [var for var in walk(expr, Var) if var not in seen and var not in self.variables.in_layouts]
+            seen.update(fresh)
+            is_free = any(var in self.variables.assigned_later or any(var is p for p in self.params) for var in fresh)
+            if is_free or not expr.is_pure:
+                return True
+            pending += [self.lets[var] for var in fresh if var in self.lets]
+        return False
 
     def with_frozen_layout(self, buffer: Buffer, is_parameter: bool) -> Buffer:
         """`buffer` with sizes that keep their present values, whatever is assigned to their names later."""

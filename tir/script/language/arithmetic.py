@@ -7,7 +7,8 @@ import functools
 from typing import Any
 
 from tir.errors import TirError
-from tir.ir import Expr, checks, intrinsics, math_ops, ops
+from tir.ir import Expr, IntImm, Select, checks, intrinsics, math_ops, ops
+from tir.script.builder import active_builder
 from tir.script.language.types import dtype_of
 
 
@@ -33,7 +34,22 @@ def truncmod(a: Any, b: Any, dtype: Any = None) -> Expr:
 
 def ceildiv(a: Any, b: Any, dtype: Any = None) -> Expr:
     """`(a + b - 1) // b`, without the overflow of that sum."""
-    return ops.ceildiv(a, b)
+    dividend, divisor = ops.promote(a, b, may_wrap=False)
+    builder, dtype = active_builder(), dividend.dtype
+    is_size = not isinstance(dividend, IntImm) and not (builder and builder.depends_on_data(dividend))
+    if is_size or not dtype.is_signed:
+        return ops.ceildiv(a, b)
+
+    # The form that the provers know subtracts one from the dividend, which wraps at the lowest value of its type.
+    def exact(x: Expr, y: Expr) -> Expr:
+        lowest = ops.const(dtype.lowest, dtype)
+        at_lowest, otherwise = (lowest + (y - ops.like(y, 1))) // y, ops.ceildiv(x, y)
+        if isinstance(x, IntImm):
+            return at_lowest if x.value == dtype.lowest else otherwise
+        return Select(ops.equal(x, lowest), at_lowest, otherwise)
+
+    has_effect = dividend.has_effect or divisor.has_effect
+    return ops.each_once([dividend, divisor], exact) if has_effect else exact(dividend, divisor)
 
 
 def check_index(index: Any, extent: Any, what: str | None = None, count: Any = None) -> Expr:
