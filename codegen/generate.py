@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 
 from tir.analysis.arguments import written_arguments
+from tir.analysis.calls import reachable
 from tir.codegen.artefact import Artefact, EntryPoint, Recipe
 from tir.codegen.common import Failures
 from tir.codegen.cuda.functions import DeviceCode, generate_device
+from tir.codegen.cuda.user_code import blamed
 from tir.codegen.llvm.functions import generate_host
 from tir.codegen.llvm.launch import KernelRecord
-from tir.ir import IRModule, PrimFunc
+from tir.errors import TirError
+from tir.ir import Call, IRModule, PrimFunc, ptx, walk
 from tir.ir.function import GLOBAL_SYMBOL, PACKED_PARAMS, RULE, RULES, STARTS_EARLY
 from tir.ir.target import KINDS, gpu_of
 from tir.runtime import jit, nvrtc
@@ -33,15 +36,19 @@ def generate(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
             name in device_code.has_checks,
             name in device_code.can_fail,
             bool(lowered[name].attrs.get(STARTS_EARLY)) and "dependent_launch" in gpu.features,
+            any(call.op is ptx.SYNC_GRID for each in reachable(lowered, [name]) for call in walk(lowered[each], Call)),
         )
         for position, name in enumerate(device_code.symbols)
     }
     host_code = generate_host(lowered, kernels, failures, recipe.fast_math)
     cubin = b""
     if target.device == "cuda" and kernels:
-        cubin = cubins.get(device_code.text) or nvrtc.compile_cubin(
-            device_code.text, gpu.arch, nvrtc.options_for(recipe.fast_math)
-        )
+        try:
+            cubin = cubins.get(device_code.text) or nvrtc.compile_cubin(
+                device_code.text, gpu.arch, nvrtc.options_for(recipe.fast_math)
+            )
+        except TirError as error:
+            raise blamed(error, lowered, device_code.text) from None
     return Artefact(
         entries=[_entry_point(lowered[name], symbol, recipe) for name, symbol in host_code.symbols.items()],
         failures=failures.records,

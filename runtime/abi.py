@@ -106,6 +106,7 @@ class ConfigWord(IntEnum):
 
 # A CUlaunchAttribute, in words, which asks for programmatic dependent launch ("programmatic stream serialization").
 DEPENDENT_LAUNCH_ATTRIBUTE = (6, 1, *[0] * 7)
+COOPERATIVE_LAUNCH_ATTRIBUTE = (2, 1, *[0] * 7)
 
 # The capture mode in which a thread may allocate, wait and load while it or another thread captures a CUDA graph.
 CAPTURE_RELAXED = 2

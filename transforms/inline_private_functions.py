@@ -3,10 +3,12 @@
 from collections import Counter
 
 from tir.analysis.calls import callees, callees_first
+from tir.extern.sources import sources_of
 from tir.ir import (
     AddressOf, Bind, BufferStore, DeclBuffer, Evaluate, Expr, FunctionCall, IRModule, Let, PrimFunc, Return, Rewriter,
     Seq, Stmt, Var, seq, walk, with_fresh_symbols,
 )  # fmt: skip
+from tir.ir.function import CUDA_SOURCES
 from tir.transforms.base import module_pass
 from tir.transforms.lower_blocks import lower_blocks
 
@@ -31,6 +33,8 @@ def InlinePrivateFunctions(module: IRModule) -> IRModule:
     inlinable: dict[str, PrimFunc] = {}
     for name in callees_first(module):
         functions[name] = func = _Inliner(inlinable).visit(module[name])
+        if sources := sources_of(functions[each] for each in (*callees(module[name]), name) if each in functions):
+            functions[name] = func = func.with_attr(CUDA_SOURCES, sources)
         is_private = module[name] not in entries and not func.is_kernel and not func.sizes
         is_small = func.node_count <= _MAX_NODES or callers[name] <= 1
         if is_private and is_small and all(stmt is func.body.stmts[-1] for stmt in walk(func, Return)):

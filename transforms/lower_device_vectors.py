@@ -1,14 +1,15 @@
-"""Reduce the vectors of device code to what a GPU has: wide, aligned loads and stores."""
+"""Reduce the vectors of device code to what a GPU has: wide, aligned loads, stores and atomics."""
 
 import math
 from typing import TypeAlias
 
+from tir.analysis.accesses import is_vector_atomic, pointers_in
 from tir.analysis.calls import device_functions
 from tir.arith import FactRewriter
 from tir.ir import (
-    UINT64, AddressOf, Binary, Bind, Broadcast, Buffer, BufferLoad, BufferStore, Call, Cast, Choice, DeviceRegion, Expr,
-    FunctionCall, If, IRModule, Let, Not, PrimFunc, Ramp, Select, Seq, Shuffle, Stmt, Storage, Var, intrinsics, ops,
-    seq, structural_equal, walk,
+    UINT64, AddressOf, Binary, Bind, Broadcast, Buffer, BufferLoad, BufferStore, Call, Cast, Choice, DeviceRegion,
+    Evaluate, Expr, FunctionCall, If, IRModule, Let, Not, PrimFunc, Ramp, Select, Seq, Shuffle, Stmt, Storage, Var,
+    intrinsics, ops, seq, structural_equal, walk,
 )  # fmt: skip
 from tir.ir.target import Gpu, gpu_of
 from tir.transforms.base import prim_func_pass
@@ -39,9 +40,10 @@ def address_of(pointer: Expr) -> Expr:
     return ops.reinterpret(UINT64, pointer)
 
 
-def widest_access(buffer: Buffer, index: Ramp, gpu: Gpu) -> int:
+def widest_access(buffer: Buffer, index: Ramp, gpu: Gpu, is_atomic: bool) -> int:
     """How many lanes one instruction could move, if they were aligned."""
-    return math.gcd(index.lanes, gpu.vector_bytes // buffer.dtype.bytes) if ops.constant_value(index.stride) == 1 else 1
+    size = gpu.atomic_add_bytes(buffer.dtype) * (buffer.scope() == "global") if is_atomic else gpu.vector_bytes
+    return math.gcd(index.lanes, size // buffer.dtype.bytes) if size and ops.constant_value(index.stride) == 1 else 1
 
 
 def _named(value: Expr, name: str, lets: Lets) -> Expr:
@@ -57,6 +59,7 @@ class _Splitter(FactRewriter):
         super().__init__()
         self._on_device, self._gpu = on_device, gpu
         self._alignments: dict[Var, int] = {}
+        self._on_chip: set[Var] = set()  # Pointers into what a kernel allocates, whatever scope they state.
 
     def visit_device_region(self, region: DeviceRegion) -> Stmt:
         outer = self._on_device
@@ -75,6 +78,8 @@ class _Splitter(FactRewriter):
 
     def visit_storage(self, stmt: Storage) -> Stmt:
         self._alignments[stmt.data] = self._gpu.vector_bytes
+        if self._on_device:
+            self._on_chip.add(stmt.data)
         return self.visit_children(stmt)
 
     def _alignment(self, pointer: Expr) -> int:
@@ -90,6 +95,8 @@ class _Splitter(FactRewriter):
     def visit_bind(self, bind: Bind) -> Stmt:
         if bind.var.dtype.is_handle and not isinstance(bind.value, Var):
             self._alignments[bind.var] = self._alignment(bind.value)
+        if bind.var.dtype.is_handle and not self._on_chip.isdisjoint(pointers_in(bind.value)):
+            self._on_chip.add(bind.var)
         if not self._on_device or bind.var.dtype.lanes == 1:
             return self.visit_children(bind)
         lets: Lets = []
@@ -100,10 +107,30 @@ class _Splitter(FactRewriter):
         if not self._on_device or store.value.dtype.lanes == 1:
             return self.visit_children(store)
         lets: Lets = []
-        value = self._whole(store.value, lets)
-        parts = self._parts(store, lets)
+        stores = [store.copy(value=value, indices=(index,)) for index, value in self._writes(store, store.value, lets)]
+        return seq([Bind(*let) for let in lets], stores)
+
+    def visit_evaluate(self, stmt: Evaluate) -> Stmt:
+        if not (self._on_device and is_vector_atomic(stmt.value)):
+            return self.visit_children(stmt)
+        lets: Lets = []
+        atomics = self._atomics(stmt.value, lets)
+        return seq([Bind(*let) for let in lets], [stmt.copy(value=each) for each in atomics])
+
+    def _atomics(self, call: Call, lets: Lets) -> list[Call]:
+        place, vector = call.args
+        assert isinstance(place, AddressOf)
+        return [
+            ops.call(call.op, place.copy(indices=(index,)), _named(value, "value", lets)).at(call)
+            for index, value in self._writes(place, vector, lets)
+        ]
+
+    def _writes(self, place: BufferStore | AddressOf, vector: Expr, lets: Lets) -> list[tuple[Expr, Expr]]:
+        """The index and the value of each instruction of a store or an atomic."""
+        value = self._whole(vector, lets)
+        parts = self._parts(place, lets)
         if len(parts) == 1:
-            return seq([Bind(*let) for let in lets], store.replace(value=value, indices=tuple(parts)))
+            return [(parts[0], value)]
         # All of the value and all of the index are read before any of it is written.
         if isinstance(value, Shuffle) and len(value.vectors) == value.dtype.lanes:
             lanes = list(value.vectors)
@@ -112,11 +139,7 @@ class _Splitter(FactRewriter):
         lanes = [lane if lane.is_pure else _named(lane, "lane", lets) for lane in lanes]
         parts = [part if part.is_pure else _named(part, "index", lets) for part in parts]
         width = parts[0].dtype.lanes
-        stores = [
-            store.copy(value=ops.pack(lanes[at * width : (at + 1) * width]), indices=(part,))
-            for at, part in enumerate(parts)
-        ]
-        return seq([Bind(*let) for let in lets], stores)
+        return [(part, ops.pack(lanes[at * width : (at + 1) * width])) for at, part in enumerate(parts)]
 
     def visit_expr(self, expr: Expr) -> Expr:
         if not self._on_device or (expr.dtype.lanes == 1 and not isinstance(expr, Shuffle)):
@@ -127,13 +150,13 @@ class _Splitter(FactRewriter):
             result = Let(var, value, result)
         return result
 
-    def _parts(self, access: BufferLoad | BufferStore, lets: Lets) -> list[Expr]:
+    def _parts(self, access: BufferLoad | BufferStore | AddressOf, lets: Lets) -> list[Expr]:
         """The indices of the instructions that make up an access."""
-        (index,), buffer = access.indices, access.buffer
-        if not isinstance(index, Ramp) or buffer.scope() == "local":
+        (index,), buffer, is_atomic = access.indices, access.buffer, isinstance(access, AddressOf)
+        if not isinstance(index, Ramp) or buffer.scope() == "local" or (is_atomic and buffer.data in self._on_chip):
             return self._lanes(index, lets)
         aligned = math.gcd(self.analyzer.factor(index.base), max(self._alignment(buffer.data) // buffer.dtype.bytes, 1))
-        width = math.gcd(widest_access(buffer, index, self._gpu), aligned)
+        width = math.gcd(widest_access(buffer, index, self._gpu, is_atomic), aligned)
         if width == 1:
             return self._lanes(index, lets)
         base = self.visit(index.base)
@@ -152,6 +175,9 @@ class _Splitter(FactRewriter):
                 return ops.pack(self._load(expr, parts, lets))
             case Choice() if expr.condition.dtype.lanes == 1:
                 return self.visit_children(expr)
+            case Call() if is_vector_atomic(expr):
+                olds = [_named(each, "old", lets) for each in self._atomics(expr, lets)]
+                return olds[0] if len(olds) == 1 else ops.pack([lane for each in olds for lane in _extracted(each)])
         return self.visit_children(expr) if _is_opaque(expr) else ops.pack(self._lanes(expr, lets))
 
     def _load(self, load: BufferLoad, parts: list[Expr], lets: Lets) -> list[Expr]:

@@ -2,7 +2,8 @@
 
 from tir.arith import FactRewriter
 from tir.extern.calls import extern_as_intrinsic
-from tir.ir import Call, Div, Expr, FloorDiv, FloorMod, Mod, PrimFunc, intrinsics, ops
+from tir.extern.sources import is_imported, sources_of
+from tir.ir import Call, Div, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, intrinsics, ops
 from tir.transforms.base import prim_func_pass
 from tir.tvm_intrinsics import lower_tvm_calls
 
@@ -19,18 +20,29 @@ def LowerTensorCoreCalls(func: PrimFunc) -> PrimFunc:
 
 
 @prim_func_pass
-def LowerIntrin(func: PrimFunc) -> PrimFunc:
+def LowerIntrin(func: PrimFunc, mod: IRModule) -> PrimFunc:
     """Expand the intrinsics that are made of simpler ones, and pick the cheap forms of division.
 
     T.sigmoid(x)                      ->    1 / (1 + T.exp(-x))
     T.call_extern("float32", "expf", x)     T.exp(x)
     i // n, with neither negative           T.truncdiv(i, n)
     """
-    return _Lowerer().visit(func) if func.contains(Call, FloorDiv, FloorMod) else func
+    return _Lowerer(sources_of(mod.values())).visit(func) if func.contains(Call, FloorDiv, FloorMod) else func
 
 
 class _Lowerer(FactRewriter):
+    def __init__(self, sources: tuple[str, ...]) -> None:
+        super().__init__()
+        self._sources = sources
+
+    def _typed(self, operand: Expr) -> Expr:
+        """An access pointer stays one, since its type may choose an overload or a template's argument."""
+        is_typed = isinstance(operand, Call) and operand.op is intrinsics.ACCESS_PTR
+        return self.visit_children(operand) if is_typed else self.visit(operand)
+
     def visit_call(self, call: Call) -> Expr:
+        if is_imported(call, self._sources):
+            return call.replace(args=tuple(map(self._typed, call.args)))
         is_extern = call.op in (intrinsics.CALL_EXTERN, intrinsics.CALL_PURE_EXTERN)
         if is_extern and (known := extern_as_intrinsic(call)) is not None:
             return self.visit(known)

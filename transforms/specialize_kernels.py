@@ -67,7 +67,7 @@ class _Specializer(FactRewriter):
         index = access.indices[-1] if access.indices else None
         if access.buffer is None or access.root.scope == "local" or not isinstance(index, Ramp):
             return []
-        lanes = widest_access(access.buffer, index, gpu_of(self._func.target))
+        lanes = widest_access(access.buffer, index, gpu_of(self._func.target), access.is_atomic)
         conditions: list[Expr] = []
         trial = Analyzer()
         if trial.factor(index.base) % lanes:

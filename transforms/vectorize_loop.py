@@ -9,9 +9,9 @@ from tir.analysis.overlap import with_overlap_rules
 from tir.analysis.symbols import defined_symbols
 from tir.arith import Analyzer, FactRewriter, is_index, simplify
 from tir.ir import (
-    GE, GT, LE, LT, Add, And, Binary, Bind, Block, BufferLoad, BufferStore, Call, Cast, Choice, Expr, For, ForKind, If,
-    IntImm, IRModule, Let, Mul, Not, Or, PrimFunc, Ramp, Select, Seq, Stmt, Storage, Sub, Var, checks, ops, rewrite,
-    seq, serial_loop, substitute, walk, with_fresh_symbols,
+    GE, GT, LE, LT, Add, AddressOf, And, Binary, Bind, Block, BufferLoad, BufferStore, Call, Cast, Choice, Evaluate,
+    Expr, For, ForKind, If, IntImm, IRModule, Let, Mul, Not, Or, PrimFunc, Ramp, Select, Seq, Stmt, Storage, Sub, Var,
+    checks, intrinsics, ops, rewrite, seq, serial_loop, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.node import MAY_TRAP
 from tir.transforms.base import prim_func_pass
@@ -123,11 +123,12 @@ class _Widener:
                 self._vectors[var] = vector = var.copy(dtype=wide.dtype, is_size=False)
                 return Bind(vector, wide)
             case BufferStore(buffer, value, indices) if not any(part.has_effect for part in (value, *indices)):
-                value, *parts = (substitute(part, self._written_out) for part in (value, *indices))
-                only_last_varies = parts and self._varies(parts[-1]) and not any(map(self._varies, parts[:-1]))
-                if value.dtype.lanes > 1 or not only_last_varies:
-                    raise _StaysScalarError
-                return BufferStore(buffer, self._vector(value), (*parts[:-1], self._index(parts[-1])))
+                return BufferStore(buffer, *self._written(value, indices))
+            case Evaluate(Call(_, intrinsics.ATOMIC_ADD, (AddressOf() as place, value)) as call) if not (
+                place.has_effect or value.has_effect or place.buffer.dtype is not value.dtype
+            ):
+                value, indices = self._written(value, place.indices)
+                return Evaluate(ops.call(call.op, place.replace(indices=indices), value).at(call))
             case If(condition, then_body, else_body) if not condition.has_effect:
                 condition = substitute(condition, self._written_out)
                 if not self._varies(condition):
@@ -143,6 +144,14 @@ class _Widener:
                 with self._analyzer.inside(loop):
                     return loop.replace(body=self.statements(body))
         raise _StaysScalarError
+
+    def _written(self, value: Expr, indices: tuple[Expr, ...]) -> tuple[Expr, tuple[Expr, ...]]:
+        """The value and the indices of a store or an atomic, for all lanes."""
+        value, *parts = (substitute(part, self._written_out) for part in (value, *indices))
+        only_last_varies = parts and self._varies(parts[-1]) and not any(map(self._varies, parts[:-1]))
+        if value.dtype.lanes > 1 or not only_last_varies:
+            raise _StaysScalarError
+        return self._vector(value), (*parts[:-1], self._index(parts[-1]))
 
     def _is_affine(self, value: Expr) -> bool:
         return is_index(value) and value.is_pure and isinstance(self._widen(value, is_offset=True), Ramp)

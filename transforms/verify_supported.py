@@ -4,6 +4,7 @@ from tir.analysis.accesses import find_accesses
 from tir.analysis.calls import callees, callees_first, device_functions, reachable
 from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, binds_thread, starts_kernel
 from tir.errors import ScheduleError, TirError
+from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
     AllReduce, Buffer, Call, Constant, DeviceRegion, Expr, For, IRModule, LaunchThread, Node, PrimFunc, Return, Storage,
     Symbol, Visitor, intrinsics, walk,
@@ -37,7 +38,7 @@ def VerifySupported(module: IRModule) -> IRModule:
         if reason := func.attrs.get(UNFINISHED):
             hint = "move the blocks under the same thread loops, or give the buffer a wider scope"
             raise ScheduleError(f"the schedule of `{func.name}` is not finished: {reason}", func, hint)
-        _Checker(func, func.name in on_device).visit(func)
+        _Checker(func, func.name in on_device, sources_of(module.values())).visit(func)
         _refuse_writes_to_constants(func, module)
         for name, call in callees(func).items():
             for size in module[name].sizes:
@@ -60,8 +61,8 @@ def _refuse_writes_to_constants(func: PrimFunc, module: IRModule) -> None:
 
 
 class _Checker(Visitor):
-    def __init__(self, func: PrimFunc, on_device: bool) -> None:
-        self._func, self._on_device = func, on_device
+    def __init__(self, func: PrimFunc, on_device: bool, sources: tuple[str, ...]) -> None:
+        self._func, self._on_device, self._sources = func, on_device, sources
         self._is_for_cpu = func.target is not None and not func.target.is_gpu
         self._site: Node = func
         self._in_region = False
@@ -107,6 +108,9 @@ class _Checker(Visitor):
             raise self._refuse(f"no target can compute with the type {node.dtype}")
         if isinstance(node, Call) and isinstance(node.op, intrinsics.Foreign):
             raise self._refuse(f"T.{node.op.name} can be parsed and printed, but no target of tir's runs it")
+        if isinstance(node, Call) and not is_device_code and is_imported(node, self._sources):
+            message = f"{node.args[0]} is a function of T.import_source, which only a kernel can call"
+            raise self._refuse(message, f'{_USE_THREADS}, and build for "cuda"')
         if isinstance(node, Call) and node.op.feature:
             self._check_hardware(node.op, node.op.feature, is_device_code)
         needs_threads = isinstance(node, AllReduce) or (isinstance(node, Call) and node.op in _NEED_THREADS)

@@ -8,7 +8,7 @@ from tir.ir.checks import CHECK_INDEX, has_checks, is_check
 from tir.ir.intrinsics import ORDERED_ACCESSES, WARP_SHUFFLES
 from tir.ir.node import HAS_EFFECT
 
-_NEED_ALL_THREADS = (ptx.MBARRIER_WAIT, ptx.NAMED_BARRIER, ptx.WGMMA, ptx.SETMAXNREG)
+_NEED_ALL_THREADS = (ptx.MBARRIER_WAIT, ptx.NAMED_BARRIER, ptx.WGMMA, ptx.SETMAXNREG, ptx.SYNC_GRID)
 _MAX_DEFERRED_ITERATIONS = 1 << 16
 
 

@@ -7,9 +7,11 @@ from typing import TypeAlias, TypeGuard
 
 from tir.arith import Analyzer
 from tir.codegen.common import ascii_name, flat_index, not_lowered
-from tir.codegen.cuda import intrinsics
+from tir.codegen.cuda import intrinsics, user_code
 from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem, string_literal
 from tir.errors import TirError
+from tir.extern.calls import pointee_of
+from tir.extern.sources import is_imported
 from tir.ir import (
     FLOAT32, FLOAT64, GE, GT, INT32, INT64, LE, LT, UINT32, Add, AddressOf, And, Binary, Buffer, BufferLoad,
     BufferStore, Call, Cast, Choice, Compare, Div, Division, DType, Expr, FloatImm, FunctionCall, If, IntImm, Let, Max,
@@ -48,6 +50,7 @@ class ExpressionPrinter:
         is_global: Callable[[str], bool],
     ) -> None:
         self.acquires: dict[int, str] = {}  # See `acquiring_atomics`.
+        self.sources: tuple[str, ...] = ()  # Of `T.import_source`.
         self.names = NameTable(lambda name: is_reserved(name) or is_global(name))
         self.analyzer = Analyzer()
         self.pointees: dict[Var, DType | None] = {}  # What each pointer is declared to point at.
@@ -116,7 +119,9 @@ class ExpressionPrinter:
                     return self.element(buffer, index), Level.ATOM
                 return f"load_vector<{index.dtype.lanes}>({self.vector_address(buffer, index)})", Level.ATOM
             case AddressOf(buffer, indices):
-                return f"&{self.element(buffer, flat_index(buffer, indices))}", Level.UNARY
+                if (index := flat_index(buffer, indices)).dtype.lanes > 1:
+                    return self.vector_address(buffer, index), Level.UNARY
+                return f"&{self.element(buffer, index)}", Level.UNARY
             case Choice(condition, a, b) if extremum := self._extremum(condition, a, b):
                 return extremum, Level.ATOM
             case Choice(condition, a, b) if condition.dtype.lanes == 1:
@@ -277,6 +282,8 @@ class ExpressionPrinter:
         name, dtype = call.op.name, call.dtype
         if is_check(call):
             return self._call_check(call, self._list(*call.args[:2], *call.args[3:])), Level.ATOM
+        if is_imported(call, self.sources):
+            return user_code.imported_call(call, [self.text(arg) for arg in call.args[1:]]), Level.UNARY
         if name in intrinsics.HANDLERS:
             text = intrinsics.HANDLERS[name](call, *[self.text(arg) for arg in call.args])
             return f"{self.acquires[id(call)]}({text})" if id(call) in self.acquires else text, Level.UNARY
@@ -324,7 +331,7 @@ def _in_order(expr: Expr) -> Expr:
     early = [position for position, operand in enumerate(operands) if not operand.is_pure][:-1]
     lets = []
     for position in early:
-        var = Var("operand", operands[position].dtype)
+        var = Var("operand", operands[position].dtype, pointee=pointee_of(operands[position]))
         lets.append((var, operands[position]))
         operands[position] = var
     if lets:

@@ -19,10 +19,12 @@ from tir.codegen.cuda.expressions import ExpressionPrinter, Level
 from tir.codegen.cuda.helpers import definitions_for
 from tir.codegen.cuda.ordering import acquiring_atomics, opening_sync, wgmma_accumulators, with_pinned_registers
 from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem
+from tir.codegen.cuda.user_code import imported_text, prelude
+from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
-    BLOCK_AXES, Allocate, Assert, Attr, Bind, Break, BufferStore, Call, Constant, Continue,
-    DeclBuffer, Division, DType, Evaluate, For, ForKind, FunctionCall, If, IRModule, LaunchThread, PrimFunc, Return,
-    Seq, Stmt, Var, While, ops, ptx, walk,
+    BLOCK_AXES, VOID, Allocate, Assert, Attr, Bind, Break, BufferStore, Call, Constant, Continue, DeclBuffer, Division,
+    DType, Evaluate, For, ForKind, FunctionCall, If, IRModule, LaunchThread, PrimFunc, Return, Seq, Stmt, Var, While,
+    ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX, has_checks
 from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RESTRICT, STARTS_EARLY
@@ -62,8 +64,9 @@ def generate_device(module: IRModule, failures: Failures) -> DeviceCode:
         _FunctionPrinter(module, gpu_of(module[name].target), code, name in trapping, failures).function(module[name])
         for name in order
     )
+    own = [prelude(), imported_text(sources)] if (sources := sources_of(module.values())) else []
     return code._replace(
-        text="\n\n".join([*definitions_for(bodies), bodies]) + "\n" if order else "",
+        text="\n\n".join([*definitions_for("\n".join([*own[:1], bodies])), *own, bodies]) + "\n" if order else "",
         symbols={name: symbol for name, symbol in code.symbols.items() if module[name].is_kernel},
     )
 
@@ -73,6 +76,7 @@ class _FunctionPrinter:
         self._module, self._symbols, self._traps, self._failures = module, code.symbols, traps, failures
         self._gpu, self._has_checks, self._can_fail = gpu, code.has_checks, code.can_fail
         self._x = ExpressionPrinter(self._call, self._check, set(code.symbols.values()).__contains__)
+        self._x.sources = sources_of(module.values())
         self._lines: list[str] = []
         self._indent = ""
         self._lengths: dict[Var, int] = {}  # Of its arrays.
@@ -189,6 +193,10 @@ class _FunctionPrinter:
                     self._line(line)
             case Evaluate() if stmt is self._opening_sync:
                 self._line("cluster_sync_after_init();")
+            case Evaluate(Call() as call) if is_imported(call, x.sources):
+                self._line(
+                    f"{x.text(call.replace(dtype=VOID))};"
+                )  # The type that an unused call states is often wrong.
             case Evaluate(value):
                 self._line(f"{x.text(value)};")
             case Assert(condition, message):

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable
 
 from tir.codegen.common import string_operand
-from tir.codegen.cuda import mma, ptx
+from tir.codegen.cuda import mma, ptx, user_code
 from tir.codegen.cuda.spelling import MATH_FUNCTIONS, c_type
 from tir.errors import TirError
 from tir.extern.functions import ATOMIC_NAMES, c_functions, find_c_function, printf_operands
@@ -58,6 +58,8 @@ def _shuffle(call: Call, mask: str, value: str, lane: str, width: str) -> str:
 
 def _atomic(call: Call, pointer: str, *values: str) -> str:
     name, dtype, kind = call.op.name.removeprefix("atomic_"), call.dtype, c_type(call.dtype)
+    if dtype.lanes > 1:
+        return f"atomic_add_{c_type(dtype.element)}x{dtype.lanes}({pointer}, {values[0]})"
     combined = None
     if dtype.is_half:
         combined = f"to_{kind}(to_float(old) + to_float(x))"
@@ -81,7 +83,7 @@ def _external(call: Call, _: str, *args: str) -> str:
         return f"({c_type(call.dtype)})::printf({', '.join(args)})"
     if function is None:
         close = difflib.get_close_matches(name, [*c_functions(), *ATOMIC_NAMES], 1)
-        hint = f'did you mean "{close[0]}"?' if close else "a kernel can call CUDA's math functions, and printf"
+        hint = f'did you mean "{close[0]}"?' if close else "define it with T.import_source"
         raise TirError(f"a kernel has no C function {name!r}", call, _INSTEAD.get(name, hint))
     count = len(function.params)
     pointers = [f"({c_type(dtype)}*)({arg})" for dtype, arg in zip(function.outputs, args[count:], strict=True)]
@@ -112,6 +114,9 @@ HANDLERS: dict[str, Callable[..., str]] = {
     "memory_fence": lambda call, _: _FENCES[string_operand(call, 0)],
     "load_acquire": lambda call, pointer: f"load_acquire((const {c_type(call.dtype)}*)({pointer}))",
     "store_release": lambda call, pointer, value: f"store_release(({c_type(call.args[1].dtype)}*)({pointer}), {value})",
+    "inline_ptx": user_code.inline_ptx,
+    "inline_pure_ptx": user_code.inline_ptx,
+    "tvm_access_ptr": lambda call, _, data, offset, *__: f"(({c_type(call.args[0].dtype)}*)({data}) + ({offset}))",
     "call_extern": _external,
     "call_pure_extern": _external,
 }

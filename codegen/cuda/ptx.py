@@ -107,6 +107,23 @@ __device__ inline void mbarrier_wait(void* barrier, int parity) {
         "fence.mbarrier_init.release.cluster;",
         "barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;",
     ),
+    "sync_grid": """
+// A cooperative launch passes the address of its workspace in two registers. The second word there is the barrier.
+// The arrivals add up to 2**31, so its top bit flips when the last block arrives, and it needs no reset.
+__device__ inline void sync_grid() {
+  __syncthreads();
+  if ((threadIdx.x | threadIdx.y | threadIdx.z) == 0) {
+    unsigned* workspace;
+    asm("{ .reg .b32 low, high; mov.u32 low, %%envreg2; mov.u32 high, %%envreg1; mov.b64 %0, {low, high}; }"
+        : "=l"(workspace));
+    const unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
+    unsigned before, now = (blockIdx.x | blockIdx.y | blockIdx.z) == 0 ? 0x80000000u - others : 1;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(workspace + 1), "r"(now) : "memory");
+    do now = load_acquire(workspace + 1); while ((int)(before ^ now) >= 0);
+  }
+  __syncthreads();
+}
+""",
     "cluster_rank": """
 __device__ inline int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
 """,
@@ -218,8 +235,37 @@ __device__ inline void {name}(float* d, A a, unsigned long long b, int accumulat
 }}"""
 
 
+def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
+    """For global memory. If the result is unused, ptxas makes a `red` of the `atom`."""
+    is_float = kind == "float"
+    count = int(lanes) if is_float else int(lanes) // 2
+    suffix = {"float": "f32", "half": "f16x2", "bfloat": "bf16x2"}[kind]
+    instruction = f"atom.global.add{'.noftz' * (not is_float)}{f'.v{count}' * (count > 1)}.{suffix}"
+    registers = placeholders(0, count) if count == 1 else f"{{{placeholders(0, count)}}}"
+    operands = ", ".join(f'"+{"f" if is_float else "r"}"(r.lane[{at}])' for at in range(count))
+    is_tiny = " | ".join(f"(fabsf(x.lane[{at}]) < 0x1p-101f)" for at in range(count))
+    # The lanes are shifted, since indexing them in a loop that stays rolled would put them in local memory.
+    x, old = (", ".join(f"{each}.lane[{at}]" for at in range(1, count)) for each in ("x", "old"))
+    keep_subnormals = f"""
+  if (__builtin_expect({is_tiny}, 0)) {{
+    auto old = x;
+    #pragma unroll 1
+    for (int at = 0; at < {count}; ++at, x = {{{{{x}}}}})
+      old = {{{{{old}, atomic_add_float(p + at, x.lane[0])}}}};
+    return old;
+  }}"""
+    vector = f"vec<{kind}, {lanes}>"
+    return f"""__device__ inline {vector} {name}({kind}* p, {vector} x) {{{keep_subnormals * is_float}
+  auto r = bit_cast<vec<{"float" if is_float else "unsigned"}, {count}>>(x);
+  asm volatile("{instruction} {registers}, [%{count}], {registers};"
+               : {operands} : "l"(p) : "memory");
+  return bit_cast<{vector}>(r);
+}}"""
+
+
 # The helpers that come in too many forms to list, by the pattern of their names.
 FAMILIES: dict[re.Pattern[str], Callable[..., str]] = {
+    re.compile(r"atomic_add_(float|half|bfloat)x([248])"): _define_vector_atomic,
     re.compile(r"(ld|st)matrix_x([124])(_trans)?"): _define_matrix_move,
     re.compile(r"tma_(load|multicast|store)_([1-5])d"): _define_tma_copy,
     re.compile(r"wgmma_n(\d+)_(b?f16)_(ss|rs)"): _define_wgmma,
@@ -261,7 +307,7 @@ def _call_setmaxnreg(call: Call, _: str, count: str) -> str:
 
 HANDLERS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(
-        """exp2_approx reciprocal_approx prefetch_l2 elect
+        """exp2_approx reciprocal_approx prefetch_l2 elect sync_grid
         mbarrier_init mbarrier_arrive mbarrier_arrive_in mbarrier_expect mbarrier_wait named_barrier
         named_barrier_arrive cluster_sync cluster_rank fence_proxy_async tma_commit wgmma_fence wgmma_commit""".split(),
         _plain,

@@ -28,8 +28,9 @@ try typedef typeid typename typeof union unsigned using virtual void volatile wc
 _BUILT_IN = """threadIdx blockIdx blockDim gridDim warpSize memcpy uint4 status mailbox NULL assert offsetof linux unix
 errno va_arg va_start va_end va_copy NAN INFINITY atomicAdd atomicMin atomicMax atomicExch atomicAnd atomicOr atomicXor
 atomicCAS"""
+KEYWORDS = frozenset(_KEYWORDS.split())
 _RESERVED = frozenset({
-    *_KEYWORDS.split(), *_BUILT_IN.split(),
+    *KEYWORDS, *_BUILT_IN.split(),
     *(name + ending for name in MATH_FUNCTIONS.values() for ending in ("", "f")),
 })  # fmt: skip
 
@@ -68,6 +69,6 @@ def literal(value: float, dtype: DType) -> str:
     return f"{value}{_SUFFIXES[dtype]}"
 
 
-def string_literal(text: str) -> str:
-    characters = map(chr, text.encode(errors="replace"))
-    return '"' + "".join(char if char in _PLAIN_CHARACTERS else f"\\{ord(char):03o}" for char in characters) + '"'
+def string_literal(text: str, also_plain: str = "") -> str:
+    characters, plain = map(chr, text.encode(errors="replace")), _PLAIN_CHARACTERS + also_plain
+    return '"' + "".join(char if char in plain else f"\\{ord(char):03o}" for char in characters) + '"'

@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from tir.analysis.accesses import is_vector_atomic
 from tir.codegen.common import flat_index, not_lowered
 from tir.codegen.llvm import arithmetic, intrinsics
 from tir.codegen.llvm.emitter import Emitter, constant, storage_type, value_type
@@ -13,7 +14,7 @@ from tir.ir import (
     INT64, Add, AddressOf, And, Binary, Broadcast, Buffer, BufferLoad, Call, Cast, Choice, DType, Expr, FloatImm,
     FunctionCall, IntImm, Let, Mul, Not, Or, Ramp, Shuffle, StringImm, Sub, Var, ops,
 )  # fmt: skip
-from tir.runtime.native import I1, I32, I8, POINTER
+from tir.runtime.native import I1, I32, I8, POINTER, word
 
 
 class ExpressionWriter:
@@ -66,6 +67,13 @@ class ExpressionWriter:
                 return self.constant_bytes(text.encode(errors="replace") + b"\0")
             case Call(_, op, args) if op.is_elementwise:
                 return arithmetic.elementwise(e, expr, [self.value(arg) for arg in args])
+            case Call(dtype, _, (AddressOf(buffer, indices), vector)) if is_vector_atomic(expr):
+                places = self._addresses(buffer, flat_index(buffer, indices), is_inside=False)
+                if len(places) == 1:
+                    element = storage_type(buffer.dtype)
+                    places = [self.b.gep(places[0], [word(at)], source_etype=element) for at in range(dtype.lanes)]
+                pairs = zip(places, self._lanes(self.value(vector), dtype), strict=True)
+                return e.pack(dtype, [intrinsics.atomic_update(e, expr, *pair) for pair in pairs])
             case Call():
                 return self._intrinsic(expr)
             case FunctionCall():

@@ -74,8 +74,9 @@ def _printf(e: Emitter, call: Call, args: Sequence[Any]) -> Any:
     return arithmetic.cast(e, count, INT32, call.dtype) if call.dtype.is_integer or call.dtype.is_float else None
 
 
-def _update(e: Emitter, call: Call, pointer: Any, value: Any) -> Any:
-    name, dtype = call.op.name.removeprefix("atomic_"), call.dtype
+def atomic_update(e: Emitter, call: Call, pointer: Any, value: Any) -> Any:
+    """One lane of an atomic."""
+    name, dtype = call.op.name.removeprefix("atomic_"), call.dtype.element
     if dtype.is_float and name != "exchange":
         return _update_float(e, name, dtype, pointer, value)
     operation = "xchg" if name == "exchange" else name
@@ -129,7 +130,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "assume": lambda *_: None,
     "tvm_storage_sync": lambda *_: None,
     "memory_fence": lambda e, *_: e.b.fence("seq_cst"),
-    **dict.fromkeys((f"atomic_{name}" for name in ("add", "min", "max", "exchange", "and", "or", "xor")), _update),
+    **{f"atomic_{name}": atomic_update for name in ("add", "min", "max", "exchange", "and", "or", "xor")},
     "atomic_cas": _compare_and_swap,
     "load_acquire": _load_acquire,
     "store_release": _store_release,

@@ -9,7 +9,9 @@ from tir.codegen.llvm.expressions import ExpressionWriter
 from tir.codegen.llvm.memory import Allocator
 from tir.ir import Expr, LaunchKernel, Var, ptx
 from tir.ir.target import Gpu
-from tir.runtime.abi import DEPENDENT_LAUNCH_ATTRIBUTE, MAILBOX_DETAILS, CallWord, ConfigWord, DeviceWord
+from tir.runtime.abi import (
+    COOPERATIVE_LAUNCH_ATTRIBUTE, DEPENDENT_LAUNCH_ATTRIBUTE, MAILBOX_DETAILS, CallWord, ConfigWord, DeviceWord,
+)  # fmt: skip
 from tir.runtime.native import I32, I64, POINTER, word
 from tir.runtime.signature import FailureKind
 
@@ -21,6 +23,7 @@ class KernelRecord(NamedTuple):
     has_checks: bool  # It takes the mailbox after its own arguments.
     can_fail: bool  # It has assertions, and takes a last argument where it leaves the status.
     is_dependent_launch: bool  # Programmatic dependent launch: it waits for the kernel before it by itself.
+    is_cooperative: bool  # All its blocks must be resident at once.
 
 
 def report_earlier_failure(e: Emitter) -> None:
@@ -83,18 +86,20 @@ def _start(e: Emitter, kernel: KernelRecord, sizes: list[Any], args: list[Any]) 
         b.write(pointers, position, arg)
     handle, stream = device_word(e, DeviceWord.KERNELS + kernel.position), b.read(e.call, CallWord.STREAM)
     narrow = [b.trunc(size, I32) for size in sizes]
-    if kernel.is_dependent_launch:
-        function, first = DeviceWord.LAUNCH_EX, [_dependent_launch_config(e, narrow, stream), handle]
+    if kernel.is_dependent_launch or kernel.is_cooperative:
+        attribute = COOPERATIVE_LAUNCH_ATTRIBUTE if kernel.is_cooperative else DEPENDENT_LAUNCH_ATTRIBUTE
+        function, first = DeviceWord.LAUNCH_EX, [_launch_config(e, narrow, stream, attribute), handle]
     else:
         function, first = DeviceWord.LAUNCH, [handle, *narrow, stream]
     outcome = b.call_pointer(device_word(e, function), I32, *first, pointers, POINTER(None))
-    check_driver(e, outcome, "the kernel could not be launched")
+    needs = ", with all its blocks resident for T.sync_grid" * kernel.is_cooperative
+    check_driver(e, outcome, f"the kernel could not be launched{needs}")
 
 
-def _dependent_launch_config(e: Emitter, sizes: list[Any], stream: Any) -> Any:
+def _launch_config(e: Emitter, sizes: list[Any], stream: Any, words: tuple[int, ...]) -> Any:
     b = e.b
-    config, attribute = b.slot(I64, int(ConfigWord.SIZE)), b.slot(I64, len(DEPENDENT_LAUNCH_ATTRIBUTE))
-    for position, value in enumerate(DEPENDENT_LAUNCH_ATTRIBUTE):
+    config, attribute = b.slot(I64, int(ConfigWord.SIZE)), b.slot(I64, len(words))
+    for position, value in enumerate(words):
         b.write(attribute, position, word(value))
     for position, size in enumerate(sizes):
         b.store(size, b.gep(config, [word(position)], source_etype=I32))

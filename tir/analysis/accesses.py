@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from tir.analysis.blocks import init_condition
 from tir.arith import is_index
@@ -76,11 +76,15 @@ def note_let(lets: dict[Var, Expr], var: Var, value: Expr) -> None:
             lets[var] = inlined
 
 
-def _pointers_in(value: Expr) -> Iterator[Var]:
+def pointers_in(value: Expr) -> Iterator[Var]:
     for part in walk(value, Var, AddressOf):
         pointer = part.buffer.data if isinstance(part, AddressOf) else part
         if isinstance(pointer, Var) and pointer.dtype.is_handle:
             yield pointer
+
+
+def is_vector_atomic(expr: Node) -> TypeGuard[Call]:
+    return isinstance(expr, Call) and expr.op is intrinsics.ATOMIC_ADD and expr.dtype.lanes > 1
 
 
 def _is_for_reading(pointer: Expr) -> bool:
@@ -131,13 +135,13 @@ class AccessFinder(Visitor):
             self.accesses.append(Access(root, node.buffer, indices, is_write, is_atomic, self.context, node))
 
     def _escape(self, value: Expr, node: Node, is_write: bool = True) -> None:
-        for root in (root for pointer in _pointers_in(value) for root in self.roots(pointer)):
+        for root in (root for pointer in pointers_in(value) for root in self.roots(pointer)):
             self.accesses.append(Access(root, None, (), is_write, False, self.context, node))
 
     def _let(self, var: Var, value: Expr) -> None:
         self.visit(value)
         if var.dtype.is_handle:
-            self._roots[var] = tuple(root for pointer in _pointers_in(value) for root in self.roots(pointer)) or (var,)
+            self._roots[var] = tuple(root for pointer in pointers_in(value) for root in self.roots(pointer)) or (var,)
         note_let(self.lets, var, value)
 
     def define(self, symbol: Symbol, binder: Node) -> None:

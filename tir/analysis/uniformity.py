@@ -5,7 +5,7 @@ from collections.abc import Container
 from tir.analysis.accesses import find_accesses
 from tir.ir import (
     BLOCK_AXES, AllReduce, Bind, BufferLoad, BufferStore, Call, Evaluate, Expr, For, FunctionCall, If, Jump,
-    LaunchThread, Node, Return, Seq, Stmt, StringImm, Var, Visitor, While, intrinsics, ops, walk,
+    LaunchThread, Node, Return, Seq, Stmt, StringImm, Var, Visitor, While, intrinsics, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.checks import is_check
 from tir.ir.traversal import children
@@ -17,7 +17,7 @@ def is_barrier(node: Node) -> bool:
         return False
     if node.op is intrinsics.BARRIER:
         return not (isinstance(scope := node.args[0], StringImm) and scope.value == "warp")
-    return node.op is intrinsics.BARRIER_ANY
+    return node.op in (intrinsics.BARRIER_ANY, ptx.SYNC_GRID)
 
 
 class Uniformity(Visitor):

@@ -26,7 +26,7 @@ def extern_as_intrinsic(call: Call) -> Expr | None:
     operands = [ops.cast(param.with_lanes(lanes), arg) for param, arg in zip(function.params, args, strict=False)]
     pointers = args[len(operands) :]
     for pointer, output in zip(pointers, function.outputs, strict=True):
-        if _pointee(pointer) not in (None, output) or lanes > 1:
+        if pointee_of(pointer) not in (None, output) or lanes > 1:
             raise TirError(f"the C function {function.name} takes {function.signature}", at=call)
     if function.library is Library.TIR and function.formula:
         return _as_stated(call, ops.cast(function.result.with_lanes(lanes), function.formula(*operands)))
@@ -66,7 +66,7 @@ def _lane_by_lane(call: Call, function: CFunction, vectors: Sequence[Expr]) -> E
     return ops.pack([_exact_call(call, function, operands) for operands in lanes])
 
 
-def _pointee(pointer: Expr) -> DType | None:
+def pointee_of(pointer: Expr) -> DType | None:
     if isinstance(pointer, Call) and pointer.op is intrinsics.ACCESS_PTR:
         return pointer.args[0].dtype
     if isinstance(pointer, AddressOf):
@@ -75,7 +75,7 @@ def _pointee(pointer: Expr) -> DType | None:
 
 
 def _atomic(call: Call, pointer: Expr, *values: Expr) -> Expr:
-    dtype = _pointee(pointer)
+    dtype = pointee_of(pointer)
     operands = [ops.cast(dtype, value) if dtype else value for value in values]
     try:
         return ops.call(INTRINSICS[ATOMIC_NAMES[called_name(call)]], pointer, *operands).at(call)

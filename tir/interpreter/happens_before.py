@@ -116,6 +116,7 @@ class HappensBefore:
         self._synced = {bits: np.zeros_like(block) for bits in (BLOCK_BITS, WARP_BITS)}
         self._known, self.acquired = np.zeros_like(block), np.zeros_like(block)
         self._cluster_synced = np.zeros_like(block)
+        self._grid_synced = 1  # No access has an earlier time, but the epoch 0 of none.
         self._fenced = np.zeros_like(block)  # The node that each thread's next atomic write will publish.
         self._unacquired = np.zeros_like(block)  # What other blocks have fenced, which its own next fence will acquire.
         self._fence_time = np.zeros_like(block)  # When that node was made, if by a device-wide fence of its own.
@@ -140,7 +141,7 @@ class HappensBefore:
     def distances(self, epochs: Numbers, who: Any) -> Numbers:
         """For each thread, 0 if barriers put its epoch before it, and otherwise more for a thread further away."""
         distance: Numbers = (epochs ^ self.identity[who]) & self.identity_mask
-        distance[epochs == 0] = 0
+        distance[epochs < self._grid_synced << self.identity_bits] = 0
         if is_any(distance):
             times = epochs >> self.identity_bits
             for bits, synced in self._synced.items():
@@ -218,6 +219,10 @@ class HappensBefore:
     def sync_cluster(self, who: Numbers) -> None:
         self._spans.append(None)
         self._cluster_synced[who] = self.time
+
+    def sync_grid(self) -> None:
+        self._spans.append(None)
+        self._grid_synced = self.time
 
     def _join_units(self, unit: Numbers, nodes: Numbers) -> Numbers:
         """For each unit, one node that covers all of its threads' nodes."""

@@ -13,7 +13,7 @@ from tir.interpreter.external_calls import compile_external
 from tir.interpreter.memory import Location, Pointer, Site
 from tir.interpreter.ptx.instructions import INSTRUCTIONS, compile_instruction
 from tir.interpreter.threads import Threads
-from tir.ir import Add, AddressOf, Call, DType, Max, Min, intrinsics, meaning, ops
+from tir.ir import Add, AddressOf, Call, DType, Max, Min, intrinsics, meaning, ops, ptx
 from tir.ir.checks import is_check
 from tir.ir.meaning import Value, choose
 from tir.ir.target import WARP_SIZE
@@ -114,6 +114,8 @@ def compile_intrinsic(compiler: ExpressionCompiler, call: Call) -> Thunk:
         return lanewise(operation, [compiler.compile(arg) for arg in call.args], dtype.lanes > 1)
     if op.expansion:
         return compiler.compile(op.expansion(*call.args))
+    if op in (ptx.INLINE_PTX, ptx.INLINE_PURE_PTX):
+        raise TirError(f"only real hardware can run T.{op.name}", call, 'build it for "cuda"')
     if op.name not in NAMES:
         raise TirError(f"T.{op.name} can be parsed and printed, but not run", at=call)
     if op.name in INSTRUCTIONS:
@@ -132,20 +134,21 @@ def compile_intrinsic(compiler: ExpressionCompiler, call: Call) -> Thunk:
 
 def _compile_atomic(compiler: ExpressionCompiler, call: Call) -> Thunk:
     address, *values = call.args
-    element, operands = values[0].dtype if values else call.dtype, [compiler.compile(value) for value in values]
+    element, operands = values[0].dtype.element if values else call.dtype, [compiler.compile(value) for value in values]
     locations = compiler.locations(address) if isinstance(address, AddressOf) else None
     pointer, site = compiler.compile(address), Site(call.span or compiler.span, is_atomic=True)
 
     def run(threads: Threads) -> Any:
         if locations:
-            location = locations(threads)[0]._replace(element=element, site=site)
+            places = [each._replace(element=element, site=site) for each in locations(threads)]
         else:
-            location = Location(pointer(threads), element, site)
-        given = [operand(threads) for operand in operands]
+            places = [Location(pointer(threads), element, site)]
+        given = [lanes_of(operand(threads)) for operand in operands]
         if call.op is intrinsics.LOAD_ACQUIRE:
-            return access.load(threads, location)
+            return access.load(threads, places[0])
         if call.op is intrinsics.STORE_RELEASE:
-            return access.store(threads, location, *given)
-        return access.update(threads, location, _UPDATES[call.op.name](element), *given)
+            return access.store(threads, places[0], *given[0])
+        combine, lanes = _UPDATES[call.op.name](element), zip(places, *given, strict=False)
+        return from_lanes([access.update(threads, place, combine, *lane) for place, *lane in lanes])
 
     return run

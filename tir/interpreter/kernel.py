@@ -23,7 +23,7 @@ from tir.interpreter.vector_clocks import VectorClocks
 from tir.ir import Allocate, Buffer, Call, IRModule, Stmt, indexing, intrinsics, ops, ptx, walk
 from tir.ir.function import MIN_BLOCKS, OWN_BARRIERS
 from tir.ir.node import Attributes
-from tir.ir.target import DEFAULT_GPU
+from tir.ir.target import DEFAULT_GPU, WARP_SIZE
 
 # A batch has about this many threads, and at most this much shared and local memory.
 _BATCH_THREADS = 1 << 15
@@ -33,7 +33,8 @@ _BATCH_BYTES = 1 << 26
 _WAITING_BATCH_THREADS = 1 << 12
 
 # While blocks wait, later ones start, until there are about as many threads as a large GPU holds at once.
-_RESIDENT_THREADS = 132 * 2048
+_THREADS_PER_MULTIPROCESSOR = 2048
+_RESIDENT_THREADS = DEFAULT_GPU.multiprocessors * _THREADS_PER_MULTIPROCESSOR
 
 
 class SimulatedKernel:
@@ -47,6 +48,7 @@ class SimulatedKernel:
         self._cluster, self._blocks_per_sm = cluster_size(attrs, body), attrs.get(MIN_BLOCKS, 1)
         calls = _calls(body, services.module)
         self._may_publish = any(is_atomic(call) or call.op is intrinsics.FENCE for call in calls)
+        self._grid_barrier = next((call for call in calls if call.op is ptx.SYNC_GRID), None)
         self._has_wgmma = any(call.op is ptx.WGMMA for call in calls)
         self._needs_clocks = any(each.needs_clocks for call in calls if (each := INSTRUCTIONS.get(call.op.name)))
         accesses = find_accesses(body, services.module) if self._finds_races else []
@@ -62,7 +64,7 @@ class SimulatedKernel:
         DEFAULT_GPU.check_launch(grid, block)
         if grid[0] % self._cluster:
             raise TirError(f"{grid[0]} blocks along blockIdx.x do not make whole clusters of {self._cluster}")
-        size = self._batch_size(math.prod(block))
+        size = self._whole_grid(grid, block) if self._grid_barrier is not None else self._batch_size(math.prod(block))
         max_resident = max(1, _RESIDENT_THREADS // (size * math.prod(block)))
         waiting: list[Scheduler] = []
         with np.errstate(all="ignore"):
@@ -76,6 +78,18 @@ class SimulatedKernel:
         for value in values.values():
             if isinstance(value, TensorMap):
                 value.memory.in_flight = None
+
+    def _whole_grid(self, grid: Sequence[int], block: Sequence[int]) -> int:
+        """A cooperative launch is one batch. A real GPU may hold fewer blocks, for want of registers."""
+        by_threads = _THREADS_PER_MULTIPROCESSOR // max(math.prod(block), 2 * WARP_SIZE)
+        by_memory = max(DEFAULT_GPU.max_shared_bytes // max(self._bytes_per_block, 1), 1)
+        count, limit = math.prod(grid), DEFAULT_GPU.multiprocessors * min(by_threads, by_memory)
+        if count > limit:
+            message = f"T.sync_grid needs all {count} blocks resident, and the simulated GPU holds {limit}"
+            raise TirError(
+                message, self._grid_barrier, "launch T.multiprocessor_count() blocks that loop over the work"
+            )
+        return count
 
     def _batch_size(self, per_block: int) -> int:
         threads = _WAITING_BATCH_THREADS if self._polls or self._needs_clocks else _BATCH_THREADS

@@ -105,13 +105,16 @@ class BufferLoad(Expr):
 
 @node
 class AddressOf(Expr):
-    """A pointer to an element. The element itself is not read."""
+    """A pointer to an element. The element itself is not read.
+
+    Only the place of a vector atomic has a vector index, and so an address for each lane.
+    """
 
     buffer: Buffer
     indices: tuple[Expr, ...]
 
     def infer_dtype(self) -> DType:
-        if accessed_type(self.buffer, self.indices) is not self.buffer.dtype:
+        if accessed_type(self.buffer, self.indices) is not self.buffer.dtype and self.buffer.dtype.lanes > 1:
             raise TirError(f"an address in `{self.buffer.name}` cannot have a vector index")
         return HANDLE
 

@@ -32,6 +32,7 @@ CLUSTER = "tir.cluster"  # The size of a thread block cluster, along blockIdx.x.
 OWN_BARRIERS = "tir.own_barriers"  # ThreadSync inserts no barriers.
 STARTS_EARLY = "tir.starts_early"  # Programmatic dependent launch: it overlaps the end of the kernel before it.
 MIN_BLOCKS = "tir.min_blocks_per_sm"  # The occupancy to limit registers for, as in `__launch_bounds__`.
+CUDA_SOURCES = "tir.cuda_sources"  # The texts of `T.import_source`, whose functions any kernel of the module may call.
 PACKED_PARAMS = "tir.packed_params"  # The names of the arguments that a packed function unpacks.
 UNFINISHED = "tir.unfinished_schedule"  # Why the function cannot be built as its schedule has left it.
 OVERLAP_RULES = "tir.overlap_rules"  # The arrays that must not alias, as the `OverlapRules` analysis writes them.

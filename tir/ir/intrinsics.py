@@ -145,18 +145,32 @@ WARP_SHUFFLES = tuple(
 ACTIVE_MASK = _fixed("tvm_warp_activemask", "no operand", [], UINT32, _OPAQUE_EFFECTS)
 
 
+def _check_lanes(atomic: Any) -> None:
+    lanes = max((index.dtype.lanes for index in getattr(atomic.args[0], "indices", ())), default=1)
+    if lanes != atomic.dtype.lanes:
+        raise TirError(f"T.{atomic.op.name} is given a value of {atomic.dtype.lanes} lanes for a place of {lanes}")
+
+
+def _spell_place(texts: list[str]) -> list[str]:
+    """As an element, since `T.address_of` would keep only the first lane."""
+    place = texts[0].removeprefix("T.address_of(")
+    return texts if place == texts[0] else [place[:-1], *texts[1:]]
+
+
 def _atomic(name: str, values: int, floats: Sequence[str] = ()) -> Intrinsic:
     allowed = ("int32", "uint32", "int64", "uint64", *floats)
 
     def rule(types: Sequence[DType], stated: DType) -> DType | None:
-        fits = len(types) == 1 + values and types[0] is HANDLE and types[1] in allowed and types[-1] is types[1]
-        return types[1] if fits else None
+        fits = len(types) == 1 + values and types[0] is HANDLE and types[-1] is types[1]
+        return types[1] if fits and (types[1].element if name == "add" else types[1]) in allowed else None
 
-    return Intrinsic(f"atomic_{name}", f"an address and a value of type {', '.join(allowed)}", rule, _OPAQUE_EFFECTS)
+    takes = f"an address and a value of type {', '.join(allowed)}"
+    return Intrinsic(f"atomic_{name}", takes, rule, _OPAQUE_EFFECTS, check=_check_lanes, spell=_spell_place)
 
 
+ATOMIC_ADD = _atomic("add", 1, FLOAT_NAMES)
 ATOMICS = (
-    _atomic("add", 1, FLOAT_NAMES),
+    ATOMIC_ADD,
     *(_atomic(name, 1, ("float32", "float64")) for name in ("min", "max", "exchange")),
     *(_atomic(name, 1) for name in ("and", "or", "xor")),
     _atomic("cas", 2),

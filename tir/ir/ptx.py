@@ -5,6 +5,7 @@ Memory and register fragments are given as the address of their first element, s
 which are checked when the call is made.
 """
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -137,6 +138,42 @@ RECIPROCAL_APPROX = declare(
 )
 PREFETCH_L2 = declare("prefetch_l2", "prefetch", element("what to fetch", ("global",)), reads_only=(0,))
 
+
+def register_types(dtype: DType) -> list[DType]:
+    """What each register holds of an operand or the result of inline PTX. Narrow lanes are packed into 32 bits."""
+    per_register = min(max(32 // dtype.bits, 1), dtype.lanes) if dtype.bits and not dtype.is_bool else 1
+    per_register = 1 if dtype.lanes % per_register else per_register
+    return [dtype.with_lanes(per_register)] * (dtype.lanes // per_register) if dtype.bits else []
+
+
+def _check_inline(call: Call) -> None:
+    text, *operands = call.args
+    if not isinstance(text, StringImm):
+        raise _refuse(call, 0, "the text of the instructions")
+    for position, operand in enumerate(operands, 1):
+        is_pointer = operand.dtype.is_handle and call.op is INLINE_PURE_PTX
+        if isinstance(operand, StringImm) or not operand.dtype.bits or is_pointer:
+            raise _refuse(call, position, "numbers" if is_pointer else "numbers and pointers")
+    count = sum(len(register_types(each.dtype)) for each in (call, *operands))
+    for number in map(int, re.findall(r"%(\d+)", text.value.replace("%%", ""))):
+        if number >= count:
+            raise TirError(f"this PTX uses %{number}, but its result and operands make {count} registers", call)
+
+
+# Even the pure one stays where it is written, since nothing is known of what it may trap on.
+INLINE_PTX, INLINE_PURE_PTX = (
+    Intrinsic(
+        name,
+        "a text and operands",
+        lambda types, stated: stated if types else None,
+        effects,
+        states_type=True,
+        check=_check_inline,
+        feature="inline_ptx",
+    )
+    for name, effects in (("inline_ptx", READS_MEMORY | HAS_EFFECT), ("inline_pure_ptx", READS_MEMORY))
+)
+
 # Barriers.
 _BARRIER = element("the barrier", _SHARED, ("uint64",))
 MBARRIER_INIT = declare("mbarrier_init", "mbarrier", _BARRIER, value("the count"))
@@ -148,6 +185,7 @@ _NAMED = value("the barrier's number"), constant("the number of threads", range(
 NAMED_BARRIER = declare("named_barrier", "named_barriers", *_NAMED)
 NAMED_BARRIER_ARRIVE = declare("named_barrier_arrive", "named_barriers", *_NAMED)
 CLUSTER_SYNC = declare("cluster_sync", "clusters")
+SYNC_GRID = declare("sync_grid", "cooperative_launch")
 CLUSTER_RANK = declare("cluster_rank", "clusters", result=INT32, effects=READS_MEMORY)
 ELECT = declare("elect", "elect", result=BOOL)
 FENCE_PROXY_ASYNC = declare("fence_proxy_async", "tma")

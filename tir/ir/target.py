@@ -46,6 +46,12 @@ class Gpu:
             f"and a grid is at most {self.max_grid}"
         )
 
+    def atomic_add_bytes(self, dtype: str) -> int:
+        """The widest vector of this type that one instruction adds to global memory, or 0."""
+        if "vector_atomics" in self.features:
+            return self.vector_bytes if dtype in ("float16", "bfloat16", "float32") else 0
+        return 4 if dtype == "float16" else 0
+
     def check_launch(self, grid: Sequence[int], block: Sequence[int], at: Located | None = None) -> None:
         fits = all(size <= limit for size, limit in zip((*grid, *block), self.max_grid + self.max_block, strict=True))
         if not fits or math.prod(block) > self.max_threads:
@@ -86,6 +92,8 @@ _UNLISTED_ARCH = (99, 132)
 # The first architecture that has each feature. Later ones have it too, unless that name ends in "a".
 _NVIDIA_FEATURES = {
     "approximate_math": "sm_70",
+    "cooperative_launch": "sm_70",
+    "inline_ptx": "sm_70",
     "multiprocessor_count": "sm_70",
     "named_barriers": "sm_70",
     "prefetch": "sm_70",
@@ -98,6 +106,7 @@ _NVIDIA_FEATURES = {
     "elect": "sm_90",
     "stmatrix": "sm_90",
     "tma": "sm_90",
+    "vector_atomics": "sm_90",
     "setmaxnreg": "sm_90a",
     "wgmma": "sm_90a",
 }

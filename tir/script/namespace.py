@@ -20,7 +20,9 @@ from tir.script.language.control_flow import (
     Else, If, Range, Then, While, attr, device_region, env_thread, grid, iter_var, launch_thread, parallel, serial,
     thread_binding, unroll, vectorized,
 )  # fmt: skip
-from tir.script.language.external import call_extern, call_pure_extern, ldexp
+from tir.script.language.external import (
+    call_extern, call_pure_extern, import_source, inline_ptx, inline_pure_ptx, ldexp,
+)  # fmt: skip
 from tir.script.language.nodes import (
     EQ, GE, GT, LE, LT, NE, Add, And, Broadcast, Call, Cast, Conditional, Div, FloorDiv, FloorMod, Let, Max, Min, Mod,
     Mul, Not, Or, Ramp, Select, Shuffle, Sub, call_intrin,
@@ -39,7 +41,7 @@ from tir.script.language.tensor_cores import (
 )  # fmt: skip
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
-    load_acquire, memory_fence, store_release, syncthreads_or, tvm_storage_sync, tvm_thread_allreduce,
+    load_acquire, memory_fence, store_release, sync_grid, syncthreads_or, tvm_storage_sync, tvm_thread_allreduce,
     tvm_warp_activemask, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor,
 )  # fmt: skip
 from tir.script.language.types import (
@@ -99,19 +101,19 @@ __all__ = [
     "const", "const_buffer", "continue_loop", "cp_async", "cp_async_arrive", "cp_async_commit", "cp_async_wait",
     "decl_buffer", "device_region", "dp4a", "elect", "end_profile_intrinsic", "env_thread", "evaluate", "exp2_approx",
     "fabs", "fence_proxy_async", "float16", "float32", "float64", "floordiv", "floormod", "func_attr", "grid", "handle",
-    "handle_add_byte_offset", "if_then_else", "ignore_loop_partition", "index_map", "infinity", "init", "int8", "int16",
-    "int32", "int64", "isnullptr", "iter_var", "launch_kernel", "launch_thread", "ldexp", "ldmatrix", "let",
-    "load_acquire", "macro", "match_buffer", "max", "max_value", "mbarrier_arrive", "mbarrier_arrive_in",
-    "mbarrier_expect", "mbarrier_init", "mbarrier_wait", "memory_fence", "meta_var", "min", "min_value", "mma",
-    "multiprocessor_count", "named_barrier", "named_barrier_arrive", "parallel", "pinned", "power", "prefetch",
-    "prefetch_l2", "prim_func", "ptr", "ramp", "reads", "realize", "reciprocal_approx", "reinterpret", "ret", "sblock",
-    "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg", "start_profile_intrinsic", "stmatrix",
-    "store_release", "syncthreads_or", "target", "tensor_map", "thread_binding", "thread_return", "tma_commit",
-    "tma_load", "tma_store", "tma_wait", "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync",
-    "tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up",
-    "tvm_warp_shuffle_xor", "type_annotation", "uint8", "uint16", "uint32", "uint64", "undef", "unroll", "var",
-    "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "void", "wgmma", "wgmma_commit", "wgmma_descriptor",
-    "wgmma_fence", "wgmma_wait", "where", "writes",
+    "handle_add_byte_offset", "if_then_else", "ignore_loop_partition", "import_source", "index_map", "infinity", "init",
+    "inline_ptx", "inline_pure_ptx", "int8", "int16", "int32", "int64", "isnullptr", "iter_var", "launch_kernel",
+    "launch_thread", "ldexp", "ldmatrix", "let", "load_acquire", "macro", "match_buffer", "max", "max_value",
+    "mbarrier_arrive", "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_init", "mbarrier_wait", "memory_fence",
+    "meta_var", "min", "min_value", "mma", "multiprocessor_count", "named_barrier", "named_barrier_arrive", "parallel",
+    "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "ptr", "ramp", "reads", "realize", "reciprocal_approx",
+    "reinterpret", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg",
+    "start_profile_intrinsic", "stmatrix", "store_release", "sync_grid", "syncthreads_or", "target", "tensor_map",
+    "thread_binding", "thread_return", "tma_commit", "tma_load", "tma_store", "tma_wait", "truncdiv", "truncmod",
+    "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation", "uint8", "uint16",
+    "uint32", "uint64", "undef", "unroll", "var", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "void",
+    "wgmma", "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes",
 ]  # fmt: skip
 __all__ += math_ops.FUNCTIONS
 

@@ -1,4 +1,4 @@
-"""Named barriers and the cluster barrier, and the happens-before edge that every barrier makes."""
+"""Named barriers, the barriers of a cluster and of the grid, and the happens-before edge that every barrier makes."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -124,3 +124,26 @@ def _cluster_sync(threads: Threads, site: Site) -> None:
         barrier = barriers.open.setdefault(cluster, _CountingBarrier("the cluster barrier", size, site.span))
         barrier.arrive(threads, who[who // size == cluster], waits=True)
     barriers.settle()
+
+
+class _GridBarrier(InstructionState):
+    def __init__(self, threads: Threads) -> None:
+        super().__init__(threads)
+        self.arrived = 0
+
+    def stall(self) -> Stall:
+        text = f"only {self.arrived} of the grid's {self.threads.count} threads arrive at T.sync_grid"
+        return Stall(text, "no thread may skip it, or return before it", suspicion=0)
+
+
+@instruction("sync_grid", may_sleep=True)
+def _sync_grid(threads: Threads, site: Site) -> None:
+    """The whole grid is one batch, and each block has just passed a barrier of its own."""
+    barrier, who = threads.state(_GridBarrier), running(threads)
+    barrier.arrived += len(who)
+    threads.sleep(who, barrier.stall)
+    if barrier.arrived == threads.count:
+        barrier.arrived = 0
+        threads.wake(threads.number)
+        if threads.races is not None:
+            threads.races.ordering.sync_grid()

@@ -1,12 +1,14 @@
-"""Calls that leave the language: C functions, and the intrinsics of other runtimes and hardware."""
+"""Calls that leave the language: C functions, CUDA text and PTX, and the intrinsics of other runtimes and hardware."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tir.errors import TirError
 from tir.extern.functions import find_c_function
-from tir.ir import FLOAT32, FLOAT64, INT32, Buffer, Call, Expr, StringImm, intrinsics, math_ops, ops
+from tir.ir import FLOAT32, FLOAT64, INT32, Buffer, Call, Expr, StringImm, intrinsics, math_ops, ops, ptx
+from tir.ir.function import CUDA_SOURCES
 from tir.ir.intrinsics import FOREIGN_NAMES, Intrinsic
+from tir.script.builder import current
 from tir.script.language.types import dtype_of
 
 
@@ -33,13 +35,36 @@ def _c_call(op: Intrinsic, args: tuple[Any, ...], dtype: Any) -> Expr:
 
 
 def call_extern(*args: Any, dtype: Any = None) -> Expr:
-    """`T.call_extern("float32", "cbrtf", x)`: call a function of the C library or of CUDA's."""
+    """`T.call_extern("float32", "cbrtf", x)`: call a function of the C library, of CUDA's or of `T.import_source`."""
     return _c_call(intrinsics.CALL_EXTERN, args, dtype)
 
 
 def call_pure_extern(*args: Any, dtype: Any = None) -> Expr:
     """`T.call_extern` for a function that writes nothing."""
     return _c_call(intrinsics.CALL_PURE_EXTERN, args, dtype)
+
+
+def import_source(source: str | None) -> None:
+    """Add CUDA C++ text, whose `__device__` functions the module's kernels may call with `T.call_extern`."""
+    if source is None:
+        return
+    if not isinstance(source, str) or "\0" in source:
+        raise TirError(f"T.import_source takes CUDA text, but got {source!r:.60}")
+    attrs = current("import_source").attrs
+    attrs[CUDA_SOURCES] = tuple(dict.fromkeys((*attrs.get(CUDA_SOURCES, ()), source)))
+
+
+def inline_ptx(dtype: Any, text: str, *operands: Any) -> Expr:
+    """`T.inline_ptx("uint32", "mov.u32 %0, %smid;")`: PTX, in which `%0`, `%1`, ... are the result and the operands.
+
+    A vector takes a register for each 32 bits or wider lane. A pointer into shared memory is a 32-bit address there.
+    """
+    return _typed_call(ptx.INLINE_PTX, (text, *operands), dtype)
+
+
+def inline_pure_ptx(dtype: Any, text: str, *operands: Any) -> Expr:
+    """`T.inline_ptx` for instructions whose result depends on their operands alone, which may be moved or dropped."""
+    return _typed_call(ptx.INLINE_PURE_PTX, (text, *operands), dtype)
 
 
 @ops.preserves_weak_type

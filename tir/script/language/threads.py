@@ -6,10 +6,11 @@ from typing import Any
 
 from tir import ir
 from tir.errors import TirError
-from tir.ir import BOOL, INT32, UINT32, AddressOf, DType, Expr, Var, intrinsics, ops
+from tir.extern.calls import pointee_of
+from tir.ir import BOOL, INT32, UINT32, AddressOf, DType, Expr, Var, indexing, intrinsics, ops, ptx
 from tir.ir.intrinsics import INTRINSICS
 from tir.script.builder import current
-from tir.script.language.buffers import address_of, as_pointer
+from tir.script.language.buffers import address_of, as_pointer, handle_add_byte_offset
 
 
 def tvm_storage_sync(
@@ -25,6 +26,11 @@ def tvm_storage_sync(
 def syncthreads_or(condition: Any) -> Expr:
     """A barrier that also tells whether `condition` holds in any thread of the block."""
     return ops.call(intrinsics.BARRIER_ANY, condition)
+
+
+def sync_grid() -> Expr:
+    """A barrier for all threads of the grid, which see each other's writes after it. All blocks must be resident."""
+    return ops.call(ptx.SYNC_GRID)
 
 
 def tvm_warp_activemask(dtype: Any = None) -> Expr:
@@ -111,9 +117,7 @@ def _destination(place: Any) -> AddressOf:
 def _addressed(place: Any) -> tuple[Expr, DType | None]:
     """A pointer, from an element or from a pointer, and the type that it is known to point at."""
     pointer = as_pointer(place)
-    if isinstance(pointer, ir.Call) and pointer.op is intrinsics.ACCESS_PTR:
-        return pointer, pointer.args[0].dtype
-    return pointer, pointer.buffer.dtype if isinstance(pointer, AddressOf) else getattr(pointer, "pointee", None)
+    return pointer, pointee_of(pointer)
 
 
 def _update(name: str, place: Any, *values: Any) -> Expr:
@@ -122,8 +126,28 @@ def _update(name: str, place: Any, *values: Any) -> Expr:
 
 
 def atomic_add(place: Any, value: Any) -> Expr:
-    """Atomically add `value` to an element or an address, and return the old value."""
-    return _update("atomic_add", place, value)
+    """Atomically add `value` to an element or an address, and return the old value.
+
+    A vector is added to a slice, or to the elements from `place` on along the last axis. Each lane is atomic by itself.
+    """
+    lanes, place = ops.as_expr(value).dtype.lanes, ops.as_expr(place)
+    if isinstance(place, ir.BufferLoad) and max(lanes, place.dtype.lanes) > 1:
+        indices = indexing.vector_indices(place.buffer, place.indices, place.dtype.with_lanes(lanes))
+        address, wide = AddressOf(place.buffer, indices).at(place), place.replace(indices=indices).dtype
+        return ops.call(intrinsics.ATOMIC_ADD, address, ops.convert(wide, value) if lanes in (1, wide.lanes) else value)
+    if lanes > 1 and isinstance(place, AddressOf):
+        return atomic_add(ir.BufferLoad(place.buffer, place.indices).at(place), value)
+    if lanes == 1:
+        return _update("atomic_add", place, value)
+    dtype = (_addressed(place)[1] or ops.as_expr(value).dtype).element
+    if place.has_effect:
+        raise TirError("the address of a vector atomic cannot have a side effect", hint="give it a name first")
+
+    def by_lane(vector: Expr) -> Expr:
+        places = [handle_add_byte_offset(place, lane * dtype.bytes) for lane in range(lanes)]
+        return ops.pack([_update("atomic_add", each, ops.extract(vector, lane)) for lane, each in enumerate(places)])
+
+    return ops.once(ops.convert(dtype.with_lanes(lanes), value), by_lane)
 
 
 def atomic_min(place: Any, value: Any) -> Expr:
