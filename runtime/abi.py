@@ -5,7 +5,7 @@ A compiled entry is `int32 entry(Call *call, Argument *arguments)`. It returns 0
 
 from enum import IntEnum, IntFlag
 
-from tir.ir.dtype import DLPACK_CODES, DType
+from tir.ir.dtype import DLPACK_CODES, DLPACK_FORMATS, DType
 
 MAX_RANK = 16
 MAX_DEVICES = 64
@@ -37,18 +37,19 @@ class Trait(IntFlag):
 TYPE_SHIFT = 16
 
 _KINDS = {number: kind for kind, number in DLPACK_CODES.items()}
+_FORMATS = {name: number << 8 | DType(name).bits for name, number in DLPACK_FORMATS.items()}
 
 
 def type_code(name: str) -> int:
     """DLPack's code and bit count in one number, or 0 for a type that no program can take."""
     kind = name.rstrip("0123456789")
-    return DLPACK_CODES[kind] << 8 | int(name[len(kind) :] or 8) if kind in DLPACK_CODES else 0
+    return DLPACK_CODES[kind] << 8 | int(name[len(kind) :] or 8) if kind in DLPACK_CODES else _FORMATS.get(name, 0)
 
 
 def type_name(code: int) -> str:
     number, bits = divmod(code, 1 << 8)
     if number not in _KINDS:
-        return f"DLPack type {number}, bits {bits}"
+        return next((name for name, each in _FORMATS.items() if each == code), f"DLPack type {number}, bits {bits}")
     return "bool" if _KINDS[number] == "bool" else f"{_KINDS[number]}{bits}"
 
 
@@ -111,8 +112,8 @@ COOPERATIVE_LAUNCH_ATTRIBUTE = (2, 1, *[0] * 7)
 # The capture mode in which a thread may allocate, wait and load while it or another thread captures a CUDA graph.
 CAPTURE_RELAXED = 2
 
-# The driver's code for a tensor map's elements, by their size. A TMA copy needs to know no more of them.
-TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+# The driver's codes for a tensor map's elements. Any other type is copied, or added, as the unsigned one of its size.
+TENSOR_MAP_TYPES = {"uint8": 0, "uint16": 1, "uint32": 2, "uint64": 4, "float16": 6, "float32": 7, "bfloat16": 9}
 
 
 class ResultKind(IntEnum):

@@ -6,6 +6,7 @@ divisions, and one function may be compiled for both the host and the GPU. After
 - On a GPU, no divisor is zero. Host code raises an error for one, which is left to its back end.
 - Each shift count is at least 0 and less than the width.
 - A float that is cast to an integer is in that type's range, unless the target's own conversion saturates.
+- There is no cast to or from float8, unless the target has instructions for it.
 
 A guard is left out wherever bounds prove it needless.
 """
@@ -15,12 +16,13 @@ from collections.abc import Callable
 
 from tir.extern.calls import formula_for
 from tir.ir import (
-    Call, Cast, Div, Division, DType, Expr, FloorDiv, FloorMod, Let, Min, Mod, Mul, Node, PrimFunc, Select, Var,
-    intrinsics, ops, walk,
+    UINT8, Call, Cast, Div, Division, DType, Expr, FloorDiv, FloorMod, Let, Min, Mod, Mul, Node, PrimFunc, Select,
+    Var, intrinsics, ops, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_DIVISOR, has_checks
 from tir.ir.target import Gpu
 from tir.transforms.kernels import BackEndRewriter
+from tir.transforms.minifloats import decoded, encoded
 
 _SHIFTS = ("shift_left", "shift_right")
 _EXTERNS = (intrinsics.CALL_EXTERN, intrinsics.CALL_PURE_EXTERN)
@@ -45,6 +47,8 @@ class _Legalizer(BackEndRewriter):
         match node:
             case Call(_, op):
                 return op.name in _SHIFTS or (self.gpu is None and op in _EXTERNS)
+            case Cast(dtype, value) if dtype.is_float8 != value.dtype.is_float8:
+                return self.gpu is None or "fp8_conversions" not in self.gpu.features
             case Cast(dtype, value) if value.dtype.is_float and dtype.is_integer:
                 # LLVM has a saturating conversion for every pair of types.
                 return self.gpu is not None and (value.dtype, dtype) not in self.gpu.saturating_casts
@@ -91,7 +95,14 @@ class _Legalizer(BackEndRewriter):
 
     def visit_cast(self, cast: Cast) -> Expr:
         cast = self.visit_children(cast)
-        return _named(lambda x: _saturated(x, cast.dtype), value=cast.value) if self.applies_to(cast) else cast
+        if not self.applies_to(cast):
+            return cast
+        value, source = cast.value, cast.value.dtype
+        if source.is_float8:
+            return ops.cast(cast.dtype, decoded(ops.reinterpret(UINT8.with_lanes(source.lanes), value), source))
+        if cast.dtype.is_float8:
+            return ops.reinterpret(cast.dtype, encoded(value, cast.dtype))
+        return _named(lambda x: _saturated(x, cast.dtype), value=value)
 
 
 def _named(make: Callable[..., Expr], **operands: Expr) -> Expr:

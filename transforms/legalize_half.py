@@ -1,4 +1,4 @@
-"""Make explicit that float16 and bfloat16 compute in float32."""
+"""Make explicit that float16, bfloat16 and the narrower floats compute in float32."""
 
 from tir.ir import (
     FLOAT16, FLOAT32, FLOAT64, INT32, Binary, Call, Cast, DType, Expr, Let, PrimFunc, Select, Var, ops, rewrite, walk,
@@ -11,9 +11,9 @@ def LegalizeHalfPrecision(func: PrimFunc) -> PrimFunc:
     """
     a + b    ->    T.Cast("float16", T.Cast("float32", a) + T.Cast("float32", b))
 
-    Afterwards a half float is only moved, chosen, or converted to or from float32.
+    Afterwards a narrow float is only moved, chosen, or converted to or from float32.
     """
-    if not any(expr.dtype.is_half for expr in walk(func.body, Expr)):
+    if not any(expr.dtype.is_narrow_float for expr in walk(func.body, Expr)):
         return func
     return rewrite(func, {Binary: _binary, Call: _call, Cast: _cast})
 
@@ -23,11 +23,15 @@ def _wide(value: Expr) -> Expr:
 
 
 def _binary(expr: Binary) -> Expr:
-    return ops.cast(expr.dtype, type(expr)(_wide(expr.a), _wide(expr.b)).at(expr)) if expr.a.dtype.is_half else expr
+    return (
+        ops.cast(expr.dtype, type(expr)(_wide(expr.a), _wide(expr.b)).at(expr))
+        if expr.a.dtype.is_narrow_float
+        else expr
+    )
 
 
 def _call(call: Call) -> Expr:
-    if not (call.op.is_elementwise and call.args[0].dtype.is_half):
+    if not (call.op.is_elementwise and call.args[0].dtype.is_narrow_float):
         return call
     if call.op.name == "nextafter":
         return _next_after(*call.args)
@@ -38,7 +42,7 @@ def _cast(cast: Cast) -> Expr:
     source, target = cast.value.dtype.element, cast.dtype.element
     if source is target:
         return cast.value
-    if not (source.is_half or target.is_half) or FLOAT32 in (source, target):
+    if not (source.is_narrow_float or target.is_narrow_float) or FLOAT32 in (source, target):
         return cast
     middle = _rounded_to_odd(cast.value) if (source, target) == (FLOAT64, FLOAT16) else _wide(cast.value)
     return Cast(cast.dtype, middle)
@@ -54,9 +58,9 @@ def _rounded_to_odd(value: Expr) -> Expr:
 
 def _next_after(a: Expr, b: Expr) -> Expr:
     start, goal = Var("start", a.dtype), Var("goal", a.dtype)
-    word = DType("uint16").with_lanes(a.dtype.lanes)
+    word = DType(f"uint{8 * a.dtype.element.bytes}").with_lanes(a.dtype.lanes)
     x, y, bits, one = _wide(start), _wide(goal), ops.reinterpret(word, start), ops.const(1, word)
     adjacent = Select(ops.equal(x < y, x > 0), bits + one, bits - one)
-    adjacent = Select(x == 0, ops.reinterpret(word, goal) & ops.const(0x8000, word) | one, adjacent)
+    adjacent = Select(x == 0, ops.reinterpret(word, goal) & ops.const(1 << a.dtype.bits - 1, word) | one, adjacent)
     result = Select(x != x, start, Select(ops.logical_or(y != y, x == y), goal, ops.reinterpret(a.dtype, adjacent)))
     return Let(start, a, Let(goal, b, result))

@@ -1,15 +1,17 @@
 """Reduce the vectors of device code to what a GPU has: wide, aligned loads, stores and atomics."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TypeAlias
 
 from tir.analysis.accesses import is_vector_atomic, pointers_in
 from tir.analysis.calls import device_functions
 from tir.arith import FactRewriter
 from tir.ir import (
-    UINT64, AddressOf, Binary, Bind, Broadcast, Buffer, BufferLoad, BufferStore, Call, Cast, Choice, DeviceRegion,
-    Evaluate, Expr, FunctionCall, If, IRModule, Let, Not, PrimFunc, Ramp, Select, Seq, Shuffle, Stmt, Storage, Var,
-    intrinsics, ops, seq, structural_equal, walk,
+    FLOAT16, FLOAT32, UINT64, AddressOf, Binary, Bind, Broadcast, Buffer, BufferLoad, BufferStore, Call, Cast, Choice,
+    DeviceRegion, Evaluate, Expr, FunctionCall, If, IRModule, Let, Not, PrimFunc, Ramp, Select, Seq, Shuffle, Stmt,
+    Storage, Var, intrinsics, ops, seq, structural_equal, walk,
 )  # fmt: skip
 from tir.ir.target import Gpu, gpu_of
 from tir.transforms.base import prim_func_pass
@@ -24,8 +26,8 @@ def LowerDeviceVectors(func: PrimFunc, mod: IRModule) -> PrimFunc:
     B[r] = A[r] + T.Broadcast(x, 4)    ->    a: T.float32x4 = A[r]
                                              B[r] = T.Shuffle([a[0] + x, a[1] + x, a[2] + x, a[3] + x], ...)
 
-    Arithmetic is done lane by lane. An access is split into the widest parts, up to the GPU's vector width, that
-    are proved to be aligned.
+    Arithmetic is done lane by lane, or two lanes at a time where the GPU has such an instruction. An access is split
+    into the widest parts, up to the GPU's vector width, that are proved to be aligned.
     """
     on_device = func.name in device_functions(mod)
     if not (on_device or func.contains(DeviceRegion)) or all(expr.dtype.lanes == 1 for expr in walk(func.body, Expr)):
@@ -206,6 +208,8 @@ class _Splitter(FactRewriter):
                 ]
             case Not(a):
                 return [Not(lane) for lane in self._lanes(a, lets)]
+            case Cast(dtype, value) if lanes % 2 == 0 and (packed := self._in_pairs(expr, lets)):
+                return packed
             case Cast(dtype, value):
                 return [ops.cast(dtype.element, lane) for lane in self._lanes(value, lets)]
             case Select(condition, a, b) if condition.dtype.lanes > 1:
@@ -218,6 +222,27 @@ class _Splitter(FactRewriter):
                 lets.append((var, self._whole(value, lets) if value.dtype.lanes > 1 else self.visit(value)))
                 return self._lanes(body, lets)
         return _extracted(_named(self._whole(expr, lets), "value", lets))
+
+    def _in_pairs(self, cast: Cast, lets: Lets) -> list[Expr] | None:
+        """The lanes of a cast to or from a narrow float, if there is an instruction that gives two of them."""
+        target = cast.dtype.element
+
+        def paired(make: Callable[..., Expr], *operands: Expr) -> list[Expr]:
+            lanes = [self._lanes(operand, lets) for operand in operands]
+            pairs = [make(*(ops.pack(each[at : at + 2]) for each in lanes)) for at in range(0, cast.dtype.lanes, 2)]
+            return [lane for pair in pairs for lane in _extracted(_named(pair, "pair", lets))]
+
+        has_fp8, to_halves = "fp8_conversions" in self._gpu.features, functools.partial(Cast, FLOAT16.with_lanes(2))
+        match cast.value:
+            case Cast(wide, narrow) if (
+                has_fp8 and narrow.dtype.is_float8 and (wide.element, target) == (FLOAT32, FLOAT16)
+            ):
+                return paired(to_halves, narrow)
+            case value if has_fp8 and value.dtype.is_float8 and target is FLOAT32:
+                return [Cast(FLOAT32, lane) for lane in paired(to_halves, value)]
+            case value if has_fp8 and value.dtype.element is FLOAT32 and target.is_float8:
+                return paired(functools.partial(Cast, target.with_lanes(2)), value)
+        return None
 
 
 def _is_opaque(expr: Expr) -> bool:

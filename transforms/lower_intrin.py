@@ -50,7 +50,7 @@ class _Lowerer(FactRewriter):
             return ops.const(0, call.dtype)
         if call.op.expansion is None:
             return self.visit_children(call)
-        # An intrinsic on half floats rounds once, at its end.
+        # An intrinsic on narrow floats rounds once, at its end.
         wide = [ops.cast(arg.dtype.compute_type, arg) if call.op.is_elementwise else arg for arg in call.args]
         return self.visit(ops.cast(call.dtype, call.op.expansion(*wide)))
 

@@ -270,7 +270,7 @@ class _Fixer(Rewriter):
         return rounded(result) if product in self._fixed else result
 
     def visit_add(self, total: Add | Sub) -> Expr:
-        if total not in self._fixed or not self._has_fma or total.dtype.is_half or total.has_effect:
+        if total not in self._fixed or not self._has_fma or total.dtype.is_narrow_float or total.has_effect:
             return self.visit_children(total)
         # `x * scale - top` stays a difference, for the online softmax to find.
         for term, other in [(total.b, total.a), (total.a, total.b)][: 1 + isinstance(total, Add)]:

@@ -7,7 +7,7 @@ from tir.errors import ScheduleError, TirError
 from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
     AllReduce, Buffer, Call, Constant, DeviceRegion, Expr, For, IRModule, LaunchThread, Node, PrimFunc, Return, Storage,
-    Symbol, Visitor, intrinsics, walk,
+    Symbol, Visitor, intrinsics, mma, ptx, walk,
 )  # fmt: skip
 from tir.ir.function import UNFINISHED
 from tir.ir.intrinsics import Intrinsic
@@ -113,6 +113,8 @@ class _Checker(Visitor):
             raise self._refuse(message, f'{_USE_THREADS}, and build for "cuda"')
         if isinstance(node, Call) and node.op.feature:
             self._check_hardware(node.op, node.op.feature, is_device_code)
+            if node.op is mma.MMA and ptx.type_of(node.args[1]) in ptx.FLOAT8S:
+                gpu_of(self._func.target).require("fp8_mma", "T.mma on float8", self._site)
         needs_threads = isinstance(node, AllReduce) or (isinstance(node, Call) and node.op in _NEED_THREADS)
         if needs_threads and not is_device_code:
             name = node.op.name if isinstance(node, Call) else "tvm_thread_allreduce"

@@ -133,14 +133,17 @@ class ExpressionPrinter:
                 return self._lets(expr), Level.ATOM
             case FunctionCall():
                 return self._call_function(expr, [self.text(arg, Level.UNARY) for arg in expr.args]), Level.ATOM
-            case Call() if not expr.op.is_elementwise or (expr.dtype.lanes == 1 and not expr.dtype.is_half):
+            case Call() if not expr.op.is_elementwise or (expr.dtype.lanes == 1 and not expr.dtype.is_narrow_float):
                 return self._call(expr)
-            case Binary() if expr.dtype.lanes == 1 and not expr.a.dtype.is_half:
+            case Binary() if expr.dtype.lanes == 1 and not expr.a.dtype.is_narrow_float:
                 return self._binary(expr, is_offset)
             case Not(a) if expr.dtype.lanes == 1:
                 return f"!{self.text(a, Level.UNARY)}", Level.UNARY
             case Cast(dtype, value) if dtype.lanes == 1:
                 return self._cast(value, dtype)
+            case Cast(dtype, value) if dtype.lanes == 2 and (dtype.is_narrow_float or value.dtype.is_narrow_float):
+                source, target = c_type(value.dtype.element), c_type(dtype.element)
+                return f"{source}x2_to_{target}x2({self.text(value)})", Level.ATOM
         raise not_lowered(expr, f"`{expr}`")
 
     def _lets(self, expr: Expr) -> str:
@@ -270,7 +273,7 @@ class ExpressionPrinter:
                 return f"{c_type(target)}{{(unsigned short)({self.text(half, Level.ATOM)}.bits ^ 0x8000)}}", Level.ATOM
         if source is target:
             return self._code(value, is_offset=False)
-        if source.is_half or target.is_half:
+        if source.is_narrow_float or target.is_narrow_float:
             if FLOAT32 not in (source, target):
                 raise not_lowered(value, f"a cast from {source} to {target}")
             return f"to_{c_type(target)}({self.text(value)})", Level.ATOM

@@ -283,7 +283,7 @@ class _FunctionPrinter:
 
     def _constant(self, table: Constant) -> None:
         dtype, values = table.buffer.dtype, list(table.values)
-        if dtype.is_float and not dtype.is_half and not all(map(math.isfinite, values)):
+        if dtype.is_float and not dtype.is_narrow_float and not all(map(math.isfinite, values)):
             # Infinity and NaN are not constants in NVRTC, so the table holds bits.
             floats, dtype = np.array(values, dtype.numpy), DType(f"uint{dtype.bits}")
             values = floats.view(dtype.numpy).tolist()

@@ -5,26 +5,9 @@ There are no CUDA headers here: NVRTC comes without them, and compiles faster wi
 
 import re
 
-from tir.codegen.cuda import mma, ptx
+from tir.codegen.cuda import mma, narrow, ptx
 
 HELPERS: dict[str, str] = {
-    "half": """
-struct half { unsigned short bits; };
-__device__ inline float to_float(half x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
-__device__ inline half to_half(float x) { half y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
-""",
-    "bfloat": """
-struct bfloat { unsigned short bits; };
-__device__ inline float to_float(bfloat x) { float y; asm("mov.b32 %0, {0, %1};" : "=f"(y) : "h"(x.bits)); return y; }
-__device__ inline bfloat to_bfloat(float x) {
-#if __CUDA_ARCH__ >= 800
-  bfloat y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y;
-#else
-  unsigned u = __float_as_uint(x);
-  return {(unsigned short)((x != x ? u | 0x400000 : u + 0x7fff + (u >> 16 & 1)) >> 16)};
-#endif
-}
-""",
     "bit_cast": """
 template <class To, class From> __device__ inline To bit_cast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 """,
@@ -43,6 +26,7 @@ template <> struct bundle<8> { using type = uint2; };  // As one integer, it wou
     "vec": """
 template <class T, int N> struct vec { T lane[N]; };
 """,
+    **narrow.HELPERS,
     "load_vector": """
 // One instruction of up to 16 bytes. The address is aligned to that size.
 template <int N, class T> __device__ inline vec<T, N> load_vector(const T* p) {
@@ -217,7 +201,7 @@ _FAMILIES = ptx.FAMILIES | mma.FAMILIES
 
 
 def is_helper(name: str) -> bool:
-    is_listed = name in HELPERS or name in ("to_float", "to_half", "to_bfloat")
+    is_listed = name in HELPERS or name in narrow.DEFINED_WITH or name == "to_float"
     return is_listed or any(pattern.fullmatch(name) for pattern in _FAMILIES)
 
 
@@ -225,7 +209,7 @@ def definitions_for(code: str) -> list[str]:
     """The helpers that `code` needs, each after those that it needs itself."""
     needed: list[str] = []
     words = set(re.findall(r"\w+", re.sub(r'"[^"]*"', "", code)))  # A string has no quote in it.
-    words |= {name for name in ("half", "bfloat") if f"to_{name}" in words}
+    words |= {name for function, name in narrow.DEFINED_WITH.items() if function in words}
     made = {
         name: make(name, *match.groups())
         for pattern, make in _FAMILIES.items()

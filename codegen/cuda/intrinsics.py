@@ -49,8 +49,9 @@ def _shuffle(call: Call, mask: str, value: str, lane: str, width: str) -> str:
     if ops.constant_value(call.args[3]) not in (None, 1, 2, 4, 8, 16, 32):
         raise TirError(f"the width of a shuffle must be a power of two up to 32, not {width}", at=call)
     function, kind = f"__shfl{call.op.name.removeprefix('tvm_warp_shuffle')}_sync", c_type(call.dtype)
-    if call.dtype.is_half:
-        return f"{kind}{{(unsigned short){function}({mask}, (int)({value}).bits, {lane}, {width})}}"
+    if call.dtype.is_narrow_float:
+        word = c_type(DType(f"uint{call.dtype.bits}"))
+        return f"{kind}{{({word}){function}({mask}, (int)({value}).bits, {lane}, {width})}}"
     if call.dtype.bits < 32:
         return f"({kind}){function}({mask}, (int)({value}), {lane}, {width})"
     return f"{function}({mask}, {value}, {lane}, {width})"

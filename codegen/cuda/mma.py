@@ -3,14 +3,10 @@
 import re
 from collections.abc import Callable
 
-from tir.codegen.cuda.ptx import BARRIER_INPUT, asm_function, constant_of, placeholders
+from tir.codegen.cuda.ptx import BARRIER_INPUT, PTX_TYPES, TYPE_PATTERN, asm_function, constant_of, placeholders
 from tir.ir import Call, ops, ptx
 from tir.ir.mma import Form, form_name
 
-_PTX_TYPES = {
-    "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "int8": "s8", "uint8": "u8",
-    "int32": "s32",
-}  # fmt: skip
 _WHOLE_REGISTERS = {"f32": "f", "f64": "d", "s32": "r"}  # Their constraints. Other types are packed into 32 bits.
 
 HELPERS: dict[str, str] = {
@@ -37,7 +33,7 @@ def _define_cp_async(name: str, size: str, is_partial: str | None) -> str:
 def _registers(fragment: str, kind: str, size: int) -> list[str]:
     if kind in _WHOLE_REGISTERS:
         return [f'"{_WHOLE_REGISTERS[kind]}"({fragment}[{at}])' for at in range(size)]
-    packed = 32 // int(kind.lstrip("btfsu"))
+    packed = {"tf32": 1, "f16": 2, "bf16": 2}.get(kind, 4)
     return [f'"r"(register_of({fragment} + {at}))' for at in range(0, size, packed)]
 
 
@@ -58,15 +54,14 @@ __device__ inline void {name}(D* d, const A* a, const B* b) {{
 {after}}}"""
 
 
-_TYPE = f"({'|'.join([*_PTX_TYPES.values(), 'tf32'])})"
 FAMILIES: dict[re.Pattern[str], Callable[..., str]] = {
     re.compile(r"cp_async_(4|8|16)(_partial)?"): _define_cp_async,
-    re.compile(rf"mma_(m\d+n8k\d+)(_satfinite)?_{_TYPE}_{_TYPE}_{_TYPE}"): _define_mma,
+    re.compile(rf"mma_(m\d+n8k\d+)(_satfinite)?_{TYPE_PATTERN}_{TYPE_PATTERN}_{TYPE_PATTERN}"): _define_mma,
 }
 
 
 def _call_mma(call: Call, accumulator: str, left: str, right: str, _: str) -> str:
-    c, a, b = (_PTX_TYPES[str(ptx.type_of(operand))] for operand in call.args[:3])
+    c, a, b = (PTX_TYPES[str(ptx.type_of(operand))] for operand in call.args[:3])
     form = form_name(call)
     if form.endswith(".tf32"):
         form, a, b = form.removesuffix(".tf32"), "tf32", "tf32"

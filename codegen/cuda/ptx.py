@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from tir.ir import Call, Expr, StringImm, ops, ptx
+from tir.ir import FLOAT32, Call, DType, Expr, StringImm, ops, ptx
 
 _SHARED_ADDRESS = """
 __device__ inline unsigned shared_address(const void* p) { return (unsigned)__cvta_generic_to_shared(p); }
@@ -16,6 +16,11 @@ def asm_function(name: str, params: str, *instructions: str, inputs: str = "", t
     return f'{header}__device__ inline void {name}({params}) {{\n  asm volatile("{text}" :: {inputs} : "memory");\n}}'
 
 
+PTX_TYPES = {
+    "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "int8": "s8", "uint8": "u8",
+    "int32": "s32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+}  # fmt: skip
+TYPE_PATTERN = f"({'|'.join([*PTX_TYPES.values(), 'tf32'])})"
 BARRIER_INPUT = '"r"(shared_address(barrier))'
 
 HELPERS: dict[str, str] = {
@@ -30,6 +35,10 @@ template <class T> __device__ inline unsigned register_of(const T* p) { unsigned
 template <int N> __device__ inline void pin_registers(float (&values)[N]) {
   #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i]) :: "memory");
+}
+template <class T, int N> __device__ inline void pin_registers(T (&values)[N]) {
+  #pragma unroll
+  for (int i = 0; i < sizeof values / 4; ++i) asm volatile("" : "+r"(((unsigned*)values)[i]) :: "memory");
 }
 """,
     "exp2_approx": """
@@ -151,6 +160,7 @@ __device__ inline void wait_for_last_kernel() {
         name: asm_function(name, "", f"{instruction} %0;", inputs='"n"(N)', template="int N")
         for name, instruction in (
             ("tma_wait", "cp.async.bulk.wait_group.read"),
+            ("tma_wait_complete", "cp.async.bulk.wait_group"),
             ("wgmma_wait", "wgmma.wait_group.sync.aligned"),
             ("setmaxnreg_inc", "setmaxnreg.inc.sync.aligned.u32"),
             ("setmaxnreg_dec", "setmaxnreg.dec.sync.aligned.u32"),
@@ -158,9 +168,11 @@ __device__ inline void wait_for_last_kernel() {
     },
     "wgmma_descriptor": """
 // With the index apart, the descriptors within one buffer differ by constants.
-__device__ inline unsigned long long wgmma_descriptor(void* buffer, int index, int leading, int stride, int swizzle) {
+template <class T>
+__device__ inline unsigned long long wgmma_descriptor(T* buffer, int index, int leading, int stride, int swizzle) {
   const unsigned mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : swizzle == 32 ? 3 : 0;
-  const unsigned low = ((shared_address(buffer) & 0x3ffff) >> 4 | leading >> 4 << 16) + ((unsigned)index >> 3);
+  const unsigned chunk = (unsigned)index / (unsigned)(16 / sizeof(T));
+  const unsigned low = ((shared_address(buffer) & 0x3ffff) >> 4 | leading >> 4 << 16) + chunk;
   unsigned long long whole;
   asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "r"(stride >> 4 | mode << 30));
   return whole;
@@ -201,6 +213,9 @@ def _define_tma_copy(name: str, kind: str, rank: str) -> str:
     box, after = f"[%1, {{{placeholders(2, len(axes))}}}]", 2 + len(axes)
     if kind == "store":
         return asm_function(name, params, f"{copy}.global.shared::cta.bulk_group {box}, [%0];", inputs=inputs)
+    if kind == "add":
+        add = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group"
+        return asm_function(name, params, f"{add} {box}, [%0];", inputs=inputs)
     load, operands = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes", f"[%0], {box}, [%{after}]"
     if kind == "load":
         return asm_function(name, f"{params}, void* barrier", load, f"{operands};", inputs=f"{inputs}, {BARRIER_INPUT}")
@@ -213,23 +228,26 @@ def _define_tma_copy(name: str, kind: str, rank: str) -> str:
     )
 
 
-def _define_wgmma(name: str, n: str, kind: str, source: str) -> str:
-    count, is_shared = int(n) // 2, source == "ss"
-    a = ['"l"(a)'] if is_shared else [f'"r"(register_of(a + {2 * at}))' for at in range(4)]
+def _define_wgmma(name: str, n: str, k: str, left: str, right: str, result: str, source: str) -> str:
+    count, is_shared = int(n) // (4 if result == "f16" else 2), source == "ss"
+    a = ['"l"(a)'] if is_shared else [f'"r"(register_of(a + {int(k) // 8 * at}))' for at in range(4)]
     b, accumulate, trans_a, trans_b = (f"%{count + len(a) + at}" for at in range(4))
     operand = f"%{count}" if is_shared else f"{{{placeholders(count, 4)}}}"
     registers = '"\n    "'.join(
         f"{placeholders(at, min(16, count - at))}{', ' * (at + 16 < count)}" for at in range(0, count, 16)
     )
+    output = '"+f"(d[{}])' if result == "f32" else '"+r"(((unsigned*)d)[{}])'
     outputs = ",\n      ".join(
-        ", ".join(f'"+f"(d[{at}])' for at in range(row, min(row + 8, count))) for row in range(0, count, 8)
+        ", ".join(map(output.format, range(row, min(row + 8, count)))) for row in range(0, count, 8)
     )
-    return f"""template <int TransposeA, int TransposeB, class A>
-__device__ inline void {name}(float* d, A a, unsigned long long b, int accumulate) {{
+    # Floats can be negated, and those of 16 bits can be transposed.
+    options = ["adds", *["1", "1"] * (result != "s32"), *[*[trans_a] * is_shared, trans_b] * (k == "16")]
+    return f"""template <int TransposeA, int TransposeB, class D, class A>
+__device__ inline void {name}(D* d, A a, unsigned long long b, int accumulate) {{
   asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, {accumulate}, 0;\\n"
-    "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{"
+    "wgmma.mma_async.sync.aligned.m64n{n}k{k}.{result}.{left}.{right} {{"
     "{registers}}},\\n"
-    "{operand}, {b}, adds, 1, 1, {f"{trans_a}, " * is_shared}{trans_b}; }}"
+    "{operand}, {b}, {", ".join(options)}; }}"
     : {outputs}
     : {", ".join(a)}, "l"(b), "r"(accumulate), "n"(TransposeA), "n"(TransposeB) : "memory");
 }}"""
@@ -267,8 +285,8 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
 FAMILIES: dict[re.Pattern[str], Callable[..., str]] = {
     re.compile(r"atomic_add_(float|half|bfloat)x([248])"): _define_vector_atomic,
     re.compile(r"(ld|st)matrix_x([124])(_trans)?"): _define_matrix_move,
-    re.compile(r"tma_(load|multicast|store)_([1-5])d"): _define_tma_copy,
-    re.compile(r"wgmma_n(\d+)_(b?f16)_(ss|rs)"): _define_wgmma,
+    re.compile(r"tma_(load|multicast|store|add)_([1-5])d"): _define_tma_copy,
+    re.compile(rf"wgmma_n(\d+)k(\d+)_{TYPE_PATTERN}_{TYPE_PATTERN}_{TYPE_PATTERN}_(ss|rs)"): _define_wgmma,
 }
 
 
@@ -292,11 +310,18 @@ def _call_tma_load(call: Call, tile: str, tensor: str, barrier: str, blocks: str
     return multicast if known else unicast
 
 
+def _call_tma_store(call: Call, tile: str, tensor: str, *rest: str) -> str:
+    kind, coordinates = ("add", rest[:-1]) if ptx.is_tma_add(call) else ("store", rest)
+    return f"tma_{kind}_{len(coordinates)}d({', '.join([tile, f'&{tensor}', *coordinates])})"
+
+
 def _call_wgmma(call: Call, accumulator: str, a: str, b: str, n: str, accumulate: str) -> str:
     left, right = call.args[1:3]
     transposes = [constant_of(each.args[4]) if isinstance(each, Call) else 0 for each in (left, right)]
-    kind, source = "f16" if ptx.type_of(right) == "float16" else "bf16", "ss" if ptx.is_descriptor(left) else "rs"
-    name = f"wgmma_n{constant_of(call.args[3])}_{kind}_{source}"
+    result, *kinds = (DType(str(ptx.type_of(operand))) for operand in call.args[:3])
+    types = "_".join([*("tf32" if kind is FLOAT32 else PTX_TYPES[kind] for kind in kinds), PTX_TYPES[result]])
+    shape = f"n{constant_of(call.args[3])}k{ptx.WGMMA_K_BYTES // kinds[0].bytes}"
+    name = f"wgmma_{shape}_{types}_{'ss' if ptx.is_descriptor(left) else 'rs'}"
     return f"{name}<{transposes[0]}, {transposes[1]}>({accumulator}, {a}, {b}, {accumulate})"
 
 
@@ -312,12 +337,14 @@ HANDLERS: dict[str, Callable[..., str]] = {
         named_barrier_arrive cluster_sync cluster_rank fence_proxy_async tma_commit wgmma_fence wgmma_commit""".split(),
         _plain,
     ),
-    **dict.fromkeys(("tma_wait", "wgmma_wait"), lambda call, pending: f"{call.op.name}<{pending}>()"),
+    **dict.fromkeys(
+        ("tma_wait", "tma_wait_complete", "wgmma_wait"), lambda call, pending: f"{call.op.name}<{pending}>()"
+    ),
     "ldmatrix": _call_matrix_move,
     "stmatrix": _call_matrix_move,
     "setmaxnreg": _call_setmaxnreg,
     "tma_load": _call_tma_load,
-    "tma_store": lambda call, tile, tensor, *at: f"tma_store_{len(at)}d({', '.join([tile, f'&{tensor}', *at])})",
+    "tma_store": _call_tma_store,
     "wgmma_descriptor": lambda call, first, *layout: _plain(call, *first[1:-1].split("[", 1), *layout[:3]),
     "wgmma": _call_wgmma,
 }

@@ -12,6 +12,7 @@ _TYPES = {
     "bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short", "uint16": "unsigned short",
     "int32": "int", "uint32": "unsigned", "int64": "long long", "uint64": "unsigned long long", "float16": "half",
     "bfloat16": "bfloat", "float32": "float", "float64": "double", "handle": "void*", "void": "void",
+    "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
 }  # fmt: skip
 _SUFFIXES = {INT32: "", UINT32: "u", INT64: "ll", UINT64: "ull"}
 _PLAIN_CHARACTERS = string.ascii_letters + string.digits + " %.,:="
@@ -52,8 +53,8 @@ def literal(value: float, dtype: DType) -> str:
     """A constant. It may start with a minus sign or a cast, and otherwise needs no parentheses."""
     if dtype.is_bool:
         return "true" if value else "false"
-    if dtype.is_half:
-        return f"{c_type(dtype)}{{{dtype.bit_pattern(value):#06x} /* {value:g} */}}"
+    if dtype.is_narrow_float:
+        return f"{c_type(dtype)}{{{dtype.bit_pattern(value):#0{2 + 2 * dtype.bytes}x} /* {value:g} */}}"
     if dtype.is_float and not math.isfinite(value):
         if dtype.bits == 32:
             return f"__uint_as_float({dtype.bit_pattern(value):#x} /* {value} */)"

@@ -38,7 +38,7 @@ def compare(e: Emitter, symbol: str, dtype: DType, a: Any, b: Any) -> Any:
 
 def binary(e: Emitter, expr: Binary, a: Any, b: Any, never_wraps: bool) -> Any:
     kind, dtype = type(expr), expr.a.dtype
-    if dtype.is_half:
+    if dtype.is_narrow_float:
         raise not_lowered(expr, f"arithmetic on {dtype}")
     if isinstance(expr, Compare):
         return compare(e, expr.symbol, dtype, a, b)
@@ -134,7 +134,7 @@ def _to_half(e: Emitter, value: Any, dtype: DType) -> Any:
 def elementwise(e: Emitter, call: Call, args: list[Any]) -> Any:
     name, dtype = call.op.name, call.args[0].dtype
     kind = value_type(dtype)
-    if dtype.is_half or name not in ELEMENTWISE:
+    if dtype.is_narrow_float or name not in ELEMENTWISE:
         raise not_lowered(call, f"T.{name} on {dtype}")
     if name == "mul_rn":
         return e.b.fmul(*args)  # Without the flag "contract".

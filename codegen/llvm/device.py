@@ -54,7 +54,8 @@ def encode_tensor_map(e: Emitter, call: Call, first: Any, _: Any, *sizes: Any) -
     element_strides = array(I32, [I32(1)] * rank)
     swizzle = ptx.SWIZZLES.index(ops.constant_value(call.args[1]) or 0)
     options = (I32(each) for each in (0, swizzle, _PROMOTE_TO_L2_BY_128_BYTES, 0))
-    layout = I32(TENSOR_MAP_TYPES[dtype.bytes]), I32(rank), first, shape, array(I64, strides), box, element_strides
+    kind = TENSOR_MAP_TYPES.get(dtype, TENSOR_MAP_TYPES[f"uint{dtype.bits}"])
+    layout = I32(kind), I32(rank), first, shape, array(I64, strides), box, element_strides
     code = b.call_pointer(device_word(e, DeviceWord.ENCODE_TENSOR_MAP), I32, encoded, *layout, *options)
     rules = "its address must be a multiple of 16 bytes, and its sizes from 1 to 2**32"
     check_driver(e, code, f"cannot make this tensor map ({rules})")

@@ -1,6 +1,6 @@
 """How values are held in LLVM, and the state of one function as it is written.
 
-A half float is its 16 bits, and a bool is one bit until it is stored.
+A narrow float is its bits, and a bool is one bit until it is stored.
 """
 
 import functools
@@ -14,7 +14,7 @@ from tir.codegen.common import Failures
 from tir.errors import Span
 from tir.ir import INT64, DType, Var
 from tir.runtime.abi import CallWord
-from tir.runtime.native import F64, I1, I16, I32, I8, POINTER, VOID, WordBuilder
+from tir.runtime.native import F64, I1, I32, I8, POINTER, VOID, WordBuilder
 from tir.runtime.signature import FailureKind
 
 
@@ -26,8 +26,8 @@ def shaped(element: Any, lanes: int) -> Any:
 def value_type(dtype: DType) -> Any:
     if dtype.is_handle or not dtype.bits:
         return POINTER if dtype.is_handle else VOID
-    if dtype.is_float:
-        return shaped({16: I16, 32: ir.FloatType(), 64: F64}[dtype.bits], dtype.lanes)
+    if dtype.is_float and not dtype.is_narrow_float:
+        return shaped({32: ir.FloatType(), 64: F64}[dtype.bits], dtype.lanes)
     return shaped(I1 if dtype.is_bool else ir.IntType(dtype.bits), dtype.lanes)
 
 
@@ -36,9 +36,9 @@ def storage_type(dtype: DType) -> Any:
 
 
 def constant(value: float, dtype: DType) -> Any:
-    if dtype.is_half:
-        value = DType("int16").wrap(dtype.element.bit_pattern(value))
-    scalar = value_type(dtype.element)(float(value) if dtype.is_float and not dtype.is_half else int(value))
+    if dtype.is_narrow_float:
+        value = DType(f"int{dtype.bits}").wrap(dtype.element.bit_pattern(value))
+    scalar = value_type(dtype.element)(float(value) if dtype.is_float and not dtype.is_narrow_float else int(value))
     return scalar if dtype.lanes == 1 else value_type(dtype)([scalar] * dtype.lanes)
 
 

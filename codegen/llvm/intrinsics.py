@@ -52,9 +52,9 @@ def _external(e: Emitter, call: Call, _: Any, *args: Any) -> Any:
     if not (name.isascii() and name.isidentifier() and hasattr(ctypes.CDLL(None), name)):
         hint = "load its library first, with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"
         raise TirError(f"this process has no C function {name!r}", call, hint)
-    if any(each.dtype.is_half or each.dtype.lanes > 1 for each in (call, *call.args)):
+    if any(each.dtype.is_narrow_float or each.dtype.lanes > 1 for each in (call, *call.args)):
         raise TirError(
-            f"the C function {name} cannot take or return half floats or vectors", call, "cast them to float32"
+            f"the C function {name} cannot take or return narrow floats or vectors", call, "cast them to float32"
         )
     if name == "printf":
         return _printf(e, call, args)

@@ -90,7 +90,7 @@ class PointerTargets:
 
 _ROW_BYTES = 16  # What a lane gives ldmatrix and stmatrix.
 _MATRIX_BYTES = 4  # A lane's share of an 8x8 matrix.
-_WGMMA_FRAGMENT = 8
+_WGMMA_FRAGMENT_BYTES = 16
 
 
 def operand_extents(call: Call, tensor_maps: Mapping[Var, Call]) -> dict[int, Expr]:
@@ -111,7 +111,7 @@ def operand_extents(call: Call, tensor_maps: Mapping[Var, Call]) -> dict[int, Ex
         case mma.MMA:
             extents = dict(enumerate(mma.Form.named(mma.form_name(call)).fragment_sizes))
         case ptx.WGMMA:
-            extents = {at: _WGMMA_FRAGMENT if at else call.args[3] // 2 for at in addresses}
+            extents = {at: in_elements(at, _WGMMA_FRAGMENT_BYTES) if at else call.args[3] // 2 for at in addresses}
         case ptx.TMA_LOAD | ptx.TMA_STORE if isinstance(name := call.args[1], Var) and name in tensor_maps:
             extents[0] = ops.product(ptx.tensor_map_parts(tensor_maps[name])[2], INT64)
         case ptx.TENSOR_MAP:

@@ -216,7 +216,7 @@ def printf_operands(call: Call) -> tuple[str, Sequence[Expr]]:
     """The format, and what follows it."""
     if len(call.args) < 2 or not isinstance(template := call.args[1], StringImm):
         raise TirError("printf needs a string first", at=call)
-    if any(each.dtype.is_half or each.dtype.lanes > 1 for each in (call, *call.args)):
+    if any(each.dtype.is_narrow_float or each.dtype.lanes > 1 for each in (call, *call.args)):
         raise TirError("printf cannot be given, or give, half floats or vectors", call, "cast them to float32")
     return template.value, call.args[2:]
 

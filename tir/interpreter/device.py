@@ -15,7 +15,7 @@ from tir.interpreter.machine import Machine
 from tir.interpreter.memory import Memory, find_pointer
 from tir.interpreter.ptx.scalar import MULTIPROCESSORS
 from tir.interpreter.ptx.tma import TensorMap
-from tir.ir import IRModule, Var, ptx
+from tir.ir import DType, IRModule, Var, ptx
 from tir.recursion import room_to_recurse
 from tir.runtime.abi import TENSOR_MAP_TYPES, DeviceWord
 from tir.runtime.arguments import CPU, Array
@@ -114,7 +114,7 @@ class _SimulatedCall:
     def _encode_tensor_map(self, encoded: Any, kind: int, rank: int, address: int, *layout: Any) -> int:
         """The arguments are those of cuTensorMapEncodeTiled, which counts axes from the innermost."""
         shape, strides, box, _, _, swizzle, *_ = layout
-        size = next(size for size, code in TENSOR_MAP_TYPES.items() if code == kind)
+        size = next(DType(name).bytes for name, code in TENSOR_MAP_TYPES.items() if code == kind)
         first, steps = find_pointer(address, self._memories), [*strides[: rank - 1][::-1], size]
         tensor = TensorMap(first, shape[:rank][::-1], steps, box[:rank][::-1], ptx.SWIZZLES[swizzle])
         encoded[0] = len(self._tensor_maps)

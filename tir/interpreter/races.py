@@ -137,9 +137,10 @@ class RaceDetector:
             yield _CellAccess(self, self.ordering, location, kind, shadow, cells, who, epochs, settled)
 
     def copy(self, thread: int, location: Location, positions: Numbers, changes: Numbers | None) -> None:
-        """One thread has TMA read many elements, or with `changes` write them."""
+        """One thread has TMA read many elements, or with `changes` write them, or add to them at an atomic site."""
         assert location.pointer.memory is not None
-        kind, who = AccessKind.READ if changes is None else AccessKind.WRITE, np.full(len(positions), thread)
+        write = AccessKind.ATOMIC_WRITE if location.site.is_atomic else AccessKind.WRITE
+        kind, who = AccessKind.READ if changes is None else write, np.full(len(positions), thread)
         for access in self._accesses(who, location, location.pointer.memory, positions, kind):
             if changes is None:
                 access.check_unwritten()

@@ -22,12 +22,23 @@ class ScalarInfo(NamedTuple):
     # of terms in different orders, and across one pass under `tir.check_passes`.
     tune_tolerance: float = 0
     pass_tolerance: float = 0
+    largest: float = 0  # Of a float that has no infinity. A greater value saturates to it.
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.exponent_bits - 1) - 1
 
 
 # Every type that the targets can compute with.
 SCALARS = {
     "bool": ScalarInfo("bool", 8),
     **{f"{kind}{bits}": ScalarInfo(kind, bits) for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": ScalarInfo(
+        "float", 8, 4, 3, "float32", needs_ml_dtypes=True, tune_tolerance=0.125, pass_tolerance=0.25, largest=448
+    ),
+    "float8_e5m2": ScalarInfo(
+        "float", 8, 5, 2, "float32", needs_ml_dtypes=True, tune_tolerance=0.25, pass_tolerance=0.5
+    ),
     "float16": ScalarInfo("float", 16, 5, 10, "float32", tune_tolerance=4e-3, pass_tolerance=1e-2),
     "bfloat16": ScalarInfo(
         "bfloat", 16, 8, 7, "float32", needs_ml_dtypes=True, tune_tolerance=3e-2, pass_tolerance=1e-1
@@ -40,10 +51,15 @@ SCALARS = {
 FLOAT_NAMES = tuple(name for name, scalar in SCALARS.items() if scalar.mantissa_bits)
 # DLPack's code for each kind. An array may be complex, though no program can take it.
 DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+DLPACK_FORMATS = {"float8_e4m3fn": 10, "float8_e5m2": 12}  # These have codes of their own.
 
 _COUNT = "([1-9][0-9]*)"
 _NAME = re.compile(rf"(bool|handle|void|e\dm\d_float8|float8_e\dm\d[a-z]*|(u?int|b?float){_COUNT})(?:x{_COUNT})?")
-_ALIASES = {"": "void", "int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool", "int1": "bool"}
+_ALIASES = {
+    "": "void", "int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool", "int1": "bool",
+    # TVM's and TileLang's names for NVIDIA's formats.
+    "e4m3_float8": "float8_e4m3fn", "float8_e4m3": "float8_e4m3fn", "e5m2_float8": "float8_e5m2",
+}  # fmt: skip
 _ALL = f"bool, int8 to int64, uint8 to uint64, {', '.join(FLOAT_NAMES)}, and vectors such as float32x4"
 _known: dict[str, "DType"] = {}
 
@@ -62,6 +78,8 @@ class DType(str):
     is_integer: bool
     is_float: bool
     is_half: bool  # A 16-bit float.
+    is_float8: bool
+    is_narrow_float: bool  # One of at most 16 bits, which computes in float32.
     is_handle: bool
     is_computable: bool  # False for types such as int4, which script can name but no target has.
     lowest: int  # Of an integer or bool.
@@ -97,7 +115,7 @@ class DType(str):
         if not self.is_float:
             return self.lowest, self.highest
         self._require_computable()
-        largest = math.ldexp(2 - 2.0**-self.scalar.mantissa_bits, _max_exponent(self.scalar))
+        largest = self.scalar.largest or math.ldexp(2 - 2.0**-self.scalar.mantissa_bits, self.scalar.bias)
         return -largest, largest
 
     def _require_computable(self) -> None:
@@ -123,7 +141,7 @@ class DType(str):
         """The bits of a value of this floating-point type."""
         if self is BFLOAT16:
             return FLOAT32.bit_pattern(self.nearest(value)) >> 16
-        return int(np.array(value, self.numpy).view(f"u{self.bytes}"))
+        return int(np.array(self.nearest(value), self.numpy).view(f"u{self.bytes}"))
 
     def __reduce__(self) -> tuple[type["DType"], tuple[str]]:
         return DType, (str(self),)
@@ -135,17 +153,13 @@ def shortest_float32(value: float) -> float:
     return shortest if float(np.float32(shortest)) == value else float(value)
 
 
-def _max_exponent(scalar: ScalarInfo) -> int:
-    return (1 << scalar.exponent_bits - 1) - 1
-
-
 def _nearest(value: float, scalar: ScalarInfo) -> float:
     """ml_dtypes gives the same, but takes as long to import as a GEMM takes to lower."""
     if math.isnan(value):
         return math.copysign(math.nan, value)
-    overflow = 2.0 ** (_max_exponent(scalar) + 1)
-    size = min(abs(value), overflow)
-    ulp = 2.0 ** (max(math.frexp(size)[1] - 1, 1 - _max_exponent(scalar)) - scalar.mantissa_bits)
+    overflow = math.inf if scalar.largest else 2.0 ** (scalar.bias + 1)
+    size = min(abs(value), scalar.largest or overflow)
+    ulp = 2.0 ** (max(math.frexp(size)[1] - 1, 1 - scalar.bias) - scalar.mantissa_bits)
     rounded = round(size / ulp) * ulp
     return math.copysign(rounded if rounded < overflow else math.inf, value)
 
@@ -154,7 +168,7 @@ def _parse(name: str) -> DType:
     scalar, separator, count = name.partition("x")
     match = _NAME.fullmatch(_ALIASES.get(scalar, scalar) + separator + count)
     if not match or int(match[3] or 8) > 128 or (match[4] and match[1] in ("handle", "void")):
-        guess = did_you_mean(name, [each for each in SCALARS if each[-1].isdigit()])
+        guess = did_you_mean(name, [each for each in SCALARS if not each.isalpha()])
         raise TirError(
             f"unknown type {name!r}", hint=f"{guess} The types are {_ALL}" if guess else f"the types are {_ALL}"
         )
@@ -173,6 +187,8 @@ def _parse(name: str) -> DType:
     self.is_integer = self.is_signed or self.is_unsigned
     self.is_float = "float" in kind
     self.is_half = self.is_float and self.bits == 16
+    self.is_float8 = self.is_float and self.bits == 8
+    self.is_narrow_float = self.scalar.computes_in == "float32"
     self.is_handle = kind == "handle"
     self.is_computable = match[1] in SCALARS
     self.lowest = -(1 << self.bits - 1) if self.is_signed else 0

@@ -42,8 +42,8 @@ class Intrinsic:
 
     # These describe a math op, which is pure and applies to a vector lane by lane.
     arity: int = 0
-    compute: Operation | None = None  # Its meaning, on NumPy values. Half floats are computed in float32,
-    compute_half: Operation | None = None  # unless this is given.
+    compute: Operation | None = None  # Its meaning, on NumPy values. Narrow floats are computed in float32,
+    compute_narrow: Operation | None = None  # unless this is given.
     libm: str | None = None  # Its C function for double. The one for float ends in "f".
     folds_floats: bool = False  # Every digit is defined. Otherwise a float constant is left to the target's library.
     is_elementwise: bool = field(init=False, default=False)
@@ -168,7 +168,7 @@ def _atomic(name: str, values: int, floats: Sequence[str] = ()) -> Intrinsic:
     return Intrinsic(f"atomic_{name}", takes, rule, _OPAQUE_EFFECTS, check=_check_lanes, spell=_spell_place)
 
 
-ATOMIC_ADD = _atomic("add", 1, FLOAT_NAMES)
+ATOMIC_ADD = _atomic("add", 1, [name for name in FLOAT_NAMES if DType(name).bits >= 16])
 ATOMICS = (
     ATOMIC_ADD,
     *(_atomic(name, 1, ("float32", "float64")) for name in ("min", "max", "exchange")),

@@ -73,6 +73,8 @@ def holds(dtype: DType, value: float, may_vanish: bool = False) -> bool:
     element = dtype.element
     if element.is_integer or element.is_bool:
         return element.lowest <= value <= element.highest and value == int(value)
+    if abs(value) > (element.scalar.largest or math.inf):
+        return False
     if not (element.is_float and element.is_computable) or not 0 < abs(value) < math.inf:
         return True
     nearest = element.nearest(float(value)) if abs(value) < 2**1024 else math.inf
@@ -97,4 +99,8 @@ def _out_of_range(dtype: DType, value: float) -> TirError:
         return TirError(message, hint=f'write T.Cast("{dtype}", ...) to convert it anyway')
     if abs(value) < 1:
         return TirError(f"{value} is too small for {dtype}, in which it would be zero", hint="use a wider type")
+    if dtype.scalar.largest:
+        return TirError(
+            f"{value} is too large for {dtype}, which ends at {dtype.scalar.largest}", hint="use a wider type"
+        )
     return TirError(f"{value} is too large for {dtype}", hint=f'write T.{dtype}("{"-" * (value < 0)}inf") for infinity')

@@ -301,7 +301,7 @@ def fmod(x: Any, y: Any, dtype: Any = None) -> Expr:
     """The remainder of `x / y`, with the sign of `x`."""
 
 
-@math_op(np.nextafter, libm=True, compute_half=meaning.next_half)
+@math_op(np.nextafter, libm=True, compute_narrow=meaning.next_narrow)
 def nextafter(x: Any, y: Any, dtype: Any = None) -> Expr:
     """The float next to `x` in the direction of `y`."""
 

@@ -119,12 +119,13 @@ def fixed_point_multiply(x: Value, y: Value, q: Value, left: Value, right: Value
     return np.right_shift(np.add(product, np.left_shift(np.int64(1), shift - 1)), shift).astype(np.int32)
 
 
-def next_half(a: Value, b: Value) -> Value:
+def next_narrow(a: Value, b: Value) -> Value:
     """`nextafter` on the bits, which unlike other operations cannot go by way of float32."""
     wide_a, wide_b = a.astype(np.float32), b.astype(np.float32)
-    bits, one = a.view(np.uint16), np.uint16(1)
+    bits = _bits(a)
+    one, sign = bits.dtype.type(1), bits.dtype.type(1 << DType(a.dtype.name).bits - 1)
     neighbour = choose((wide_a < wide_b) == (wide_a > 0), np.add(bits, one), np.subtract(bits, one))
-    neighbour = choose(wide_a == 0, (b.view(np.uint16) & np.uint16(0x8000)) | one, neighbour).view(a.dtype)
+    neighbour = choose(wide_a == 0, (_bits(b) & sign) | one, neighbour).view(a.dtype)
     return choose(np.isnan(wide_a), a, choose(np.isnan(wide_b) | (wide_a == wide_b), b, neighbour))
 
 
@@ -137,13 +138,19 @@ def float_minimum(a: Value, b: Value) -> Value:
     return choose(a == b, choose(np.signbit(a), a, b), np.minimum(a, b))
 
 
+def _rounded(value: Value, dtype: DType) -> Value:
+    """On overflow, ml_dtypes would give NaN in a type that has no infinity."""
+    largest = dtype.scalar.largest
+    return (np.clip(value, -largest, largest) if largest else value).astype(dtype.numpy)
+
+
 def _by_way_of_float32(operation: Operation, dtype: DType) -> Operation:
-    if not dtype.is_half:
+    if not dtype.is_narrow_float:
         return operation
 
     def compute(*args: Value) -> Value:
         result = operation(*(arg.astype(np.float32) for arg in args))
-        return result.astype(dtype.numpy) if result.dtype == np.float32 else result
+        return _rounded(result, dtype) if result.dtype == np.float32 else result
 
     return compute
 
@@ -154,18 +161,18 @@ def binary(kind: type["Binary"], operand_type: DType) -> Operation:
 
 def elementwise(op: "Intrinsic", operand_type: DType) -> Operation:
     assert op.compute is not None
-    if op.compute_half and operand_type.is_half:
-        return op.compute_half
+    if op.compute_narrow and operand_type.is_narrow_float:
+        return op.compute_narrow
     return _by_way_of_float32(op.compute, operand_type)
 
 
 def cast(value: Value, source: DType, target: DType) -> Value:
-    if source.is_half or target.scalar.needs_ml_dtypes:
+    if source.is_narrow_float or target.scalar.needs_ml_dtypes:
         value = value.astype(np.float32)
     if target.is_bool:
         return value != 0
     if not (source.is_float and target.is_integer):
-        return value.astype(target.numpy)
+        return _rounded(value, target)
     wide = value.astype(np.float64)
     too_high, too_low = wide >= float(target.highest + 1), wide <= float(target.lowest)
     inside = choose(too_high | too_low | np.isnan(wide), 0.0, wide).astype(target.numpy)

@@ -8,19 +8,20 @@ from typing import NamedTuple
 
 from tir.errors import TirError
 from tir.ir.expr import Call, StringImm
-from tir.ir.ptx import constant, declare, element, same_type, type_of, value
+from tir.ir.ptx import (
+    BYTE_PRODUCTS, FLOAT8_PRODUCTS, HALF_PRODUCTS, constant, declare, element, same_type, type_of, value,
+)  # fmt: skip
 
 _SHARED = ("shared", "shared.dyn")
 
 # The types of A, B and the accumulator.
-_HALVES = [("float16", "float16", "float32"), ("float16", "float16", "float16"), ("bfloat16", "bfloat16", "float32")]
-_BYTES = [(a, b, "int32") for a in ("int8", "uint8") for b in ("int8", "uint8")]
 FORMS: dict[str, list[tuple[str, str, str]]] = {
-    "m16n8k8": _HALVES,
-    "m16n8k16": _HALVES + _BYTES,
+    "m16n8k8": HALF_PRODUCTS,
+    "m16n8k16": HALF_PRODUCTS + BYTE_PRODUCTS,
     "m8n8k4": [("float64",) * 3],
-    **dict.fromkeys(("m8n8k16", "m16n8k32"), _BYTES),
-    **dict.fromkeys(("m8n8k16.satfinite", "m16n8k16.satfinite", "m16n8k32.satfinite"), _BYTES),
+    "m8n8k16": BYTE_PRODUCTS,
+    "m16n8k32": BYTE_PRODUCTS + FLOAT8_PRODUCTS,
+    **dict.fromkeys(("m8n8k16.satfinite", "m16n8k16.satfinite", "m16n8k32.satfinite"), BYTE_PRODUCTS),
     # Precision is lost, so that has to be asked for by name.
     **dict.fromkeys(("m16n8k4.tf32", "m16n8k8.tf32"), [("float32",) * 3]),
 }

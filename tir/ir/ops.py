@@ -87,7 +87,7 @@ def _vector_load(region: BufferRegion) -> BufferLoad:
 
 
 def _numpy_value(constant: Immediate) -> meaning.Value:
-    # Operations on half floats start by widening them, and float32 needs no ml_dtypes.
+    # Operations on narrow floats start by widening them, and float32 needs no ml_dtypes.
     return constant.dtype.compute_type.numpy.type(constant.value)
 
 
@@ -173,7 +173,7 @@ def common_type(a: DType, b: DType) -> DType:
         return a
     if (a.lanes != b.lanes and min(a.lanes, b.lanes) > 1) or a.is_handle or b.is_handle or VOID in (a, b):
         raise TirError(f"cannot combine {a} with {b}")
-    if a.is_half and b.is_half and a.element is not b.element:
+    if a.is_float and b.is_float and a.bits == b.bits and a.element is not b.element:
         element = FLOAT32
     else:
         element = max(a, b, key=lambda dtype: (dtype.is_float, not dtype.is_bool, dtype.bits, dtype.is_unsigned))
@@ -187,7 +187,7 @@ def promote(*operands: Operand, may_wrap: bool = True) -> list[Expr]:
     for expr in exprs:
         if expr.dtype is not dtype:
             dtype, are_alike = common_type(dtype, expr.dtype), False
-    if (dtype.is_half or (dtype.is_unsigned and not may_wrap)) and literals.being_parsed():
+    if (dtype.is_narrow_float or (dtype.is_unsigned and not may_wrap)) and literals.being_parsed():
         for operand in operands:
             literals.require_fit(dtype, operand)
     if are_alike:

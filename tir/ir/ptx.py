@@ -19,8 +19,21 @@ from tir.ir.node import HAS_EFFECT, MAY_TRAP, READS_MEMORY
 
 TENSOR_MAP_SCOPE = "tensor_map"  # Of a variable that holds one. Its pointee is the type of the tensor's elements.
 HALVES = ("float16", "bfloat16")
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 SWIZZLES = (0, 32, 64, 128)  # The bytes of a row within which 16-byte chunks are permuted.
 MAX_TENSOR_AXES = 5
+
+# The types of A, B and the accumulator.
+HALF_PRODUCTS = [("float16", "float16", "float32"), ("float16",) * 3, ("bfloat16", "bfloat16", "float32")]
+BYTE_PRODUCTS = [(a, b, "int32") for a in ("int8", "uint8") for b in ("int8", "uint8")]
+FLOAT8_PRODUCTS = [(a, b, "float32") for a in FLOAT8S for b in FLOAT8S]
+WGMMA_PRODUCTS = [
+    *HALF_PRODUCTS, ("float32",) * 3, *FLOAT8_PRODUCTS, *((a, b, "float16") for a, b, _ in FLOAT8_PRODUCTS),
+    *BYTE_PRODUCTS,
+]  # fmt: skip
+WGMMA_K_BYTES = 32
+WGMMA_INTEGER_COLUMNS = (8, 16, 24, *range(32, 257, 16))
+TMA_ADD_TYPES = ("float16", "bfloat16", "float32", "int32", "uint32", "int64", "uint64")
 
 _SHARED, _LOCAL = ("shared", "shared.dyn"), ("local",)
 
@@ -270,33 +283,65 @@ TMA_LOAD = declare(
     reads_only=(1,),
     spell=lambda texts: [*texts[:2], _listed(texts[4:]), texts[2], *[f"multicast={texts[3]}"] * (texts[3] != "0")],
 )
+
+
+def is_tma_add(call: Call) -> bool:
+    """Whether a `tma_store` adds, in which case "add" follows its coordinates."""
+    return isinstance(call.args[-1], StringImm)
+
+
+def _coordinate_or_reduction(call: Call, position: int) -> None:
+    is_reduction = 2 < position == len(call.args) - 1 and is_tma_add(call)
+    (constant("`reduce`", ("add",)) if is_reduction else value("a coordinate"))(call, position)
+    if is_reduction:
+        element("the source of a sum", _SHARED, TMA_ADD_TYPES)(call, 0)
+
+
+def _spell_tma_store(texts: list[str]) -> list[str]:
+    options = [f"reduce={texts.pop()}"] if texts[-1] == '"add"' else []
+    return [texts[1], _listed(texts[2:]), texts[0], *options]
+
+
 TMA_STORE = declare(
     "tma_store",
     "tma",
     element("its source", _SHARED),
     _tensor_map,
-    more=value("a coordinate"),
+    more=_coordinate_or_reduction,
     also=same_type(0, 1),
     reads_only=(0,),
-    spell=lambda texts: [texts[1], _listed(texts[2:]), texts[0]],
+    spell=_spell_tma_store,
 )
 _GROUPS = constant("the number of groups that may stay pending", range(8), "0 to 7")
 TMA_COMMIT = declare("tma_commit", "tma")
 TMA_WAIT = declare("tma_wait", "tma", _GROUPS)
+TMA_WAIT_COMPLETE = declare("tma_wait_complete", "tma", _GROUPS)
 MULTIPROCESSOR_COUNT = declare(
     "multiprocessor_count", "multiprocessor_count", result=INT32, effects=MAY_TRAP, is_for_host=True
 )
 
 # Warpgroup MMA.
 _OFFSETS = range(0, 1 << 18, 16)
+_WGMMA_OPERANDS = tuple(dict.fromkeys(a for a, _, _ in WGMMA_PRODUCTS))
+
+
+def _check_transpose(call: Call) -> None:
+    if ops.constant_value(call.args[4]) and (dtype := type_of(call.args[0])) not in HALVES:
+        hint = "lay it out in shared memory with k as its last axis"
+        raise TirError(
+            f"T.wgmma can read only a matrix of 16-bit values transposed, and this holds {dtype}", call, hint
+        )
+
+
 WGMMA_DESCRIPTOR = declare(
     "wgmma_descriptor",
     "wgmma",
-    element("the matrix's first element", _SHARED, HALVES),
+    element("the matrix's first element", _SHARED, _WGMMA_OPERANDS),
     constant("the leading offset", _OFFSETS, "a multiple of 16 bytes"),
     constant("the stride offset", _OFFSETS, "a multiple of 16 bytes"),
     constant("the swizzle", SWIZZLES),
     constant("`transpose`", (0, 1), "a bool"),
+    also=_check_transpose,
     result=UINT64,
     effects=READS_MEMORY,  # So that it stays in the call that uses it, where its type can be seen.
     reads_only=(0,),
@@ -319,18 +364,27 @@ def _descriptor(call: Call, position: int) -> None:
 
 def _descriptor_or_fragment(call: Call, position: int) -> None:
     is_fragment = isinstance(call.args[position], AddressOf)
-    (element("operand A, if not a descriptor", _LOCAL, HALVES) if is_fragment else _descriptor)(call, position)
+    (element("operand A, if not a descriptor", _LOCAL) if is_fragment else _descriptor)(call, position)
+
+
+def _check_product(call: Call) -> None:
+    c, a, b = map(type_of, call.args[:3])
+    if (a, b, c) not in WGMMA_PRODUCTS:
+        allowed = ", ".join("{} x {} into {}".format(*each) for each in WGMMA_PRODUCTS if each[1] == b)
+        raise TirError(f"T.wgmma cannot multiply {a} x {b} into {c}: it takes {allowed}", call)
+    if c is INT32:
+        constant("n", WGMMA_INTEGER_COLUMNS, "for integers 8, 24 or a multiple of 16")(call, 3)
 
 
 WGMMA = declare(
     "wgmma",
     "wgmma",
-    element("the accumulator", _LOCAL, ("float32",)),
+    element("the accumulator", _LOCAL),
     _descriptor_or_fragment,
     _descriptor,
     constant("n", range(8, 257, 8), "a multiple of 8 up to 256"),
     value("`accumulate`", BOOL),
-    also=same_type(1, 2),
+    also=_check_product,
     reads_only=(1,),
 )
 WGMMA_FENCE = declare("wgmma_fence", "wgmma")

@@ -101,6 +101,8 @@ _NVIDIA_FEATURES = {
     "cp_async": "sm_80",
     "mbarrier": "sm_80",
     "mma": "sm_80",
+    "fp8_conversions": "sm_89",
+    "fp8_mma": "sm_89",
     "clusters": "sm_90",
     "dependent_launch": "sm_90",
     "elect": "sm_90",

@@ -72,7 +72,7 @@ def row_scanner(dtype: str, op: str, threads: int = 256, items: int | None = Non
         raise TirError(f"a scan takes integers or floats, not {dtype}")
     if op not in _OPERATORS:
         raise TirError(f"a scan has no operator {op!r}", hint=f"it has {', '.join(_OPERATORS)}")
-    kind = DType("float32") if element.is_half else element
+    kind = DType("float32") if element.is_narrow_float else element
     vector = min(_WIDEST_ACCESS // element.bytes, 8)
     items = _BYTES_PER_THREAD // max(kind.bytes, 4) if items is None else items
     if not (_is_multiple(threads, _WARP, _WARP * _WARP) and _is_multiple(items, vector, 256)):

@@ -36,8 +36,8 @@ from tir.script.language.tensor_cores import (
     cluster_rank, cluster_sync, cp_async, cp_async_arrive, cp_async_commit, cp_async_wait, elect, exp2_approx,
     fence_proxy_async, ldmatrix, mbarrier_arrive, mbarrier_arrive_in, mbarrier_expect, mbarrier_init, mbarrier_wait,
     mma, multiprocessor_count, named_barrier, named_barrier_arrive, prefetch_l2, reciprocal_approx, setmaxnreg,
-    stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, wgmma, wgmma_commit, wgmma_descriptor, wgmma_fence,
-    wgmma_wait,
+    stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, tma_wait_complete, wgmma, wgmma_commit,
+    wgmma_descriptor, wgmma_fence, wgmma_wait,
 )  # fmt: skip
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
@@ -63,6 +63,8 @@ uint8 = types.ScalarType("uint8")
 uint16 = types.ScalarType("uint16")
 uint32 = types.ScalarType("uint32")
 uint64 = types.ScalarType("uint64")
+float8_e4m3fn = types.ScalarType("float8_e4m3fn")
+float8_e5m2 = types.ScalarType("float8_e5m2")
 float16 = types.ScalarType("float16")
 bfloat16 = types.ScalarType("bfloat16")
 float32 = types.ScalarType("float32")
@@ -115,6 +117,7 @@ __all__ = [
     "uint32", "uint64", "undef", "unroll", "var", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "void",
     "wgmma", "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes",
 ]  # fmt: skip
+__all__ += ["float8_e4m3fn", "float8_e5m2", "tma_wait_complete"]
 __all__ += math_ops.FUNCTIONS
 
 

@@ -25,6 +25,8 @@ _TYPES = {
     ".tf32": "float32",
     ".f32": "float32",
     ".f64": "float64",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
     ".s8": "int8",
     ".u8": "uint8",
     ".s32": "int32",

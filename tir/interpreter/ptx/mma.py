@@ -13,7 +13,7 @@ from tir.interpreter import access
 from tir.interpreter.memory import Location, Numbers, Site
 from tir.interpreter.ptx.instructions import checked_operand, instruction
 from tir.interpreter.threads import Threads
-from tir.ir import DType
+from tir.ir import FLOAT32, DType
 from tir.ir.meaning import Value
 from tir.ir.mma import Form
 from tir.ir.target import WARP_SIZE
@@ -55,13 +55,19 @@ def _operand_matrices(threads: Threads, first: Location, rows: int, columns: int
     return fragments[:, np.argsort(layout, axis=None)].reshape(-1, rows, columns)
 
 
+def as_factor(values: Numbers, dtype: DType) -> Numbers:
+    """The values that a tensor core multiplies, in a type that holds their sums. Of a float32, it reads 19 bits."""
+    if dtype is FLOAT32:
+        values = (values.view(np.uint32) & _TF32_BITS).view(np.float32)
+    return values.astype(np.int64 if dtype.is_integer else np.float64 if dtype.bits == 64 else np.float32)
+
+
 @instruction("mma", WARP_SIZE)
 def _multiply(threads: Threads, site: Site, accumulator: Location, a: Location, b: Location, name: str) -> None:
     """The sum is exact and rounded once. A GPU's may differ in the last bits."""
     (m, n, k, variant), width = Form.named(name), max(4 // a.element.bytes, 1)
-    left, right = _operand_matrices(threads, a, m, k, width), _operand_matrices(threads, b, n, k, width)
-    if variant == "tf32":
-        left, right = ((each.view(np.uint32) & _TF32_BITS).view(np.float32) for each in (left, right))
+    left = as_factor(_operand_matrices(threads, a, m, k, width), a.element)
+    right = as_factor(_operand_matrices(threads, b, n, k, width), b.element)
     wide = np.float64 if accumulator.element.is_float else np.int64
     total = _operand_matrices(threads, accumulator, m, n, 2).astype(wide) + left.astype(wide) @ right.astype(
         wide

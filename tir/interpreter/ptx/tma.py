@@ -17,6 +17,7 @@ from tir.interpreter.ptx.async_proxy import (
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.ptx.mbarrier import MBarrier, MBarriers, block_of_rank
 from tir.interpreter.threads import InstructionState, Threads
+from tir.ir import Add, meaning
 from tir.ir.meaning import Value
 
 _TILE_ALIGNMENT = 128
@@ -74,6 +75,7 @@ class _TmaState(InstructionState):
     def __init__(self, threads: Threads) -> None:
         super().__init__(threads)
         self.stores: defaultdict[int, CommitGroups[int]] = defaultdict(CommitGroups)  # The times of each thread's.
+        self.writes: defaultdict[int, CommitGroups[_Box]] = defaultdict(CommitGroups)  # A wait for reads leaves these.
         self.last_loads: dict[MBarrier, int] = {}
 
     def finish(self) -> None:
@@ -115,10 +117,14 @@ class _Box:
     def chunks(self, shared: Memory, block: int) -> Numbers:
         return np.asarray((block * shared.pitch + self._addresses) // CHUNK)
 
+    def _check_written(self) -> None:
+        written = self.memory.written
+        if written is not None and (written.view(f"i{self.element.bytes}")[self.positions] != -1).any():
+            raise MemoryFault(f"{self.name} is read before all of it is written", self._site.span)
+
     def load(self) -> Numbers:
         memory, size = self.memory, self.element.bytes
-        if memory.written is not None and (memory.written.view(f"i{size}")[self.positions] != -1).any():
-            raise MemoryFault(f"{self.name} is read before all of it is written", self._site.span)
+        self._check_written()
         if memory.in_flight is not None and (found := memory.in_flight.find(self.positions, size)):
             text, span, hint = found[1]
             raise MemoryFault(f"{self.name} {text}", self._site.span, "which is issued at", span, hint)
@@ -131,14 +137,25 @@ class _Box:
     def store(self, chunks: Numbers) -> None:
         memory, size = self.memory, self.element.bytes
         bits, values = memory.view(self.element).view(f"i{size}"), chunks.ravel().view(f"i{size}")[self.is_inside]
-        self._check_races(bits[self.positions] != values)
+        if self._site.is_atomic:
+            self._check_written()
+            old, new = (each.view(self.element.numpy) for each in (bits[self.positions], values))
+            values = meaning.binary(Add, self.element)(old, new).view(bits.dtype)
+        self._changes = bits[self.positions] != values
+        self._check_races(self._changes)
         bits[self.positions] = values
         if memory.written is not None:
             memory.written.view(f"i{size}")[self.positions] = -1
         if self._threads.is_checked:
-            hint = "T.tma_wait() waits only for the reads of shared memory, so use the result in a later kernel"
+            hint = "T.tma_wait() waits only for the reads of shared memory, so call T.tma_wait_complete() first"
             tag = Tag("is used while a T.tma_store may still be writing it", self._site.span, hint)
             memory.in_flight_tags().set(self.positions, size, tag)
+
+    def complete(self) -> None:
+        """The store counts as made now, so only a later barrier orders it before the accesses of other threads."""
+        if self._threads.is_checked:
+            self.memory.in_flight_tags().set(self.positions, self.element.bytes, None)
+        self._check_races(self._changes)
 
     def _check_races(self, changes: Numbers | None) -> None:
         if self._threads.races is not None and len(self.positions):
@@ -183,7 +200,9 @@ def _store_agent(threads: Threads, thread: int) -> int:
 
 @instruction("tma_store", needs_clocks=True)
 def _store(threads: Threads, site: Site, tile: Location, tensor: TensorMap, *corner: Value) -> None:
-    shared = _shared_memory(threads, tile, tensor)
+    shared, state = _shared_memory(threads, tile, tensor), threads.state(_TmaState)
+    if isinstance(corner[-1], str):
+        site, corner = site._replace(is_atomic=True), corner[:-1]
     for who in running(threads)[:, None]:
         thread = int(who[0])
         box = _Box(threads, site, thread, tile, tensor, corner)
@@ -195,7 +214,8 @@ def _store(threads: Threads, site: Site, tile: Location, tensor: TensorMap, *cor
         chunks = box.chunks(shared, threads.block_number[thread])
         operation = AsyncAccess("tma_store", site.span, _store_agent(threads, thread), False, lambda: _RELEASE_SOURCE)
         time = threads.state(AsyncProxy).start(operation, tile, shared, chunks, who)
-        threads.state(_TmaState).stores[thread].uncommitted.append(time)
+        state.stores[thread].uncommitted.append(time)
+        state.writes[thread].uncommitted.append(box)
         # What is clipped need not have been written.
         read_chunks(threads, tile, shared, chunks[box.is_inside[:: CHUNK // tile.element.bytes]], thread)
         box.store(chunks_of(shared.raw)[chunks])
@@ -203,9 +223,11 @@ def _store(threads: Threads, site: Site, tile: Location, tensor: TensorMap, *cor
 
 @instruction("tma_commit", needs_clocks=True)
 def _commit(threads: Threads, site: Site) -> None:
-    for thread, groups in threads.state(_TmaState).stores.items():
+    state = threads.state(_TmaState)
+    for thread, groups in state.stores.items():
         if threads.mask[thread]:
             groups.commit()
+            state.writes[thread].commit()
 
 
 @instruction("tma_wait", needs_clocks=True)
@@ -213,3 +235,11 @@ def _wait(threads: Threads, site: Site, pending: Value) -> None:
     for thread, groups in threads.state(_TmaState).stores.items():
         if threads.mask[thread] and (done := groups.wait(int(pending))):
             threads.clocks.complete(np.array([thread]), _store_agent(threads, thread), done[-1])
+
+
+@instruction("tma_wait_complete", needs_clocks=True)
+def _wait_complete(threads: Threads, site: Site, pending: Value) -> None:
+    _wait(threads, site, pending)
+    for thread, groups in threads.state(_TmaState).writes.items():
+        for box in groups.wait(int(pending)) if threads.mask[thread] else ():
+            box.complete()

@@ -11,10 +11,13 @@ from tir.interpreter.faults import MemoryFault
 from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, Site, Tag
 from tir.interpreter.ptx.async_proxy import CHUNK, AsyncAccess, AsyncProxy, CommitGroups, read_chunks, swizzled
 from tir.interpreter.ptx.instructions import WARPGROUP_SIZE, checked_operand, instruction, uniform_operand, units
+from tir.interpreter.ptx.mma import as_factor
 from tir.interpreter.threads import InstructionState, Threads
 from tir.ir.meaning import Value
+from tir.ir.ptx import WGMMA_K_BYTES
 
-_M, _K = 64, 16
+_M = 64
+_TRANSPOSED_K = 16
 _UNCOMMITTED = "a T.wgmma_wait() completes only the wgmmas that a T.wgmma_commit() has put in a group"
 _UNFINISHED = "call T.wgmma_wait() first, with few enough groups left pending"
 _UNRELEASED = "the warpgroup calls T.wgmma_commit() and T.wgmma_wait(), and then a barrier that the writer waits for"
@@ -38,20 +41,20 @@ def _descriptor(threads: Threads, site: Site, first: Location, *layout: Value) -
 def _layout(rows: int, leading: int, stride: int, swizzle: int, is_transposed: bool) -> Numbers:
     """PTX's canonical layouts, before the swizzle: each chunk's offset, by row and k, or transposed by k and row."""
     if not is_transposed:
-        row, chunk = np.ogrid[:rows, : _K // 8]
+        row, chunk = np.ogrid[:rows, : WGMMA_K_BYTES // CHUNK]
         return np.asarray(row % 8 * (swizzle or CHUNK) + row // 8 * stride + chunk * (CHUNK if swizzle else leading))
-    k, chunk = np.ogrid[:_K, : rows // 8]
+    k, chunk = np.ogrid[:_TRANSPOSED_K, : rows // 8]
     if not swizzle:
         return np.asarray(k % 8 * CHUNK + k // 8 * leading + chunk * stride)
     return np.asarray(k % 8 * swizzle + k // 8 * stride + chunk * CHUNK % swizzle + chunk * CHUNK // swizzle * leading)
 
 
 @functools.cache
-def _fragment_layout(columns: int) -> Numbers:
+def _fragment_layout(columns: int, width: int = 2) -> Numbers:
     """For each thread and each element of its fragment, the position in a matrix of 64 rows."""
     thread, element = np.ogrid[:WARPGROUP_SIZE, : columns // 2]
-    row = thread // 32 * 16 + thread % 32 // 4 + element // 2 % 2 * 8
-    return np.asarray(row * columns + element // 4 * 8 + thread % 4 * 2 + element % 2)
+    row = thread // 32 * 16 + thread % 32 // 4 + element // width % 2 * 8
+    return np.asarray(row * columns + (element // (2 * width) * 4 + thread % 4) * width + element % width)
 
 
 class _Fragment(NamedTuple):
@@ -122,7 +125,7 @@ def _advice(threads: Threads, group: Numbers) -> str:
 
 
 def _shared_matrix(threads: Threads, site: Site, group: Numbers, descriptor: _Descriptor, rows: int) -> Numbers:
-    """The `rows` by 16 values that a descriptor stands for."""
+    """The `rows` by k values that a descriptor stands for."""
     location, swizzle, offsets = descriptor.first, descriptor.swizzle, _layout(rows, *descriptor[1:])
     start = uniform_operand(threads, site, group, location.pointer.offset, "a matrix descriptor")
     addresses = swizzled(start + offsets.ravel(), swizzle)
@@ -137,8 +140,9 @@ def _shared_matrix(threads: Threads, site: Site, group: Numbers, descriptor: _De
         "wgmma", site.span, _agent(threads, group), False, functools.partial(_advice, threads, group)
     )
     threads.state(AsyncProxy).start(operation, location, memory, chunks, group)
-    values = read_chunks(threads, location, memory, chunks, group[0]).view(location.element.numpy).astype(np.float32)
-    return values.reshape(_K, rows).T if descriptor.is_transposed else values.reshape(rows, _K)
+    values = read_chunks(threads, location, memory, chunks, group[0]).view(location.element.numpy)
+    values = as_factor(values, location.element)
+    return values.reshape(-1, rows).T if descriptor.is_transposed else values.reshape(rows, -1)
 
 
 @instruction("wgmma", WARPGROUP_SIZE, needs_clocks=True)
@@ -162,9 +166,11 @@ def _wgmma(
         if isinstance(a, _Descriptor):
             left = _shared_matrix(threads, site, group, a, _M)
         else:
-            fragments.append(state.fragment(site, group, a, _K // 2, True))
-            left = np.empty((_M, _K), np.float32)
-            left.put(_fragment_layout(_K), fragments[1].values.astype(np.float32))
+            k = WGMMA_K_BYTES // a.element.bytes
+            fragments.append(state.fragment(site, group, a, k // 2, True))
+            held = as_factor(fragments[1].values, a.element)
+            left = np.empty((_M, k), held.dtype)
+            left.put(_fragment_layout(k, 4 // a.element.bytes), held)
         # einsum, since a BLAS may start threads for each of these small GEMMs.
         right = np.ascontiguousarray(_shared_matrix(threads, site, group, b, columns).T)
         values = np.einsum("ik,kj->ij", left, right).take(_fragment_layout(columns))

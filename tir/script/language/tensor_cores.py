@@ -31,6 +31,7 @@ def mma(accumulator: Any, a: Any, b: Any, form: str = "m16n8k16") -> Expr:
     |---|---|---|
     | float16 | float32, float16 | "m16n8k16", "m16n8k8" |
     | bfloat16 | float32 | "m16n8k16", "m16n8k8" |
+    | float8_e4m3fn, float8_e5m2, in any pair (sm_89) | float32 | "m16n8k32" |
     | float32, truncated to TF32 | float32 | "m16n8k8.tf32", "m16n8k4.tf32" |
     | int8, uint8 | int32 | "m16n8k32", "m16n8k16", "m8n8k16", each also with ".satfinite" |
     | float64 | float64 | "m8n8k4" |
@@ -47,6 +48,7 @@ def ldmatrix(destination: Any, source: Any, count: int = 4, transpose: bool = Fa
 
     Lane `8 * m + r` gives, as `source`, the 16-byte row `r` of matrix `m`. Lane `l` gets, in the elements `2 * m` and
     `2 * m + 1` of its fragment, the columns `l % 4 * 2` and the next of row `l // 4`, after any transposing.
+    Without `transpose` the buffers may have any type: the lane gets the 4 bytes from `l % 4 * 4` on of that row.
     """
     return ops.call(ptx.LDMATRIX, as_pointer(destination), as_pointer(source), count, transpose)
 
@@ -192,13 +194,17 @@ def tma_load(destination: Any, source: Any, coordinates: Sequence[Any], barrier:
     )
 
 
-def tma_store(destination: Any, coordinates: Sequence[Any], source: Any) -> Expr:
+def tma_store(destination: Any, coordinates: Sequence[Any], source: Any, reduce: str | None = None) -> Expr:
     """Start to copy a box from shared memory to a tensor map, leaving out what lies past the tensor's edges.
 
     No coordinate is negative, and a row that the box overhangs is a multiple of 16 bytes long. The kernel itself
-    cannot read what it has stored this way.
+    can read what it has stored this way only after `tma_wait_complete`.
+
+    With `reduce="add"`, each element is added atomically. That takes float16, bfloat16, float32, whose subnormals a GPU
+    may flush to zero, and integers of 32 or 64 bits.
     """
-    return ops.call(ptx.TMA_STORE, as_pointer(source), destination, *_integers(coordinates))
+    reduction = () if reduce is None else (str(reduce),)
+    return ops.call(ptx.TMA_STORE, as_pointer(source), destination, *_integers(coordinates), *reduction)
 
 
 def tma_commit() -> Expr:
@@ -211,28 +217,43 @@ def tma_wait(pending: int = 0) -> Expr:
     return ops.call(ptx.TMA_WAIT, pending)
 
 
+def tma_wait_complete(pending: int = 0) -> Expr:
+    """`tma_wait`, until those groups have also been written. This thread sees them, and others do after a barrier."""
+    return ops.call(ptx.TMA_WAIT_COMPLETE, pending)
+
+
 def multiprocessor_count() -> Expr:
     """In host code, the number of multiprocessors of the GPU, for the grid of a persistent kernel."""
     return ops.call(ptx.MULTIPROCESSOR_COUNT)
 
 
 def wgmma_descriptor(first: Any, leading: int, stride: int, swizzle: int = 128, transpose: bool = False) -> Expr:
-    """An operand of `wgmma` in shared memory: rows of 16 values of k, or with `transpose` 16 rows, one for each k.
+    """An operand of `wgmma` in shared memory: rows of 32 bytes of k, or with `transpose` 16 rows, one for each k.
 
     `leading` and `stride` are PTX's two offsets, in bytes. With a swizzle, rows are that many bytes apart, and groups
     of 8 rows `stride` apart; a transposed matrix that is wider than one row goes on `leading` bytes further. `first`
-    is in the first row of a group. With no swizzle, `leading` leads to the next 8 values of k, and `stride` to the next
-    8 rows.
+    is in the first row of a group. With no swizzle, `leading` leads to the next 16 bytes of k, and `stride` to the next
+    8 rows. Only float16 and bfloat16 can be transposed.
     """
     return ops.call(ptx.WGMMA_DESCRIPTOR, as_pointer(first), leading, stride, swizzle, transpose)
 
 
 def wgmma(accumulator: Any, a: Any, b: Any, n: int, accumulate: Any = True) -> Expr:
-    """The 128 threads of a warpgroup issue a 64 x `n` x 16 MMA, to add to or overwrite `accumulator` (sm_90a).
+    """The 128 threads of a warpgroup issue a 64 x `n` x k MMA, to add to or overwrite `accumulator` (sm_90a).
 
-    `b` is a descriptor, and `a` a descriptor or a fragment of 8 values. Element `e` of a thread's fragment, of `a`
-    or of the `n // 2` floats of the accumulator, is in row `warp % 4 * 16 + lane // 4 + e // 2 % 2 * 8` and column
-    `e // 4 * 8 + lane % 4 * 2 + e % 2`. No operand may be touched until `wgmma_wait`.
+    | Operands | k | Accumulator | `n`, up to 256 |
+    |---|---|---|---|
+    | float16 | 16 | float32, float16 | A multiple of 8 |
+    | bfloat16 | 16 | float32 | The same |
+    | float32, truncated to TF32 | 8 | float32 | The same |
+    | float8_e4m3fn, float8_e5m2, in any pair | 32 | float32, float16 | The same |
+    | int8, uint8, in any pair | 32 | int32 | 8, 24 or a multiple of 16 |
+
+    `b` is a descriptor, and `a` a descriptor or a fragment of 16 bytes. The accumulator is a fragment of `n // 2`
+    values. Element `e` of a thread's fragment is in row `warp % 4 * 16 + lane // 4 + e // v % 2 * 8` and column
+    `e // (2 * v) * 4 * v + lane % 4 * v + e % v`. In the accumulator `v` is 2, and in `a` it is the elements that fill
+    a register: 1, 2 or 4. No operand may be touched until `wgmma_wait`. A GPU sums float8 products with fewer bits than
+    float32 has.
     """
     return ops.call(ptx.WGMMA, as_pointer(accumulator), as_pointer(a), b, n, accumulate)
 

@@ -48,7 +48,7 @@ class ScalarType:
         if literals.is_bare(value) and not dtype.is_bool:
             # TVM's programs have an epsilon such as `T.float16(1e-12)`, which is meant to round as it may.
             whole = value if dtype.is_float or not math.isfinite(value) else int(value)
-            literals.require_fit(dtype, whole, may_vanish=dtype.is_half)
+            literals.require_fit(dtype, whole, may_vanish=dtype.is_narrow_float)
         return ops.typed(ops.cast(dtype, value))
 
     def __repr__(self) -> str:
@@ -127,7 +127,7 @@ def max_value(dtype: Any) -> Expr:
 
 def infinity(dtype: Any) -> Expr:
     """Positive infinity."""
-    if not dtype_of(dtype).is_float:
+    if not dtype_of(dtype).is_float or dtype_of(dtype).scalar.largest:
         raise TirError(f"{dtype_of(dtype)} has no infinity", hint="T.max_value gives the highest value of any type")
     return ScalarType(dtype_of(dtype))(float("inf"))
 

@@ -37,7 +37,7 @@ class LongSums:
             if isinstance(result, Add) and var.dtype.is_float and not (each.is_ordered or is_short)
         ]
         self._wide = {
-            each: code.buffer(f"{each.name}_wide", FLOAT32 if each.dtype.is_half else FLOAT64, each.shape)
+            each: code.buffer(f"{each.name}_wide", FLOAT32 if each.dtype.is_narrow_float else FLOAT64, each.shape)
             for each in sums
         }
         if sums:
