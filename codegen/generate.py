@@ -14,6 +14,7 @@ from tir.errors import TirError
 from tir.ir import Call, IRModule, PrimFunc, ptx, walk
 from tir.ir.function import GLOBAL_SYMBOL, PACKED_PARAMS, RULE, RULES, STARTS_EARLY
 from tir.ir.target import KINDS, gpu_of
+from tir.recursion import reserves_stack
 from tir.runtime import jit, nvrtc
 from tir.runtime.abi import ResultKind
 from tir.runtime.signature import Signature
@@ -21,6 +22,7 @@ from tir.transforms.pipeline import lower_module
 from tir.transforms.verify_gpu_code import static_shared_bytes
 
 
+@reserves_stack
 def generate(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
     """`cubins` has CUDA texts that were compiled earlier for the same target and options, and so need no NVRTC."""
     target, gpu = recipe.target, gpu_of(recipe.target)

@@ -10,7 +10,9 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Python's own parser accepts sums of a few thousand terms, and a pass takes several frames for each.
 FRAMES_PER_LEVEL = 16
@@ -116,3 +118,13 @@ class UsualLimit(_Room):
 
 room_to_recurse = _RoomToRecurse()
 usual_limit = UsualLimit()
+
+
+def reserves_stack(function: F) -> F:
+    """Mark a long-running function that recurses a lot. A call of it costs some microseconds more.
+
+    CPython keeps frames in chunks of 16 KiB, and maps and unmaps one each time that the stack crosses into it, which
+    a traversal does thousands of times. A frame of 256 KiB gets a chunk of 512 KiB, whose rest serves its callees.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=1 << 15)
+    return function

@@ -6,6 +6,7 @@ from tir.analysis.verify import faults_as_error, find_faults
 from tir.errors import TirError, entry_point
 from tir.ir import IRModule, PrimFunc, Target
 from tir.ir.function import as_module
+from tir.recursion import reserves_stack
 from tir.transforms.autoschedule import AutoSchedule
 from tir.transforms.base import PassContext, Sequential
 from tir.transforms.common_subexpr_elim import CommonSubexprElimTIR
@@ -105,6 +106,7 @@ def default_pipeline(target: TargetLike) -> Sequential:
 
 
 @entry_point
+@reserves_stack
 def lower(program: PrimFunc | IRModule, target: TargetLike | None = None) -> IRModule:
     """The module that code generation is given: host functions that take packed arguments, and their kernels."""
     module = as_module(program)

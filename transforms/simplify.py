@@ -63,7 +63,8 @@ def RemoveNoOp(func: PrimFunc) -> PrimFunc:
     """Remove empty loops and branches, unused lets and buffers, and stores to scratch memory that nothing reads."""
     unread: set[Var] = set()
     if func.contains(Allocate):
-        read = {each.root for each in find_accesses(func.body) if not isinstance(each.node, BufferStore)}
+        accesses = find_accesses(func.body, inlines_lets=False)
+        read = {each.root for each in accesses if not isinstance(each.node, BufferStore)}
         unread = {allocation.data for allocation in walk(func, Allocate) if allocation.data not in read}
     return _Remover(unread).visit(func)
 

@@ -65,7 +65,7 @@ class _Outliner(Rewriter):
         kernel = PrimFunc(self._names.fresh(f"{self._host.name}_kernel"), captured, (), (), body).at(region)
 
         def positions(pointers: object) -> list[int]:
-            chosen = list(nodes_in(pointers))
+            chosen = nodes_in(pointers)
             return [position for position, var in enumerate(captured) if any(var is each for each in chosen)]
 
         attrs = {

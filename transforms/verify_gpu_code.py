@@ -31,7 +31,7 @@ def VerifyMemory(func: PrimFunc, mod: IRModule) -> PrimFunc:
     """
     if func.target is None or not func.target.is_gpu or func.name in device_functions(mod):
         return func
-    accesses = find_accesses(func.body, mod)
+    accesses = find_accesses(func.body, mod, inlines_lets=False)
     passed = {each.root for each in accesses if _is_passed(each)}
     on_device = {root for root in passed if root.scope == "global"} | set(func.params)
     for access in accesses:
@@ -102,7 +102,7 @@ def _refuse_local_atomics(func: PrimFunc, module: IRModule, local: Mapping[Var, 
     calls = (call for name in reachable(module, [func.name]) for call in walk(module[name], Call))
     if not any(call.op in ORDERED_ACCESSES or is_atomic(call) for call in calls):
         return
-    for access in find_accesses(func.body, module):
+    for access in find_accesses(func.body, module, inlines_lets=False):
         if access.root in local and (access.is_atomic or (isinstance(access.node, Call) and is_atomic(access.node))):
             name = local[access.root].buffer.name
             message = f"`{name}` is in local memory, and a GPU has atomics only for global and shared memory"

@@ -124,7 +124,7 @@ class _FunctionPrinter:
     def function(self, func: PrimFunc) -> str:
         self._lengths = array_lengths(func)
         func = legalize_arithmetic(func, self._gpu)
-        accesses = find_accesses(func.body, self._module)
+        accesses = find_accesses(func.body, self._module, inlines_lets=False)
         written = {access.root for access in accesses if access.is_write}
         self._needs_alignment = {access.root for access in accesses if _needs_alignment(access)}
         self._accumulators = wgmma_accumulators(func)

@@ -97,11 +97,11 @@ def _is_for_reading(pointer: Expr) -> bool:
 class AccessFinder(Visitor):
     """Collects accesses in the order in which they happen. It keeps the lets of earlier visits in mind."""
 
-    def __init__(self, module: IRModule | None = None) -> None:
+    def __init__(self, module: IRModule | None = None, inlines_lets: bool = True) -> None:
         self.accesses: list[Access] = []
         self.context: Context = ()
         self.lets: dict[Var, Expr] = {}
-        self._module = module
+        self._module, self._inlines_lets = module, inlines_lets
         self._callees: dict[str, set[int] | None] = {}
         self._roots: dict[Var, tuple[Var, ...]] = {}
 
@@ -142,7 +142,8 @@ class AccessFinder(Visitor):
         self.visit(value)
         if var.dtype.is_handle:
             self._roots[var] = tuple(root for pointer in pointers_in(value) for root in self.roots(pointer)) or (var,)
-        note_let(self.lets, var, value)
+        if self._inlines_lets:
+            note_let(self.lets, var, value)
 
     def define(self, symbol: Symbol, binder: Node) -> None:
         if isinstance(binder, MatchBuffer) and symbol is binder.data:
@@ -198,7 +199,7 @@ class AccessFinder(Visitor):
             return None
         if name not in self._callees:
             self._callees[name] = None  # So a call back to it counts as a write, and cannot recurse for ever.
-            finder, callee = AccessFinder(self._module), self._module[name]
+            finder, callee = AccessFinder(self._module, inlines_lets=False), self._module[name]
             finder._callees = self._callees
             written = {access.root for access in finder.find(callee.body) if access.is_write}
             self._callees[name] = {position for position, param in enumerate(callee.params) if param in written}
@@ -238,10 +239,12 @@ class AccessFinder(Visitor):
             self.visit(block.body)
 
 
-def find_accesses(node: Node, module: IRModule | None = None) -> list[Access]:
-    return AccessFinder(module).find(node)
+def find_accesses(node: Node, module: IRModule | None = None, inlines_lets: bool = True) -> list[Access]:
+    """It is faster without `inlines_lets`, which suits a caller that looks at no index or context."""
+    return AccessFinder(module, inlines_lets).find(node)
 
 
 def written_pointers(func: PrimFunc, module: IRModule | None = None) -> Mapping[Var, Access]:
     """The pointers through which a function may write, each with its first write."""
-    return {access.root: access for access in reversed(find_accesses(func.body, module)) if access.is_write}
+    accesses = find_accesses(func.body, module, inlines_lets=False)
+    return {access.root: access for access in reversed(accesses) if access.is_write}

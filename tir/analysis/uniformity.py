@@ -28,7 +28,7 @@ class Uniformity(Visitor):
         self._varying: set[Var | Stmt] = set()  # Variables, pointers to local memory, and divergent loops.
         self._loops: list[For | While] = []
         self._is_divergent = False
-        for access in find_accesses(kernel):
+        for access in find_accesses(kernel, inlines_lets=False):
             is_indirect = access.buffer is None or access.buffer.data is not access.root
             if access.is_write and is_indirect and access.root.scope == "local":
                 self._varying.add(access.root)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from tir.ir import Add, DType, Expr, IntImm, Mul, Sub, ops
 from tir.ir.equality import ValueNumbering
 
+_ADD_OR_SUB = (Add, Sub)  # `Add | Sub` would make a union at each test.
+
 
 @dataclass(slots=True)
 class Affine:
@@ -15,7 +17,7 @@ class Affine:
     constant: int = 0
 
     def plus(self, other: "Affine", scale: int = 1) -> "Affine":
-        terms = dict(self.terms)
+        terms = self.terms.copy()
         for atom, coefficient in other.terms.items():
             add_term(terms, atom, coefficient * scale)
         return Affine(terms, self.constant + other.constant * scale)
@@ -24,10 +26,10 @@ class Affine:
         return Affine(self.terms, self.constant + other) if isinstance(other, int) else self.plus(other)
 
     def __sub__(self, other: "Affine | int") -> "Affine":
-        return self + -other if isinstance(other, int) else self.plus(other, -1)
+        return Affine(self.terms, self.constant - other) if isinstance(other, int) else self.plus(other, -1)
 
     def __mul__(self, scale: int) -> "Affine":
-        return Affine().plus(self, scale)
+        return Affine({atom: value * scale for atom, value in self.terms.items() if scale}, self.constant * scale)
 
     def __floordiv__(self, divisor: int) -> "Affine":
         """This form divided by a number that divides all its coefficients."""
@@ -54,7 +56,7 @@ def is_sum(expr: Expr) -> bool:
     """Whether `expr` is a sum, a difference or a constant multiple of scalar integers."""
     if isinstance(expr, Mul):
         return isinstance(expr.a, IntImm) or isinstance(expr.b, IntImm)
-    return isinstance(expr, Add | Sub) and expr.dtype.is_integer and expr.dtype.lanes == 1
+    return isinstance(expr, _ADD_OR_SUB) and expr.dtype.is_integer and expr.dtype.lanes == 1
 
 
 def signed(value: int, dtype: DType) -> int:
@@ -73,7 +75,7 @@ def collect(expr: Expr, numbers: ValueNumbering) -> Affine:
         part, scale = pending.pop()
         if isinstance(part, IntImm):
             form.constant += part.value * scale
-        elif isinstance(part, Add | Sub):
+        elif isinstance(part, _ADD_OR_SUB):
             pending += [(part.b, scale if isinstance(part, Add) else -scale), (part.a, scale)]
         elif isinstance(part, Mul) and isinstance(part.b, IntImm):
             pending.append((part.a, signed(scale * part.b.value, expr.dtype)))
@@ -82,6 +84,12 @@ def collect(expr: Expr, numbers: ValueNumbering) -> Affine:
         else:
             add_term(form.terms, numbers(part), scale)
     return form
+
+
+def least_operations(form: Affine, dtype: DType) -> int:
+    """A lower bound on the operations that `build` joins the atoms with."""
+    sizes = [abs(signed(value, dtype)) for value in form.terms.values()]
+    return sum(min(size, 2) for size in sizes) + (signed(form.constant, dtype) != 0) - 1
 
 
 def build(form: Affine, dtype: DType, numbers: ValueNumbering) -> Expr:

@@ -58,7 +58,7 @@ class Analyzer:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        depth = len(self._undo)
+        depth, memos = len(self._undo), (self._bounds_memo, self._forms_memo)
         try:
             yield
         finally:
@@ -67,7 +67,7 @@ class Analyzer:
                 table[number] = old
                 if old is None:
                     del table[number]
-                self._forget()
+            self._bounds_memo, self._forms_memo = memos
 
     @contextmanager
     def assuming(self, condition: Expr, is_true: bool = True) -> Iterator[None]:
@@ -110,12 +110,12 @@ class Analyzer:
     def bind(self, var: Var, value: Expr) -> None:
         if not var.dtype.is_integer or value.has_effect:
             return
-        number = self.numbers(var)
-        self._record(self._intervals, number, self.bounds(value))
+        number, bounds = self.numbers(var), self.bounds(value)
         if is_index(var):
             self._record(self._factors, number, self.factor(value))
-            if value.is_pure and len(self.form(value).terms) <= _MAX_TERMS:
-                self._record(self._definitions, number, self.form(value))
+            if value.is_pure and len((form := self.form(value)).terms) <= _MAX_TERMS:
+                self._record(self._definitions, number, form)
+        self._record(self._intervals, number, bounds)  # Last, since it ends the memo that the others use.
 
     def bind_range(self, var: Var, start: Expr, stop: Expr) -> None:
         low, high = self.bounds(start).low, self.bounds(stop).high - 1
@@ -203,11 +203,11 @@ class Analyzer:
     def _record(self, table: dict[int, Any], number: int, fact: object) -> None:
         self._undo.append((table, number, table.get(number)))
         table[number] = fact
-        self._forget()
-
-    def _forget(self) -> None:
-        self._bounds_memo.clear()
-        self._forms_memo.clear()
+        # A memo that the fact may change is set aside, and holds again at the end of the scope.
+        if table is self._intervals:
+            self._bounds_memo = {}
+        if table is not self._truths and table is not self._factors:
+            self._forms_memo = {}
 
     # Asking.
 
@@ -215,10 +215,12 @@ class Analyzer:
         """Bounds on an integer or bool expression, or on every lane of a vector."""
         result = self._bounds_memo.get(expr)
         if result is None:
+            if type(expr) is IntImm:
+                return self._bounds_memo.setdefault(expr, Interval(expr.value, expr.value))
             result = unwrapped_bounds(expr, self.bounds)
             if result is None or not result.fits(expr.dtype):
                 result = Interval.of_type(expr.dtype)
-            if not isinstance(expr, IntImm) and (known := self._intervals.get(self.numbers(expr))):
+            if known := self._intervals.get(self.numbers(expr)):
                 result = result.intersect(known)
             self._bounds_memo[expr] = result
         return result
@@ -300,8 +302,13 @@ class Analyzer:
         """A number that divides every value of `expr`. It is 0 only if `expr` is."""
         result, may_wrap = 1, True
         match expr:
-            case IntImm(_, value):
-                return abs(value)
+            case IntImm():
+                return abs(expr.value)
+            case Var():
+                if self.numbers(expr) in self._definitions:
+                    # More may have become known of it since the let.
+                    result = self._factors.get(self.numbers(self._behind_lets(expr)), 1)
+                may_wrap = False
             case _ if is_sum(expr):
                 form = collect(expr, self.numbers)
                 parts = [value * self.factor(self.numbers.exprs[atom]) for atom, value in form.terms.items()]
@@ -321,9 +328,6 @@ class Analyzer:
                 result = math.gcd(self.factor(a), self.factor(b))
             case Call(_, _, (value, *_)) if is_check(expr):
                 result, may_wrap = self.factor(value), False
-            case Var() if self.numbers(expr) in self._definitions:
-                # More may have become known of it since the let.
-                result, may_wrap = self._factors.get(self.numbers(self._behind_lets(expr)), 1), False
         if may_wrap and result:
             result = math.gcd(result, 1 << expr.dtype.bits)  # Wrapping keeps only the powers of two.
         return math.lcm(result, self._factors.get(self.numbers(expr), 1))
@@ -397,9 +401,11 @@ class Analyzer:
         return False
 
     def _inherent_inequalities(self, atom: int) -> tuple[Affine, ...]:
-        own = Affine({atom: 1})
-        form = self._cheap_form
-        match self.numbers.exprs[atom]:
+        expr = self.numbers.exprs[atom]
+        if type(expr) is Var:
+            return ()
+        own, form = Affine({atom: 1}), self._cheap_form
+        match expr:
             case FloorDiv(a, IntImm(_, divisor)) if divisor > 0:
                 return form(a) - own * divisor, own * divisor + (divisor - 1) - form(a)
             case FloorMod(_, b) if self.bounds(b).low >= 0:

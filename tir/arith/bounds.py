@@ -1,5 +1,6 @@
 """Interval arithmetic: the least and the greatest value that an integer expression can have."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class Interval(NamedTuple):
     high: int
 
     @staticmethod
+    @functools.cache
     def of_type(dtype: DType) -> "Interval":
         return Interval(dtype.lowest, dtype.highest)
 
@@ -32,11 +34,14 @@ class Interval(NamedTuple):
 
     def intersect(self, other: "Interval") -> "Interval":
         """The common part. There is none only in code that never runs, where `self` will do."""
+        if self.low <= other.low <= other.high <= self.high:
+            return other
         low, high = max(self.low, other.low), min(self.high, other.high)
         return Interval(low, high) if low <= high else self
 
     def times(self, other: "Interval") -> "Interval":
-        return Interval.around([a * b for a in self for b in other])
+        (a, b), (c, d) = self, other
+        return Interval(a * c, b * d) if a >= 0 and c >= 0 else Interval.around((a * c, a * d, b * c, b * d))
 
     @property
     def magnitude(self) -> int:
@@ -46,16 +51,18 @@ class Interval(NamedTuple):
 def unwrapped_bounds(expr: Expr, bounds: Callable[[Expr], Interval]) -> Interval | None:
     """Bounds on the result before it wraps, from the `bounds` of its operands. They hold for every lane."""
     match expr:
-        case IntImm(_, value):
-            return Interval(value, value)
         case Var():
             return Interval(0, expr.dtype.highest) if expr.is_size else None
-        case Add(a, b):
-            return Interval(bounds(a).low + bounds(b).low, bounds(a).high + bounds(b).high)
-        case Sub(a, b):
-            return Interval(bounds(a).low - bounds(b).high, bounds(a).high - bounds(b).low)
-        case Mul(a, b):
-            return bounds(a).times(bounds(b))
+        case Add():
+            x, y = bounds(expr.a), bounds(expr.b)
+            return Interval(x.low + y.low, x.high + y.high)
+        case Mul():
+            return bounds(expr.a).times(bounds(expr.b))
+        case Sub():
+            x, y = bounds(expr.a), bounds(expr.b)
+            return Interval(x.low - y.high, x.high - y.low)
+        case IntImm():
+            return Interval(expr.value, expr.value)
         case FloorDiv(a, b) | Div(a, b):
             return _quotient(bounds(a), bounds(b), rounds_down=isinstance(expr, FloorDiv))
         case FloorMod(a, b) | Mod(a, b):

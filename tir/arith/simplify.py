@@ -1,6 +1,6 @@
 """Simplifying expressions. Each rule holds for integers that wrap, or is applied only on proved bounds."""
 
-from tir.arith.affine import Affine, add_term, build, collect, is_sum
+from tir.arith.affine import Affine, add_term, build, collect, is_sum, least_operations
 from tir.arith.analyzer import NEGATED, Analyzer, is_index
 from tir.arith.facts import FactRewriter
 from tir.ir import (
@@ -38,6 +38,8 @@ class ExprSimplifier(FactRewriter):
         return expr
 
     def _fold(self, expr: Binary, a: Expr, b: Expr) -> Expr:
+        if not ops.may_fold(a, b):
+            return expr if a is expr.a and b is expr.b else type(expr)(a, b)
         if isinstance(a, Broadcast) and isinstance(b, Broadcast):
             return Broadcast(ops.fold_binary(type(expr), a.value, b.value), a.lanes)
         folded = ops.fold_binary(type(expr), a, b)
@@ -79,10 +81,15 @@ class ExprSimplifier(FactRewriter):
         was_joined = self._join_divisions(form)
         if not (expanded := self.analyzer.expand(form)).terms:
             return ops.cast(expr.dtype, expr.dtype.wrap(expanded.constant))
-        rebuilt = self._build(form, expr.dtype)
+        if was_joined:
+            return self._build(form, expr.dtype)
+        # It is rebuilt if that saves an operation, or moves its constant to the end at no cost.
         ends_in_constant = form.constant == 0 or isinstance(expr, Add | Sub) and isinstance(expr.b, IntImm)
-        saved = _operations(expr) - _operations(rebuilt)
-        return rebuilt if was_joined or saved > 0 or (saved == 0 and not ends_in_constant) else expr
+        budget = _operations(expr) - ends_in_constant
+        if least_operations(form, expr.dtype) > budget:
+            return expr
+        rebuilt = self._build(form, expr.dtype)
+        return rebuilt if _operations(rebuilt) <= budget else expr
 
     def _cancels_a_division(self, expr: Expr, form: Affine) -> bool:
         """Whether `form` has lost a division of `expr` that may be by zero, and with it an error."""

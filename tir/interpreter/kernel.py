@@ -51,7 +51,7 @@ class SimulatedKernel:
         self._grid_barrier = next((call for call in calls if call.op is ptx.SYNC_GRID), None)
         self._has_wgmma = any(call.op is ptx.WGMMA for call in calls)
         self._needs_clocks = any(each.needs_clocks for call in calls if (each := INSTRUCTIONS.get(call.op.name)))
-        accesses = find_accesses(body, services.module) if self._finds_races else []
+        accesses = find_accesses(body, services.module, inlines_lets=False) if self._finds_races else []
         self._written = {access.root for access in accesses if access.is_write}
         used = [each.buffer for each in walk(body, Allocate)]
         used += [each for each in free_symbols(body) if isinstance(each, Buffer)]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tir.errors import TirError, entry_point
 from tir.ir.buffer import Buffer
-from tir.ir.expr import Add, Expr, FloatImm, IntImm, Let, Mul, Var
+from tir.ir.expr import Add, Binary, Expr, FloatImm, IntImm, Let, Mul, Var
 from tir.ir.function import IRModule, PrimFunc
 from tir.ir.node import Holds, Node, Role
 
@@ -140,11 +140,12 @@ class ValueNumbering:
     def _structure(self, expr: Expr) -> Hashable:
         if type(expr) is IntImm:
             return IntImm, expr.dtype, expr.value
-        if isinstance(expr, Var | Let) or expr.has_effect:
+        if type(expr) in (Var, Let) or expr.has_effect:
             return id(expr)
-        if isinstance(expr, Add | Mul) and expr.dtype.is_integer:
+        if isinstance(expr, Binary):
             a, b = self(expr.a), self(expr.b)
-            return expr.symbol, min(a, b), max(a, b)
+            is_swapped = b < a and type(expr) in (Add, Mul) and expr.dtype.is_integer
+            return (expr.bit, b, a) if is_swapped else (expr.bit, a, b)
         if isinstance(expr, FloatImm):
             return expr.dtype, repr(expr.value)
         parts: list[Hashable] = [type(expr)]

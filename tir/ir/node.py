@@ -15,7 +15,7 @@ import enum
 import itertools
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar, dataclass_transform
 
 from tir.errors import Span, TirError
@@ -148,13 +148,12 @@ def _is_same(old: object, new: object) -> bool:
     return old is new
 
 
-def nodes_in(value: Attribute) -> Iterator[Node]:
+def nodes_in(value: Attribute) -> list[Node]:
     """The nodes inside an attribute's value."""
     if isinstance(value, Node):
-        yield value
-    elif isinstance(value, tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from nodes_in(item)
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
+    return [each for item in items for each in nodes_in(item)] if items else []
 
 
 N = TypeVar("N", bound=Node)

@@ -221,18 +221,25 @@ def _folded_integers(operation: meaning.Operation, dtype: DType, a: int, b: int)
         return int(operation(dtype.numpy.type(a), dtype.numpy.type(b)))
 
 
+def may_fold(a: Expr, b: Expr) -> bool:
+    """Whether `fold_binary` may find anything to do: with two constants, or with a 0 or a 1."""
+    if isinstance(a, _CONSTANTS):
+        return isinstance(b, _CONSTANTS) or constant_value(a) in (0, 1)
+    return isinstance(b, _CONSTANTS) and constant_value(b) in (0, 1)
+
+
 def fold_binary(kind: type[Binary], a: Expr, b: Expr) -> Expr:
     """`kind(a, b)`, unless constants make the operation needless."""
     result = kind(a, b)
-    is_constant = isinstance(a, _CONSTANTS), isinstance(b, _CONSTANTS)
-    if not any(is_constant):
+    if not may_fold(a, b):
         return result
     left, right = constant_value(a), constant_value(b)
     if right == 0 and issubclass(kind, Division):
         return result  # The program may never get here, so this is an error only when it does.
     if type(a) is IntImm and type(b) is IntImm and a.dtype.is_computable:
         return IntImm(result.dtype, _folded_integers(kind.compute, a.dtype, a.value, b.value))
-    if all(is_constant) and (folded := _fold(meaning.binary(kind, a.dtype), [a, b], result.dtype)) is not None:
+    are_constant = isinstance(a, _CONSTANTS) and isinstance(b, _CONSTANTS)
+    if are_constant and (folded := _fold(meaning.binary(kind, a.dtype), [a, b], result.dtype)) is not None:
         return folded
     if kind in (Add, Or) and left == 0 or kind in (Mul, And) and left == 1:
         return b

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from tir.ir.buffer import Buffer
-from tir.ir.expr import Expr, Var
+from tir.ir.expr import Binary, Expr, Var
 from tir.ir.function import as_attribute
 from tir.ir.node import Attribute, Field, Holds, Node, Role, family_of, nodes_in
 from tir.ir.stmt import Seq, Stmt, seq
@@ -25,7 +25,7 @@ def children(node: Node, field: Field) -> Sequence[Any]:
     value = getattr(node, field.name)
     if field.holds is _NODE:
         return () if value is None else (value,)
-    return value if field.holds is _NODES else list(nodes_in(value))
+    return value if field.holds is _NODES else nodes_in(value)
 
 
 def walk(root: Node, *classes: type[N]) -> Iterator[N]:
@@ -40,7 +40,7 @@ def walk(root: Node, *classes: type[N]) -> Iterator[N]:
             continue
         if node.bit & wanted:
             yield node  # type: ignore[misc]
-        if type(node) is Buffer and node is not root:
+        if node.node_count == 1 and node is not root:  # A leaf, or a buffer where it is used.
             continue
         if not node.is_binder:
             pending += node._children()[::-1]
@@ -178,6 +178,9 @@ class Rewriter(_Dispatcher):
         return result if result is node else _inherit_position(result, node)
 
     def visit_children(self, node: N) -> N:
+        if isinstance(node, Binary):  # Most inner nodes are, and the loop below takes three times as long.
+            a, b = self.visit(node.a), self.visit(node.b)
+            return node if a is node.a and b is node.b else type(node)(a, b).at(node)
         changes: dict[str, Any] = {}
         for name, role, holds in node.child_fields:
             old = getattr(node, name)
@@ -206,7 +209,7 @@ class Rewriter(_Dispatcher):
         return rebuilt
 
     def rewrite_attribute(self, value: Attribute) -> Attribute:
-        if next(nodes_in(value), None) is None:
+        if not nodes_in(value):
             return value
         if isinstance(value, dict):
             return {key: self.rewrite_attribute(item) for key, item in value.items()}
@@ -257,12 +260,14 @@ def substitute(node: Expr, replacements: Mapping[Any, Expr | Buffer]) -> Expr: .
 def substitute(node: N, replacements: Mapping[Any, Expr | Buffer]) -> N: ...
 def substitute(node: Any, replacements: Mapping[Any, Expr | Buffer]) -> Any:
     """Replace the uses of variables and buffers that are defined outside `node`."""
+    if not replacements or node.bit & _SYMBOLS:
+        return replacements.get(node, node)
     rewriter = Rewriter()
-    if node.contains(Stmt):
-        rewriter.replacements = dict(replacements)  # It grows with each buffer whose layout changes.
-    else:
+    if isinstance(node, Expr):
         rewriter.replacements = replacements  # type: ignore[assignment]
-    rewriter._wanted = _SYMBOLS if replacements else 0
+    else:
+        rewriter.replacements = dict(replacements)  # It grows with each buffer whose layout changes.
+    rewriter._wanted = _SYMBOLS
     return rewriter.visit(node)
 
 
