@@ -15,7 +15,7 @@ from tir.errors import Span, TirError, entry_point
 from tir.ir import IRModule, Target
 from tir.ir.serialization import Positions, flatten, flatten_spans, restore, restore_spans
 from tir.runtime.abi import ResultKind
-from tir.runtime.cache import write_atomically
+from tir.runtime.cache import OFF, write_atomically
 from tir.runtime.fingerprint import fingerprint
 from tir.runtime.signature import Failure, FailureKind, Signature
 from tir.transforms.base import PassContext
@@ -37,11 +37,15 @@ class Recipe(NamedTuple):
     target: Target
     fast_math: bool
     has_own_passes: bool  # A PassContext added or disabled some, so the rest does not say how to repeat it.
+    line_info: bool = False  # The cubin holds the program's source positions.
 
     @staticmethod
-    def in_context(program: IRModule, target: Target, fast_math: bool) -> "Recipe":
+    def in_context(program: IRModule, target: Target, fast_math: bool, line_info: bool | None = None) -> "Recipe":
         context = PassContext.current()
-        return Recipe(program, target, fast_math, bool(context.add_passes or context.disabled_pass))
+        if line_info is None:
+            line_info = os.environ.get("TIR_LINE_INFO", "").strip().lower() not in OFF
+        has_own_passes = bool(context.add_passes or context.disabled_pass)
+        return Recipe(program, target, fast_math, has_own_passes, bool(line_info) and target.device == "cuda")
 
 
 class EntryPoint(NamedTuple):

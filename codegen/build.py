@@ -24,15 +24,22 @@ if TYPE_CHECKING:
 
 
 @entry_point
-def build(program: PrimFunc | IRModule, target: TargetLike | None = None, *, fast_math: bool = False) -> Module:
+def build(
+    program: PrimFunc | IRModule,
+    target: TargetLike | None = None,
+    *,
+    fast_math: bool = False,
+    line_info: bool | None = None,
+) -> Module:
     """Compile a function or a module.
 
     `target` is "llvm", "cuda" or "cuda-sim", with options as in "cuda -arch=sm_80", or a dict such as
     {"kind": "cuda", "arch": "sm_80"}. Without one, it is the function's own "target" attribute, or "llvm".
     `fast_math` allows approximate functions, and assumes that there is no NaN, infinity or signed zero.
+    `line_info` lets profilers show the program's own lines in kernels. By default, TIR_LINE_INFO=1 turns it on.
     """
     module = as_module(program)
-    recipe = Recipe.in_context(module, resolve_target(target, module), bool(fast_math))
+    recipe = Recipe.in_context(module, resolve_target(target, module), bool(fast_math), line_info)
     return link(recipe, artefact_for(recipe, {}), contextvars.copy_context() if recipe.has_own_passes else None)
 
 
@@ -43,14 +50,16 @@ def artefact_for(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
     if cache is None:
         return _generate(recipe, cubins)
     # The key has the program's names, which reach the generated code, but not where its text is. An entry refers to
-    # the positions by number, so its errors show the lines of whichever program finds it.
+    # the positions by number, so its errors show the lines of whichever program finds it. Only a cubin with
+    # line information is tied to them.
     positions = Positions()
     try:
         program = flatten(recipe.program, positions)
     except UnstorableError:
         return _generate(recipe, cubins)
     tools = nvrtc.version() if recipe.target.device == "cuda" else None
-    inputs = (program, recipe.target.to_dict(), recipe.fast_math, tools)
+    lines = [(span.source.name, span.line) for span in positions.spans] if recipe.line_info else None
+    inputs = (program, recipe.target.to_dict(), recipe.fast_math, tools, lines)
     if entry := cache.get(key_of(inputs)):
         sections = unpack(entry)
         return Artefact.from_sections(sections, positions.spans + spans_in(sections))

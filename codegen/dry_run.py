@@ -12,6 +12,7 @@ from typing import Any
 from tir.arith import FactRewriter
 from tir.errors import TirError, entry_point
 from tir.extern.functions import called_name
+from tir.extern.printing import as_printf
 from tir.interpreter.arguments import copy_arguments
 from tir.interpreter.faults import MemoryFault
 from tir.interpreter.machine import prepare_function
@@ -20,7 +21,7 @@ from tir.ir import (
     StringImm, Target, ops, rewrite, walk,
 )  # fmt: skip
 from tir.ir.function import OWN_BARRIERS, PACKED_PARAMS
-from tir.ir.intrinsics import CALL_EXTERN, CALL_PURE_EXTERN
+from tir.ir.intrinsics import CALL_EXTERN, CALL_PURE_EXTERN, PRINT
 from tir.transforms import AutoSchedule, BindTarget, PassContext, Sequential
 from tir.transforms.flatten_buffer import is_flat
 from tir.transforms.storage_rewrite import REUSED
@@ -87,7 +88,9 @@ class DryRun:
         return any(_UnprovedIndices(func).found for func in self._source.values() if PACKED_PARAMS not in func.attrs)
 
 
-def _silenced(call: Call) -> Call:
+def _silenced(call: Call) -> Expr:
+    if call.op is PRINT:
+        return rewrite(as_printf(call, on_device=False), {Call: _silenced})
     if call.op in (CALL_EXTERN, CALL_PURE_EXTERN) and called_name(call) == "printf":
         return call.replace(args=(call.args[0], StringImm(""), *call.args[2:]))
     return call

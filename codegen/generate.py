@@ -45,10 +45,10 @@ def generate(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
     host_code = generate_host(lowered, kernels, failures, recipe.fast_math)
     cubin = b""
     if target.device == "cuda" and kernels:
+        text = device_code.with_line_directives() if recipe.line_info else device_code.text
+        options = nvrtc.options_for(recipe.fast_math, recipe.line_info)
         try:
-            cubin = cubins.get(device_code.text) or nvrtc.compile_cubin(
-                device_code.text, gpu.arch, nvrtc.options_for(recipe.fast_math)
-            )
+            cubin = cubins.get(text) or nvrtc.compile_cubin(text, gpu.arch, options)
         except TirError as error:
             raise blamed(error, lowered, device_code.text) from None
     return Artefact(

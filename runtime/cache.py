@@ -15,7 +15,7 @@ from typing import Any
 from tir.errors import TirError
 from tir.runtime.fingerprint import fingerprint
 
-_OFF = ("", "0", "off", "none", "false")
+OFF = ("", "0", "off", "none", "false")
 _DEFAULT_MIB = 512
 _BLOCK = 4096  # What a disk rounds each file up to.
 _CHECKSUM_BYTES = 32
@@ -30,7 +30,7 @@ _EVICTIONS_PER_LIMIT = 8
 def open_cache() -> "DiskCache | None":
     """The cache that the environment asks for, unless it is off or its folder cannot be trusted."""
     root = os.environ.get("TIR_CACHE_DIR")
-    if root is not None and root.strip().lower() in _OFF:
+    if root is not None and root.strip().lower() in OFF:
         return None
     if root is None:
         homes = (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"))

@@ -65,8 +65,8 @@ def capabilities() -> list[int]:
     return list(known)
 
 
-def options_for(fast_math: bool) -> list[str]:
-    return ["--use_fast_math"] * fast_math
+def options_for(fast_math: bool, line_info: bool = False) -> list[str]:
+    return ["--use_fast_math"] * fast_math + ["--generate-line-info"] * line_info
 
 
 def compile_cubin(source: str, arch: str, options: Sequence[str] = ()) -> bytes:

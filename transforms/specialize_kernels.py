@@ -95,7 +95,7 @@ class _Specializer(FactRewriter):
                 roots.pop(pair[1], None)
         # A compiler may move the accesses of a restricted pointer across barriers and fences.
         if region.contains(FunctionCall) or any(
-            call.op.effects & ~MAY_TRAP and call.op not in intrinsics.WARP_SHUFFLES for call in walk(region, Call)
+            call.op.effects & ~MAY_TRAP and call.op not in intrinsics.WARP_EXCHANGES for call in walk(region, Call)
         ):
             for access in accesses:
                 if access.is_write or access.is_atomic:

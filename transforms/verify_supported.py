@@ -15,7 +15,7 @@ from tir.ir.target import gpu_of
 from tir.transforms.base import module_pass
 
 _SCOPES = ("global", "local", *SHARED_SCOPES, WARP_SCOPE)
-_NEED_THREADS = (intrinsics.BARRIER_ANY, intrinsics.ACTIVE_MASK, *intrinsics.WARP_SHUFFLES)
+_NEED_THREADS = (intrinsics.BARRIER_ANY, intrinsics.ACTIVE_MASK, *intrinsics.WARP_EXCHANGES)
 _USE_SIMULATOR = 'build it for "cuda", or for "cuda-sim" to run it without a GPU'
 _USE_THREADS = "put it under a thread binding"
 

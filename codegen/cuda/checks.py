@@ -5,7 +5,7 @@ from tir.ir import (
     INT32, INT64, Assert, BufferStore, Call, DType, Expr, For, FunctionCall, PrimFunc, Return, While, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX, has_checks, is_check
-from tir.ir.intrinsics import ORDERED_ACCESSES, WARP_SHUFFLES
+from tir.ir.intrinsics import ORDERED_ACCESSES, WARP_EXCHANGES
 from tir.ir.node import HAS_EFFECT
 
 _NEED_ALL_THREADS = (ptx.MBARRIER_WAIT, ptx.NAMED_BARRIER, ptx.WGMMA, ptx.SETMAXNREG, ptx.SYNC_GRID)
@@ -40,7 +40,7 @@ def deferrable_checks(loop: For) -> list[Call]:
     if None in inner_extents or loop.start.has_effect or loop.stop.has_effect:
         return []
     calls = list(walk(loop.body, Call))
-    if any(call.op.effects & HAS_EFFECT and call.op not in WARP_SHUFFLES for call in calls):
+    if any(call.op.effects & HAS_EFFECT and call.op not in WARP_EXCHANGES for call in calls):
         return []
     if any(store.buffer.scope() != "local" for store in walk(loop.body, BufferStore)):
         return []

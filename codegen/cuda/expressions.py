@@ -11,6 +11,7 @@ from tir.codegen.cuda import intrinsics, user_code
 from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem, string_literal
 from tir.errors import TirError
 from tir.extern.calls import pointee_of
+from tir.extern.printing import THREAD_POSITION, as_printf
 from tir.extern.sources import is_imported
 from tir.ir import (
     FLOAT32, FLOAT64, GE, GT, INT32, INT64, LE, LT, UINT32, Add, AddressOf, And, Binary, Buffer, BufferLoad,
@@ -18,6 +19,7 @@ from tir.ir import (
     Min, Mul, Not, Or, Ramp, Shuffle, StringImm, Sub, Var, ops, walk,
 )  # fmt: skip
 from tir.ir.checks import is_check
+from tir.ir.intrinsics import PRINT
 from tir.ir.print_expr import NameTable
 
 
@@ -285,6 +287,10 @@ class ExpressionPrinter:
         name, dtype = call.op.name, call.dtype
         if is_check(call):
             return self._call_check(call, self._list(*call.args[:2], *call.args[3:])), Level.ATOM
+        if call.op is PRINT:
+            for axis, var in THREAD_POSITION.items():
+                self.names.alias(var, str(axis))
+            return self._code(as_printf(call, on_device=True), is_offset=False)
         if is_imported(call, self.sources):
             return user_code.imported_call(call, [self.text(arg) for arg in call.args[1:]]), Level.UNARY
         if name in intrinsics.HANDLERS:

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ from tir.codegen.cuda.checks import (
 from tir.codegen.cuda.expressions import ExpressionPrinter, Level
 from tir.codegen.cuda.helpers import definitions_for
 from tir.codegen.cuda.ordering import acquiring_atomics, opening_sync, wgmma_accumulators, with_pinned_registers
-from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem
+from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem, string_literal
 from tir.codegen.cuda.user_code import imported_text, prelude
+from tir.errors import Span
 from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
     BLOCK_AXES, VOID, Allocate, Assert, Attr, Bind, Break, BufferStore, Call, Constant, Continue, DeclBuffer, Division,
@@ -44,6 +45,14 @@ class DeviceCode(NamedTuple):
     symbols: dict[str, str]  # For each kernel.
     has_checks: set[str]  # These functions take the mailbox after their own arguments.
     can_fail: set[str]  # The functions with assertions. Each takes a last argument where it leaves the status.
+    spans: Sequence[Span | None] = ()  # For each line of the functions, which end the text, where it comes from.
+
+    def with_line_directives(self) -> str:
+        lines = self.text.split("\n")[:-1]
+        for at, span in enumerate(self.spans, len(lines) - len(self.spans)):
+            name, number = (span.source.name, span.line) if span else ("kernels.cu", at + 1)
+            lines[at] = f"#line {number} {string_literal(name, also_plain='/_-<>')}\n{lines[at]}"
+        return "\n".join(lines) + "\n"
 
 
 def generate_device(module: IRModule, failures: Failures) -> DeviceCode:
@@ -60,14 +69,16 @@ def generate_device(module: IRModule, failures: Failures) -> DeviceCode:
             code.can_fail.add(name)
     called = [reachable(module, [name]) for name in order if module[name].is_kernel and name in code.has_checks]
     trapping = {name for group in called if any(may_deadlock(module[each]) for each in group) for name in group}
-    bodies = "\n\n".join(
-        _FunctionPrinter(module, gpu_of(module[name].target), code, name in trapping, failures).function(module[name])
-        for name in order
-    )
+    lines: list[tuple[str, Span | None]] = []
+    for name in order:
+        printer = _FunctionPrinter(module, gpu_of(module[name].target), code, name in trapping, failures)
+        lines += [*[("", None)] * bool(lines), *printer.function(module[name])]
+    bodies = "\n".join(text for text, _ in lines)
     own = [prelude(), imported_text(sources)] if (sources := sources_of(module.values())) else []
     return code._replace(
         text="\n\n".join([*definitions_for("\n".join([*own[:1], bodies])), *own, bodies]) + "\n" if order else "",
         symbols={name: symbol for name, symbol in code.symbols.items() if module[name].is_kernel},
+        spans=[span for text, span in lines for _ in text.split("\n")],
     )
 
 
@@ -77,7 +88,8 @@ class _FunctionPrinter:
         self._gpu, self._has_checks, self._can_fail = gpu, code.has_checks, code.can_fail
         self._x = ExpressionPrinter(self._call, self._check, set(code.symbols.values()).__contains__)
         self._x.sources = sources_of(module.values())
-        self._lines: list[str] = []
+        self._lines: list[tuple[str, Span | None]] = []
+        self._span: Span | None = None  # Of the statement that is being written, or else of the last that has one.
         self._indent = ""
         self._lengths: dict[Var, int] = {}  # Of its arrays.
         self._needs_alignment: set[Var] = set()
@@ -110,19 +122,19 @@ class _FunctionPrinter:
         return f"{check.op.name}<{', '.join(options)}>(mailbox, {number}, {operands})"
 
     def _line(self, text: str) -> None:
-        self._lines.append(textwrap.indent(text, self._indent))
+        self._lines.append((textwrap.indent(text, self._indent), self._span))
 
     @contextmanager
     def _braces(self, header: str) -> Iterator[None]:
         self._line(f"{header} {{")
-        self._indent += "  "
+        self._indent, span = self._indent + "  ", self._span
         with self._x.names.scope(), self._x.analyzer.scope():
             yield
-        self._indent = self._indent[:-2]
+        self._indent, self._span = self._indent[:-2], span
         self._line("}")
 
-    def function(self, func: PrimFunc) -> str:
-        self._lengths = array_lengths(func)
+    def function(self, func: PrimFunc) -> list[tuple[str, Span | None]]:
+        self._lengths, self._span = array_lengths(func), func.span or _first_span(func)
         func = legalize_arithmetic(func, self._gpu)
         accesses = find_accesses(func.body, self._module, inlines_lets=False)
         written = {access.root for access in accesses if access.is_write}
@@ -161,11 +173,12 @@ class _FunctionPrinter:
             if is_dependent_launch:
                 self._line("wait_for_last_kernel();")
             self._sequence(func.body, func)
-        return "\n".join(self._lines)
+        return self._lines
 
     def _sequence(self, body: Seq, func: PrimFunc) -> None:
         depth = len(self._allocated)
         for stmt in body:
+            self._span = stmt.span or self._span
             self._statement(stmt, func)
             self._x.analyzer.learn(stmt)
         del self._allocated[depth:]
@@ -309,6 +322,10 @@ class _FunctionPrinter:
             self._line(f"{alignment} {kind} {x.define(data)}[{count}];")
         else:
             self._line(f"{kind} {x.define(data)}[{count}];")
+
+
+def _first_span(func: PrimFunc) -> Span | None:
+    return next((stmt.span for stmt in walk(func, Stmt) if stmt.span), None)
 
 
 def _needs_alignment(access: Access) -> bool:

@@ -111,6 +111,10 @@ HANDLERS: dict[str, Callable[..., str]] = {
     "syncthreads_or": lambda call, condition: f"(bool)__syncthreads_or({condition})",
     "tvm_warp_activemask": lambda call: "__activemask()",
     **dict.fromkeys((f"tvm_warp_shuffle{kind}" for kind in ("", "_up", "_down", "_xor")), _shuffle),
+    "warp_all": lambda call, condition, mask: f"(bool)__all_sync({mask}, {condition})",
+    "warp_any": lambda call, condition, mask: f"(bool)__any_sync({mask}, {condition})",
+    "warp_ballot": lambda call, condition, mask: f"__ballot_sync({mask}, {condition})",
+    "warp_match": lambda call, value, mask: f"__match_any_sync({mask}, +({value}))",  # The sign widens a narrow one.
     **dict.fromkeys(_ATOMICS, _atomic),
     "memory_fence": lambda call, _: _FENCES[string_operand(call, 0)],
     "load_acquire": lambda call, pointer: f"load_acquire((const {c_type(call.dtype)}*)({pointer}))",

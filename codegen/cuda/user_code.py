@@ -10,7 +10,7 @@ from tir.codegen.cuda.spelling import KEYWORDS, c_type, string_literal
 from tir.errors import TirError
 from tir.extern.calls import pointee_of
 from tir.extern.sources import is_imported, sources_of
-from tir.ir import Call, DType, Expr, IRModule, StringImm, intrinsics, ptx, walk
+from tir.ir import Call, DType, Expr, IRModule, intrinsics, ptx, walk
 
 # In a namespace of its own, the text can clash with no generated name.
 _NAMESPACE = "imported"
@@ -102,7 +102,7 @@ def _register(dtype: DType) -> tuple[str, str]:
     return {16: "h", 32: "r", 64: "l"}[size], c_type(DType(f"uint{size}"))
 
 
-def _as_bytes(dtype: DType) -> tuple[int, DType]:
+def _parts_of(dtype: DType) -> tuple[int, DType]:
     """How many registers it takes, and a type with the size of each one's share, which a cast widens rightly."""
     parts = ptx.register_types(dtype)
     is_number = parts[0].lanes == 1 and (parts[0].is_integer or parts[0].is_bool or parts[0] in ("float32", "float64"))
@@ -116,14 +116,14 @@ def inline_ptx(call: Call, _: str, *args: str) -> str:
         dtype = operand.dtype
         if dtype.is_handle and any(pointer.scope in SHARED_SCOPES for pointer in list(pointers_in(operand))[:1]):
             dtype, text = DType("uint32"), f"shared_address({text})"
-        count, part = _as_bytes(dtype)
+        count, part = _parts_of(dtype)
         (constraint, register), array = _register(part), f"vec<{c_type(part)}, {count}>"
         params.append(f"{array} x{position}")
         given.append(f"bit_cast<{array}>({text})")
         inputs += [f'"{constraint}"(({register})x{position}.lane[{at}])' for at in range(count)]
     declaration, outputs, result = "", [], ""
     if call.dtype.bits:
-        count, part = _as_bytes(call.dtype)
+        count, part = _parts_of(call.dtype)
         constraint, register = _register(part)
         declaration, outputs = f"{register} y[{count}]; ", [f'"={constraint}"(y[{at}])' for at in range(count)]
         lanes = ", ".join(f"({c_type(part)})y[{at}]" for at in range(count))
@@ -141,7 +141,7 @@ def blamed(error: TirError, module: IRModule, text: str) -> TirError:
     """NVRTC's failure to compile `text`, in terms of the user's own device code if the module has any."""
     sources, (heading, _, log) = sources_of(module.values()), error.message.partition("\n")
     calls = [call for func in module.values() for call in walk(func, Call)]
-    inline = {call.args[0].value: call for call in calls if call.op.feature == "inline_ptx"}  # type: ignore[attr-defined]
+    inline = {string_operand(call, 0): call for call in calls if call.op in (ptx.INLINE_PTX, ptx.INLINE_PURE_PTX)}
     imported = [call for call in calls if is_imported(call, sources)]
     if not (log and (sources or inline)):
         return error
@@ -161,6 +161,6 @@ def blamed(error: TirError, module: IRModule, text: str) -> TirError:
         return position[0]
 
     log = re.sub(r"kernels\.cu\((\d+)\)", renumbered, log)
-    named = [call for call in imported if isinstance(name := call.args[0], StringImm) and name.value in log]
+    named = [call for call in imported if string_operand(call, 0) in log]
     heading = "NVRTC cannot compile the text of T.import_source, or a call of it:" if sources else heading
     return TirError(f"{heading}\n{log}", next(iter(named + imported), None))

@@ -10,10 +10,12 @@ from tir.codegen.common import flat_index, not_lowered
 from tir.codegen.llvm import arithmetic, intrinsics
 from tir.codegen.llvm.emitter import Emitter, constant, storage_type, value_type
 from tir.errors import TirError
+from tir.extern.printing import as_printf
 from tir.ir import (
     INT64, Add, AddressOf, And, Binary, Broadcast, Buffer, BufferLoad, Call, Cast, Choice, DType, Expr, FloatImm,
     FunctionCall, IntImm, Let, Mul, Not, Or, Ramp, Shuffle, StringImm, Sub, Var, ops,
 )  # fmt: skip
+from tir.ir.intrinsics import PRINT
 from tir.runtime.native import I1, I32, I8, POINTER, word
 
 
@@ -67,6 +69,8 @@ class ExpressionWriter:
                 return self.constant_bytes(text.encode(errors="replace") + b"\0")
             case Call(_, op, args) if op.is_elementwise:
                 return arithmetic.elementwise(e, expr, [self.value(arg) for arg in args])
+            case Call(_, op) if op is PRINT:
+                return self.value(as_printf(expr, on_device=False))
             case Call(dtype, _, (AddressOf(buffer, indices), vector)) if is_vector_atomic(expr):
                 places = self._addresses(buffer, flat_index(buffer, indices), is_inside=False)
                 if len(places) == 1:

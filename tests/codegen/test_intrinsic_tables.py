@@ -20,8 +20,8 @@ from tir.ir import Evaluate, intrinsics, math_ops, ops, rewrite
 from tir.script import T
 
 EXPANSIONS = {name for name, op in intrinsics.INTRINSICS.items() if op.expansion}
-# LowerIntrin writes these in terms of others.
-WRITTEN_OUT = {*EXPANSIONS, "undef", "type_annotation"}
+# LowerIntrin writes these in terms of others, and the back ends call printf for the last.
+WRITTEN_OUT = {*EXPANSIONS, "undef", "type_annotation", "print"}
 
 TABLES = {
     "interpret": {*math_ops.FUNCTIONS, *EXPANSIONS, *interpreter.NAMES},
@@ -37,6 +37,7 @@ TABLES = {
 
 SAMPLE_OPERANDS = {
     **{op.name: (ops.cast("uint32", 1), 1, 0, 32) for op in intrinsics.WARP_SHUFFLES},
+    **{op.name: (op.name != "warp_match" or 1, ops.cast("uint32", 1)) for op in intrinsics.WARP_VOTES},
     "syncthreads_or": (True,),
     "arg_is": ("args", 0, "array"),
     "arg_value": ("args", 0),

@@ -8,8 +8,6 @@ import pytest
 import tir
 from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, define, execute, normal, run, schedulers
 from tir.fusion import DataType, FusionDefinition
-from tir.fusion.philox import philox
-from tir.ir import INT64, ops
 
 torch = pytest.importorskip("torch")
 
@@ -203,12 +201,6 @@ def test_attention_and_its_gradient_agree_with_torch(dropout_p, is_causal):
         atol=1e-5,
         rtol=1e-5,
     )
-
-
-def test_philox_gives_the_published_words():
-    zero = ops.const(0, INT64)
-    words = philox(lambda value: value, zero, zero, zero)
-    assert [word.value for word in words] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 
 
 @pytest.mark.parametrize("dtype", [DataType.Double, DataType.BFloat16])

@@ -29,7 +29,7 @@ def extern_as_intrinsic(call: Call) -> Expr | None:
         if pointee_of(pointer) not in (None, output) or lanes > 1:
             raise TirError(f"the C function {function.name} takes {function.signature}", at=call)
     if function.library is Library.TIR and function.formula:
-        return _as_stated(call, ops.cast(function.result.with_lanes(lanes), function.formula(*operands)))
+        return _as_stated(call, ops.cast(function.result.with_lanes(lanes), function.formula(*operands).at(call)))
     if lanes > 1:
         return _as_stated(call, each_once(operands, lambda *vectors: _lane_by_lane(call, function, vectors)))
     plain = _exact_call(call, function, [*operands, *pointers])

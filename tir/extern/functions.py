@@ -180,13 +180,17 @@ def _same_bits(dtype: DType, value: Expr) -> Expr:
     return ops.reinterpret(dtype.with_lanes(value.dtype.lanes), value)
 
 
+def _vote(op: intrinsics.Intrinsic) -> Formula:
+    return lambda mask, predicate: ops.call(op, ops.truth(predicate), mask)
+
+
 def _hardware_functions() -> list[CFunction]:
     return [
         CFunction("clock64", Library.CUDA, (), INT64),
         CFunction("__nanosleep", Library.CUDA, (UINT32,), VOID),
-        CFunction("__ballot_sync", Library.CUDA, (UINT32, INT32), UINT32),
-        CFunction("__any_sync", Library.CUDA, (UINT32, INT32), INT32),
-        CFunction("__all_sync", Library.CUDA, (UINT32, INT32), INT32),
+        CFunction("__ballot_sync", Library.TIR, (UINT32, INT32), UINT32, _vote(intrinsics.WARP_BALLOT)),
+        CFunction("__any_sync", Library.TIR, (UINT32, INT32), INT32, _vote(intrinsics.WARP_ANY)),
+        CFunction("__all_sync", Library.TIR, (UINT32, INT32), INT32, _vote(intrinsics.WARP_ALL)),
         CFunction("__mul64hi", Library.CUDA, (INT64, INT64), INT64),
         CFunction("__umul64hi", Library.CUDA, (UINT64, UINT64), UINT64),
     ]

@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tir.fusion import philox
-from tir.fusion.philox import LetBinder
-from tir.ir import BOOL, DType, Expr, FloatImm, Select, intrinsics, math_ops, ops
+from tir.ir import BOOL, INT32, INT64, UINT32, DType, Expr, FloatImm, Select, intrinsics, math_ops, ops, philox
 from tir.ir.ops import elementwise, like
+from tir.ir.philox import LetBinder
+
+_PHILOX_ROUNDS_IN_ATTENTION = 7
 
 
 def _unsigned(x: Expr) -> Expr:
@@ -75,6 +76,23 @@ def _gcd(let: LetBinder, dtype: DType, a: Expr, b: Expr) -> Expr:
     return ops.cast(dtype, large)
 
 
+def _between(let: LetBinder, dtype: DType, unit: Expr, low: Expr, high: Expr) -> Expr:
+    """A value that would round up to `high` becomes `low`, which has only half of its share otherwise."""
+    value = let(ops.cast(dtype, low + unit * (high - low)))
+    return Select(value == ops.cast(dtype, high), ops.cast(dtype, low), value)
+
+
+def _attention_mask(
+    let: LetBinder, dtype: DType, seed: Expr, offset: Expr, head: Expr, row: Expr, column: Expr, keep_prob: Expr
+) -> Expr:
+    """Whether a weight survives dropout. As in flash attention, a lane has a byte for each that it holds of a tile."""
+    lane, tile = row % 8 * 4 + column % 8 // 2, column // 32 * ops.const(1 << 32, INT64) + row // 16
+    words = philox.philox(let, seed, offset + head * 32 + lane, tile, _PHILOX_ROUNDS_IN_ATTENTION)
+    word, place = philox.select(let, words, column % 32 // 8), row % 16 // 8 * 2 + column % 2
+    byte = ops.cast(INT32, word >> ops.cast(UINT32, place * 8) & like(word, 255))
+    return byte <= ops.cast(INT32, keep_prob * like(keep_prob, 255))
+
+
 DIVISIONS = ("div", "fmod", "mod", "remainder")
 
 FORMULAS: dict[str, Callable[..., Expr]] = {
@@ -126,8 +144,8 @@ _WITH_LETS: dict[str, Callable[..., Expr]] = {
     "gcd": _gcd,
     "uniform": philox.uniform,
     "normal": philox.normal,
-    "between": philox.between,
-    "attention_mask": philox.attention_mask,
+    "between": _between,
+    "attention_mask": _attention_mask,
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tir.errors import TirError
 from tir.extern.functions import Library, called_name, find_c_function, printf_operands
 from tir.extern.calls import extern_as_intrinsic, formula_for
+from tir.extern.printing import THREAD_POSITION, as_printf
 from tir.interpreter import access
 from tir.interpreter.expressions import ExpressionCompiler, Thunk
 from tir.interpreter.memory import Location, Site
@@ -39,6 +40,16 @@ def compile_external(compiler: ExpressionCompiler, call: Call) -> Thunk:
         for pointer, element, value in zip(given[count:], function.outputs, stored, strict=True):
             access.store(threads, Location(pointer, element, site), value)
         return result
+
+    return run
+
+
+def compile_print(compiler: ExpressionCompiler, call: Call) -> Thunk:
+    on_host, on_device = (compiler.compile(as_printf(call, on_device)) for on_device in (False, True))
+
+    def run(threads: Threads) -> Value:
+        threads.values |= {THREAD_POSITION[axis]: index for axis, index in threads.index.items()}
+        return (on_host if threads.is_host else on_device)(threads)
 
     return run
 

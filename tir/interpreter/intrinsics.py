@@ -9,7 +9,7 @@ from tir.errors import TirError
 from tir.interpreter import access
 from tir.interpreter.arguments import ARGUMENT_INTRINSICS
 from tir.interpreter.expressions import ExpressionCompiler, Thunk, from_lanes, lanes_of, lanewise
-from tir.interpreter.external_calls import compile_external
+from tir.interpreter.external_calls import compile_external, compile_print
 from tir.interpreter.memory import Location, Pointer, Site
 from tir.interpreter.ptx.instructions import INSTRUCTIONS, compile_instruction
 from tir.interpreter.threads import Threads
@@ -50,10 +50,27 @@ def _butterfly(lane: Value, operand: Value, width: Value) -> Value:
     return lane ^ operand
 
 
-def _active_mask(threads: Threads, dtype: DType) -> Value:
-    leaders, bits = threads.number - threads.lane, np.zeros(threads.count, np.uint32)
-    np.bitwise_or.at(bits, leaders, threads.mask.astype(np.uint32) << threads.lane.astype(np.uint32))
-    return bits[leaders]
+def _lanes_where(threads: Threads, holds: Value, *keys: Value) -> Value:
+    """For each thread, a bit for each lane of its warp in which `holds` is true and each key is as its own."""
+    groups = threads.number - threads.lane
+    for key in keys:
+        ranks = np.unique(threads.each(key), return_inverse=True)[1]
+        groups = np.unique(groups * threads.count + ranks, return_inverse=True)[1]
+    bits = np.zeros(threads.count, np.uint32)
+    np.bitwise_or.at(bits, groups, holds.astype(np.uint32) << threads.lane.astype(np.uint32))
+    return bits[groups]
+
+
+def _vote(threads: Threads, condition: Value, mask: Value, *keys: Value) -> Value:
+    """The lanes of `mask` that vote for `condition`. On a GPU, a wrong mask gives any result, or a deadlock."""
+    wrong = _lanes_where(threads, threads.mask, mask) ^ (mask & _lanes_where(threads, ~threads.has_left))
+    if threads.any(wrong != 0):
+        thread = threads.first(wrong != 0)
+        given, lane = int(threads.each(mask)[thread]), int(wrong[thread] & -wrong[thread]).bit_length() - 1
+        problem = "does not take part with that mask" if given >> lane & 1 else "takes part and is not in it"
+        message = f"this vote has the mask {given:#010x}{threads.describe(thread)}, but lane {lane} {problem}"
+        raise TirError(message, hint="vote outside the branch, or give the mask of the lanes that take it")
+    return _lanes_where(threads, threads.restricted(condition), *keys) & mask
 
 
 def _assume(threads: Threads, dtype: DType, condition: Value) -> None:
@@ -81,7 +98,11 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "tvm_warp_shuffle_up": _shuffle(lambda lane, operand, width: lane - operand),
     "tvm_warp_shuffle_down": _shuffle(lambda lane, operand, width: lane + operand),
     "tvm_warp_shuffle_xor": _shuffle(_butterfly),
-    "tvm_warp_activemask": _active_mask,
+    "tvm_warp_activemask": lambda threads, _: _lanes_where(threads, threads.mask),
+    "warp_all": lambda threads, _, condition, mask: _vote(threads, ~condition, mask) == 0,
+    "warp_any": lambda threads, _, condition, mask: _vote(threads, condition, mask) != 0,
+    "warp_ballot": lambda threads, _, condition, mask: _vote(threads, condition, mask),
+    "warp_match": lambda threads, _, value, mask: _vote(threads, np.True_, mask, value),
     # The scheduler has made a block's threads wait before these.
     "tvm_storage_sync": _sync,
     "syncthreads_or": lambda threads, _, condition: threads.same_block(threads.restricted(condition)),
@@ -102,7 +123,7 @@ _UPDATES: dict[str, Callable[[DType], Callable[..., Value]]] = {
 
 # All that `compile_intrinsic` knows, apart from the ops whose records give a meaning or an expansion.
 NAMES = (
-    *_HANDLERS, *_UPDATES, *INSTRUCTIONS, "undef", "type_annotation", "call_extern",
+    *_HANDLERS, *_UPDATES, *INSTRUCTIONS, "undef", "type_annotation", "print", "call_extern",
     "call_pure_extern", "load_acquire", "store_release", "check_index", "check_divisor",
 )  # fmt: skip
 
@@ -124,6 +145,8 @@ def compile_intrinsic(compiler: ExpressionCompiler, call: Call) -> Thunk:
         return compiler.compile(ops.const(0, dtype))
     if op in (intrinsics.CALL_EXTERN, intrinsics.CALL_PURE_EXTERN):
         return compile_external(compiler, call)
+    if op is intrinsics.PRINT:
+        return compile_print(compiler, call)
     if is_check(call):
         return compiler.check(call)
     if op.name in _UPDATES or op in (intrinsics.LOAD_ACQUIRE, intrinsics.STORE_RELEASE):

@@ -8,6 +8,7 @@ from tir.ir import checks as checks
 from tir.ir import math_ops as math_ops
 from tir.ir import methods as methods
 from tir.ir import mma as mma
+from tir.ir import philox as philox
 from tir.ir import ptx as ptx
 from tir.ir.buffer import AddressOf, Buffer, BufferLoad, BufferRegion, Range, new_buffer
 from tir.ir.dtype import (

@@ -143,6 +143,20 @@ WARP_SHUFFLES = tuple(
     for kind in ("", "_up", "_down", "_xor")
 )
 ACTIVE_MASK = _fixed("tvm_warp_activemask", "no operand", [], UINT32, _OPAQUE_EFFECTS)
+WARP_ALL, WARP_ANY, WARP_BALLOT = (
+    _fixed(f"warp_{name}", "a bool and a uint32 mask", [BOOL, UINT32], result, _OPAQUE_EFFECTS)
+    for name, result in (("all", BOOL), ("any", BOOL), ("ballot", UINT32))
+)
+WARP_MATCH = Intrinsic(
+    "warp_match",
+    "an integer and a uint32 mask",
+    lambda types, _: (
+        UINT32 if len(types) == 2 and types[0].is_integer and types[0].lanes == 1 and types[1] is UINT32 else None
+    ),
+    _OPAQUE_EFFECTS,
+)
+WARP_VOTES = (WARP_ALL, WARP_ANY, WARP_BALLOT, WARP_MATCH)
+WARP_EXCHANGES = (*WARP_SHUFFLES, *WARP_VOTES)  # They need the other lanes, but touch and order no memory.
 
 
 def _check_lanes(atomic: Any) -> None:
@@ -201,6 +215,23 @@ def _named_call(types: Sequence[DType], stated: DType) -> DType | None:
 # Even a pure external function stays where it is written: it may exist on the host or on the device alone.
 CALL_EXTERN = Intrinsic("call_extern", "a name and arguments", _named_call, _OPAQUE_EFFECTS, states_type=True)
 CALL_PURE_EXTERN = Intrinsic("call_pure_extern", "a name and arguments", _named_call, READS_MEMORY, states_type=True)
+
+MAX_PRINTED = 26  # CUDA's printf takes 32 values, of which six say the block and the thread.
+
+
+def _check_print(call: Any) -> None:
+    numbers = [each for each in call.args if not isinstance(getattr(each, "value", None), str)]
+    for each in numbers:
+        if not (each.dtype.is_bool or each.dtype.is_integer or each.dtype.element in ("float32", "float64")):
+            raise TirError(f"T.print takes numbers and strings, but `{each}` is {each.dtype}", call)
+    if sum(each.dtype.lanes for each in numbers) > MAX_PRINTED:
+        raise TirError(f"T.print takes at most {MAX_PRINTED} numbers for one line", call, "print them as a buffer")
+
+
+# One line, of its operands with nothing between them. `tir.extern.printing` makes and expands it.
+PRINT = Intrinsic(
+    "print", "anything", lambda *_: VOID, _OPAQUE_EFFECTS, check=_check_print, spell=lambda texts: [*texts, 'sep=""']
+)
 
 
 # The foreign ones that `T` names, with the type that a call has unless it says otherwise. For None, it must say.

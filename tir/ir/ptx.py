@@ -1,4 +1,4 @@
-"""The PTX intrinsics around tensor cores: ldmatrix, mbarriers, clusters, TMA and wgmma.
+"""Inline PTX, and the PTX intrinsics around tensor cores: ldmatrix, barriers, clusters, TMA and wgmma.
 
 `tir.script.language.tensor_cores` says what each does.
 Memory and register fragments are given as the address of their first element, so every operand has a type and a scope,

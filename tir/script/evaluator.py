@@ -1,6 +1,7 @@
 """Evaluating the expressions of a script. Python values are computed, and the rest become IR."""
 
 import ast
+import contextlib
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from tir.recursion import room_to_recurse, usual_limit
 from tir.script import operators
 from tir.script.builder import active_builder
 from tir.script.diagnostics import argument_error, place, user_frames
+from tir.script.language import printing
 from tir.script.language.arithmetic import if_then_else
 from tir.script.language.nodes import Conditional, Select
 from tir.script.names import Binding, Names, Pinned, name_symbol
@@ -153,6 +155,8 @@ class Evaluator:
     def _call(self, node: ast.Call) -> Any:
         earlier = len(self.operands)
         function = self.evaluate(node.func)
+        if function is print or function is printing.print:
+            self._refuse_formatting(node)
         is_choice = function is if_then_else or function is Select or function is Conditional
         if is_choice and len(node.args) == 3 and not any(isinstance(arg, ast.Starred) for arg in node.args):
             args = self._choice(self.evaluate(node.args[0]), *node.args[1:])
@@ -174,6 +178,13 @@ class Evaluator:
             with room_to_recurse:
                 check_evaluation_order(builder, stmts[count:], self.operands[:earlier], ast.unparse(node.func))
         return result
+
+    def _refuse_formatting(self, call: ast.Call) -> None:
+        values = []
+        for operand in (each for part in ast.walk(call) for each in operators.formatted_operands(part)):
+            with contextlib.suppress(Exception):  # It may need a comprehension's names. A real error comes again.
+                values.append(self._by_python(operand))
+        operators.refuse_printing(values)
 
     def keywords(self, node: ast.Call) -> dict[str, Any]:
         keywords: dict[str, Any] = {}

@@ -27,6 +27,8 @@ from tir.script.language.nodes import (
     EQ, GE, GT, LE, LT, NE, Add, And, Broadcast, Call, Cast, Conditional, Div, FloorDiv, FloorMod, Let, Max, Min, Mod,
     Mul, Not, Or, Ramp, Select, Shuffle, Sub, call_intrin,
 )  # fmt: skip
+from tir.script.language.printing import print
+from tir.script.language.random import philox, rand, randn
 from tir.script.language.statements import (
     Assert, LetStmt, arg_field, arg_is, arg_overlap, arg_shape, arg_stride, arg_value, assume, break_loop,
     call_function, call_tir, check_argument, continue_loop, end_profile_intrinsic, evaluate, func_attr, launch_kernel,
@@ -42,7 +44,8 @@ from tir.script.language.tensor_cores import (
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
     load_acquire, memory_fence, store_release, sync_grid, syncthreads_or, tvm_storage_sync, tvm_thread_allreduce,
-    tvm_warp_activemask, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor,
+    tvm_warp_activemask, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor, warp_all,
+    warp_any, warp_ballot, warp_match,
 )  # fmt: skip
 from tir.script.language.types import (
     FloatImm, IntImm, SizeVar, StringImm, Var, const, index_map, infinity, max_value, meta_var, min_value, pinned,
@@ -108,14 +111,15 @@ __all__ = [
     "launch_thread", "ldexp", "ldmatrix", "let", "load_acquire", "macro", "match_buffer", "max", "max_value",
     "mbarrier_arrive", "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_init", "mbarrier_wait", "memory_fence",
     "meta_var", "min", "min_value", "mma", "multiprocessor_count", "named_barrier", "named_barrier_arrive", "parallel",
-    "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "ptr", "ramp", "reads", "realize", "reciprocal_approx",
-    "reinterpret", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg",
-    "start_profile_intrinsic", "stmatrix", "store_release", "sync_grid", "syncthreads_or", "target", "tensor_map",
-    "thread_binding", "thread_return", "tma_commit", "tma_load", "tma_store", "tma_wait", "truncdiv", "truncmod",
-    "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle",
-    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation", "uint8", "uint16",
-    "uint32", "uint64", "undef", "unroll", "var", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "void",
-    "wgmma", "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes",
+    "philox", "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "print", "ptr", "ramp", "rand", "randn",
+    "reads", "realize", "reciprocal_approx", "reinterpret", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr",
+    "serial", "setmaxnreg", "start_profile_intrinsic", "stmatrix", "store_release", "sync_grid", "syncthreads_or",
+    "target", "tensor_map", "thread_binding", "thread_return", "tma_commit", "tma_load", "tma_store", "tma_wait",
+    "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask",
+    "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation",
+    "uint8", "uint16", "uint32", "uint64", "undef", "unroll", "var", "vectorcombine", "vectorhigh", "vectorized",
+    "vectorlow", "void", "warp_all", "warp_any", "warp_ballot", "warp_match", "wgmma", "wgmma_commit",
+    "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes",
 ]  # fmt: skip
 __all__ += ["float8_e4m3fn", "float8_e5m2", "tma_wait_complete"]
 __all__ += math_ops.FUNCTIONS

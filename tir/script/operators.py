@@ -155,6 +155,23 @@ _CONVERSIONS: dict[Any, str] = {
 }
 
 
+def refuse_printing(values: Sequence[Any]) -> None:
+    """Python would write the name of a run-time value, and do so while the function is parsed."""
+    for value in filter(_is_dynamic, values):
+        hint = 'write T.print("x =", x), with each value as an argument of its own'
+        raise TirError(f"Python cannot print or format `{value}`, which is known only at run time", hint=hint)
+
+
+def formatted_operands(node: ast.AST) -> Sequence[ast.expr]:
+    """What an f-string's field, a `%`, `str`, `repr` or `format` turns into text."""
+    match node:
+        case ast.FormattedValue(value) | ast.BinOp(ast.Constant(str()), ast.Mod(), value):
+            return [value]
+        case ast.Call(ast.Name("str" | "repr" | "format") | ast.Attribute(_, "format"), args, keywords):
+            return [*args, *(keyword.value for keyword in keywords)]
+    return []
+
+
 def is_builtin(function: object) -> bool:
     return isinstance(function, type | types.BuiltinFunctionType)
 
@@ -165,6 +182,8 @@ def call_builtin(function: Any, args: list[Any], keywords: dict[str, Any]) -> An
         if any(is_symbolic(operand) for operand in operands) and not keywords:
             return _REDUCTIONS[function](operands)
         args = [operands]
+    if function is print:
+        refuse_printing(args)
     dynamic = [arg for arg in args if is_symbolic(arg) and _is_dynamic(arg)]
     if dynamic and function in _CONVERSIONS:
         message = f"Python's `{function.__name__}` cannot take `{dynamic[0]}`, which is known only at run time"

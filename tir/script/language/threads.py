@@ -1,4 +1,4 @@
-"""What the threads of a kernel do together: barriers, shuffles, reductions, atomics and fences."""
+"""What the threads of a kernel do together: barriers, shuffles, votes, reductions, atomics and fences."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -68,6 +68,26 @@ def tvm_warp_shuffle_xor(
 ) -> Expr:
     """`value` from the lane whose number is this one's xor `lane_mask`."""
     return _shuffle("tvm_warp_shuffle_xor", mask, value, lane_mask, width)
+
+
+def warp_all(condition: Any, mask: Any = 0xFFFFFFFF) -> Expr:
+    """Whether `condition` holds in all lanes of `mask`. Each of them must take part, unless it has returned."""
+    return ops.call(intrinsics.WARP_ALL, ops.truth(condition), ops.cast(UINT32, mask))
+
+
+def warp_any(condition: Any, mask: Any = 0xFFFFFFFF) -> Expr:
+    """Whether `condition` holds in any lane of `mask`."""
+    return ops.call(intrinsics.WARP_ANY, ops.truth(condition), ops.cast(UINT32, mask))
+
+
+def warp_ballot(condition: Any, mask: Any = 0xFFFFFFFF) -> Expr:
+    """A uint32 with a bit for each lane of `mask` in which `condition` holds."""
+    return ops.call(intrinsics.WARP_BALLOT, ops.truth(condition), ops.cast(UINT32, mask))
+
+
+def warp_match(value: Any, mask: Any = 0xFFFFFFFF) -> Expr:
+    """A uint32 with a bit for each lane of `mask` that has the same integer `value` as this one."""
+    return ops.call(intrinsics.WARP_MATCH, value, ops.cast(UINT32, mask))
 
 
 def comm_reducer(combiner: Callable[..., Any], identity: Sequence[Any]) -> ir.Reducer:

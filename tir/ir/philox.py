@@ -1,10 +1,13 @@
 """Random numbers from the Philox 4x32 generator of Salmon, Moraes, Dror and Shaw, as expressions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tir.ir import FLOAT64, INT32, INT64, UINT32, UINT64, DType, Expr, Select, ops
+from tir.ir import ops
+from tir.ir.dtype import FLOAT32, FLOAT64, UINT32, UINT64, DType
+from tir.ir.expr import Expr, Let, Select, Var
+from tir.ir.intrinsics import Intrinsic
 from tir.ir.ops import like
 
 # Gives a value a name, so that it can be mentioned many times and computed once.
@@ -13,7 +16,6 @@ LetBinder: TypeAlias = Callable[[Expr], Expr]
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
 _ROUNDS = 10
-_ROUNDS_IN_ATTENTION = 7
 
 
 def _halves(value: Expr) -> list[Expr]:
@@ -34,7 +36,7 @@ def philox(let: LetBinder, seed: Expr, offset: Expr, sequence: Expr, rounds: int
     return words
 
 
-def _select(let: LetBinder, values: list[Expr], position: Expr) -> Expr:
+def select(let: LetBinder, values: list[Expr], position: Expr) -> Expr:
     result, position = values[-1], let(position)
     for at in reversed(range(len(values) - 1)):
         result = Select(position == at, values[at], result)
@@ -49,7 +51,7 @@ def _unit_uniforms(let: LetBinder, dtype: DType, seed: Expr, offset: Expr, posit
         wide = [ops.cast(UINT64, word) for word in words]
         words = [high << like(high, 32) | low for low, high in zip(wide[::2], wide[1::2], strict=True)]
     digits = 53 if dtype is FLOAT64 else 24
-    own = [_select(let, words[at::count], position % per_counter) for at in range(count)]
+    own = [select(let, words[at::count], position % per_counter) for at in range(count)]
     return [ops.cast(dtype, word >> like(word, dtype.bits - digits)) * ops.const(2.0**-digits, dtype) for word in own]
 
 
@@ -64,18 +66,28 @@ def normal(let: LetBinder, dtype: DType, seed: Expr, offset: Expr, position: Exp
     return radius * ops.elementwise("cos", turn * like(turn, 2 * math.pi))
 
 
-def between(let: LetBinder, dtype: DType, unit: Expr, low: Expr, high: Expr) -> Expr:
-    """A value that would round up to `high` becomes `low`, which has only half of its share otherwise."""
-    value = let(ops.cast(dtype, low + unit * (high - low)))
-    return Select(value == ops.cast(dtype, high), ops.cast(dtype, low), value)
+def _declare(name: str, arity: int, result: DType, formula: Callable[..., Expr]) -> Intrinsic:
+    def expansion(*operands: Expr) -> Expr:
+        lets: list[tuple[Var, Expr]] = []
+
+        def let(value: Expr) -> Expr:
+            if not value.child_fields:
+                return value
+            lets.append((Var("bits", value.dtype), value))
+            return lets[-1][0]
+
+        body = formula(let, *map(let, operands))
+        for var, value in reversed(lets):
+            body = Let(var, value, body)
+        return body
+
+    def rule(types: Sequence[DType], stated: DType) -> DType | None:
+        return result if list(types) == [UINT64] * arity else None
+
+    return Intrinsic(name, f"{arity} integers", rule, expansion=expansion)
 
 
-def attention_mask(
-    let: LetBinder, dtype: DType, seed: Expr, offset: Expr, head: Expr, row: Expr, column: Expr, keep_prob: Expr
-) -> Expr:
-    """Whether a weight survives dropout. As in flash attention, a lane has a byte for each that it holds of a tile."""
-    lane, tile = row % 8 * 4 + column % 8 // 2, column // 32 * ops.const(1 << 32, INT64) + row // 16
-    words = philox(let, seed, offset + head * 32 + lane, tile, _ROUNDS_IN_ATTENTION)
-    word, place = _select(let, words, column % 32 // 8), row % 16 // 8 * 2 + column % 2
-    byte = ops.cast(INT32, word >> ops.cast(UINT32, place * 8) & like(word, 255))
-    return byte <= ops.cast(INT32, keep_prob * like(keep_prob, 255))
+_ZERO = ops.const(0, UINT64)
+PHILOX = _declare("philox", 3, UINT32.with_lanes(4), lambda *operands: ops.pack(philox(*operands)))
+RAND = _declare("rand", 2, FLOAT32, lambda let, seed, position: uniform(let, FLOAT32, seed, _ZERO, position))
+RANDN = _declare("randn", 2, FLOAT32, lambda let, seed, position: normal(let, FLOAT32, seed, _ZERO, position))
