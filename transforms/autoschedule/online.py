@@ -77,7 +77,7 @@ class Squares:
     def _merge(self, *both: Expr) -> tuple[Expr, ...]:
         count_a, pivot_a, offset_a, squares_a, count_b, pivot_b, offset_b, squares_b = both
         count, pivot = count_a + count_b, Select(count_a > 0, pivot_a, pivot_b)
-        scaled = (pivot_b - pivot) * self._scale + (offset_b - offset_a)
+        scaled = self._offset(pivot_b, pivot) + (offset_b - offset_a)
         distance, share = scaled * self._unscale, count_b / ops.maximum(count, self._one)
         weight = count_a * share  # Beside an empty part it is 0, and the distance may have rounded to infinity.
         squares = squares_a + squares_b + Select(weight > 0, distance * (distance * weight), self._zero)
@@ -86,7 +86,7 @@ class Squares:
     def first(self, x: Expr) -> tuple[Reducer, tuple[Expr, ...]]:
         def add(count: Expr, earlier: Expr, total: Expr, one: Expr, value: Expr, _: Expr) -> tuple[Expr, ...]:
             pivot = Select(count > 0, earlier, value)
-            return count + one, pivot, total + (value - pivot) * self._scale
+            return count + one, pivot, total + self._offset(value, pivot)
 
         return make_reducer((self._zero,) * 3, add), (self._one, x, x)
 
@@ -101,8 +101,8 @@ class Squares:
 
     def about(self, centre: Expr, count: Expr, pivot: Expr, offset: Expr, squares: Expr) -> Expr:
         total = squares + count * ((distance := self._distance(centre, pivot, offset)) * distance)
-        # A finite centre means finite values, so that only an overflow can have made a NaN.
-        has_overflowed = ops.logical_and(total != total, ops.elementwise("isfinite", centre))
+        # A finite offset means finite values, so that only an overflow or the centre can have made a NaN.
+        has_overflowed = ops.all_of([total != total, ops.elementwise("isfinite", offset), centre == centre])
         return Select(has_overflowed, ops.const(math.inf, total.dtype), total)
 
     def deviations(self, centre: Expr, count: Expr, pivot: Expr, offset: Expr, squares: Expr) -> Expr:
@@ -110,7 +110,11 @@ class Squares:
         return count * self._distance(centre, pivot, offset)
 
     def _distance(self, centre: Expr, pivot: Expr, offset: Expr) -> Expr:
-        return ((pivot - centre) * self._scale + offset) * self._unscale
+        return (self._offset(pivot, centre) + offset) * self._unscale
+
+    def _offset(self, value: Expr, origin: Expr) -> Expr:
+        """Scaled first, since the difference of two finite values may overflow."""
+        return value * self._scale - origin * self._scale
 
 
 def with_online_reductions(graph: Graph) -> Graph:
