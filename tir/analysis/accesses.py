@@ -15,6 +15,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import without_checks
 from tir.ir.node import HAS_EFFECT, MAY_TRAP
+from tir.ir.tiles import TileOp
 
 _LARGEST_INLINED_LET = 64
 
@@ -165,6 +166,9 @@ class AccessFinder(Visitor):
     def visit_buffer_store(self, store: BufferStore) -> None:
         self.visit(store.value)
         self._record(store, is_write=True)
+
+    def visit_tile_op(self, op: TileOp) -> None:
+        self.visit(op.plain())
 
     def visit_all_reduce(self, reduce: AllReduce) -> None:
         for operand in (*reduce.values, reduce.condition):

@@ -4,10 +4,11 @@ from collections.abc import Container
 
 from tir.analysis.accesses import find_accesses
 from tir.ir import (
-    BLOCK_AXES, AllReduce, Bind, BufferLoad, BufferStore, Call, Evaluate, Expr, For, FunctionCall, If, Jump,
+    BLOCK_AXES, AllReduce, Attr, Bind, BufferLoad, BufferStore, Call, Evaluate, Expr, For, FunctionCall, If, Jump,
     LaunchThread, Node, Return, Seq, Stmt, StringImm, Var, Visitor, While, intrinsics, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.checks import is_check
+from tir.ir.tiles import COLLECTIVE, THREAD_GROUP, is_parallel
 from tir.ir.traversal import children
 
 
@@ -20,11 +21,18 @@ def is_barrier(node: Node) -> bool:
     return node.op in (intrinsics.BARRIER_ANY, ptx.SYNC_GRID)
 
 
-class Uniformity(Visitor):
-    """A branch or a loop with a barrier of the author's in it is taken to be uniform, as CUDA demands."""
+def is_group(stmt: Node) -> bool:
+    return isinstance(stmt, Attr) and stmt.key == THREAD_GROUP
 
-    def __init__(self, kernel: Stmt, ignoring: Container[Stmt] = ()) -> None:
-        self._ignored = ignoring
+
+class Uniformity(Visitor):
+    """A branch or a loop with a barrier of the author's in it is taken to be uniform, as CUDA demands.
+
+    So is one with a lowered tile operation. With `within_groups`, only the threads of one group are compared.
+    """
+
+    def __init__(self, kernel: Stmt, ignoring: Container[Stmt] = (), within_groups: bool = False) -> None:
+        self._ignored, self._within_groups = ignoring, within_groups
         self._varying: set[Var | Stmt] = set()  # Variables, pointers to local memory, and divergent loops.
         self._loops: list[For | While] = []
         self._is_divergent = False
@@ -54,6 +62,10 @@ class Uniformity(Visitor):
         """Whether threads that reach `stmt` together may go different ways in it."""
         heads = (stmt.start, stmt.stop) if isinstance(stmt, For) else (stmt.condition,)
         if stmt not in self._varying and all(self.is_uniform(head) for head in heads):
+            return False
+        if isinstance(stmt, If) and any(is_group(each) for each in (*stmt.then_body, *stmt.else_body)):
+            return not self._within_groups
+        if any(attr.key == COLLECTIVE for attr in walk(stmt, Attr)) and not any(map(is_group, walk(stmt, Attr))):
             return False
         return not any(is_barrier(each.value) and each not in self._ignored for each in walk(stmt, Evaluate))
 
@@ -89,7 +101,7 @@ class Uniformity(Visitor):
         if isinstance(loop, For) and loop.axis is not None:
             self.visit_launch_thread(loop)
             return
-        if isinstance(loop, For) and self.diverges(loop):
+        if isinstance(loop, For) and (is_parallel(loop) or self.diverges(loop)):
             self._varying.add(loop.var)
         self._loops.append(loop)
         self._nested(loop, loop.body)

@@ -20,6 +20,7 @@ from tir.interpreter.memory import Pointer
 from tir.interpreter.scheduler import Bytecode, Scheduler
 from tir.interpreter.statements import RESULT, StatementCompiler
 from tir.interpreter.threads import Threads
+from tir.interpreter.tiles import in_lock_step
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, HANDLE, CheckArgument, DeviceRegion, FunctionCall, IRModule, LaunchKernel, PrimFunc, Stmt,
     Var, ops, seq,
@@ -191,5 +192,5 @@ def prepare_function(
     module: IRModule, name: str, has_barriers: bool = False, is_lazy: bool = False
 ) -> Callable[[Sequence[object]], Any]:
     """The same in two parts, for a function that is run many times."""
-    module = module.with_functions([with_empty_inits(lower_tvm_calls(func)) for func in module.values()])
+    module = module.with_functions([with_empty_inits(in_lock_step(lower_tvm_calls(func))) for func in module.values()])
     return entry_point(Machine(module, has_barriers=has_barriers, is_lazy=is_lazy).entry(module[name]))

@@ -13,7 +13,7 @@ from tir.analysis.calls import only_stores
 from tir.analysis.launch import axes_that_share, binds_thread, scope_in_kernel, starts_kernel
 from tir.analysis.uniformity import is_barrier
 from tir.errors import Span, TirError
-from tir.interpreter import access, allreduce, buffers
+from tir.interpreter import access, allreduce, buffers, tiles
 from tir.interpreter.expressions import ExpressionCompiler, Thunk, lanes_of
 from tir.interpreter.intrinsics import compile_intrinsic
 from tir.interpreter.memory import Site
@@ -28,6 +28,7 @@ from tir.ir import (
     Var, While, ops, ptx, seq, walk,
 )  # fmt: skip
 from tir.ir.node import HAS_EFFECT
+from tir.ir.tiles import Gemm
 from tir.runtime.signature import assertion_text
 
 RESULT = "result"  # The key under which a function leaves what it returns.
@@ -224,6 +225,8 @@ class StatementCompiler(ExpressionCompiler):
             case AllReduce():
                 axes = [axis for axis in self._thread_axes(*stmt.threads) if axis in BLOCK_AXES]
                 self._add(Do(allreduce.all_reduce(self, stmt, axes)))
+            case Gemm():
+                self._add(Do(tiles.gemm(self, stmt)))
             case Attr() | DeviceRegion():
                 self._statement(stmt.body)
             case LaunchKernel():

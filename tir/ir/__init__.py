@@ -1,7 +1,8 @@
 """The intermediate representation. `__all__` is public, and the other names here are for the compiler's own use.
 
-The files import in one order: dtype, node, meaning, intrinsics, expr, buffer, stmt, function and traversal define the
-IR; ops, math_ops and indexing build it; printer and serialization write it out; methods joins all to the nodes.
+The files import in one order: dtype, node, meaning, intrinsics, expr, buffer, stmt and function define the IR; ops,
+math_ops and indexing build it; tiles adds the tile operations; traversal, printer and serialization go through it; and
+methods joins all to the nodes.
 """
 
 from tir.ir import checks as checks
@@ -10,6 +11,7 @@ from tir.ir import methods as methods
 from tir.ir import mma as mma
 from tir.ir import philox as philox
 from tir.ir import ptx as ptx
+from tir.ir import tiles as tiles
 from tir.ir.buffer import AddressOf, Buffer, BufferLoad, BufferRegion, Range, new_buffer
 from tir.ir.dtype import (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT8, UINT32, UINT64, VOID, DType,

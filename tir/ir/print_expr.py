@@ -159,7 +159,7 @@ class ExprPrinter:
         lines.append(f"{name} = T.meta_var({text})")
         return name
 
-    def _lambda(self, params: Sequence[Var], results: Sequence[Expr]) -> str:
+    def function(self, params: Sequence[Var], results: Sequence[Expr]) -> str:
         outer = self._lambda_params
         self._lambda_params = outer | dict.fromkeys(params)
         with self.names.scope():
@@ -224,7 +224,7 @@ class ExprPrinter:
                 return f"T.Shuffle([{self.exprs(vectors)}], {list(lanes)})"
             case Let(var, operand, body):
                 bound = self.expr(operand)
-                return f"T.Let({self._lambda([var], [body])}, {bound})"
+                return f"T.Let({self.function([var], [body])}, {bound})"
             case Call():
                 return self._call(expr)
             case FunctionCall():
@@ -293,5 +293,5 @@ class ExprPrinter:
             case Range():
                 return f"T.Range({', '.join(self.bounds(node))})"
             case Reducer(left, right, results, identities):
-                return f"T.comm_reducer({self._lambda(left + right, results)}, [{self.exprs(identities)}])"
+                return f"T.comm_reducer({self.function(left + right, results)}, [{self.exprs(identities)}])"
         return f"<{type(node).__name__}>"

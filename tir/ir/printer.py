@@ -9,17 +9,22 @@ from contextlib import contextmanager
 
 from tir.errors import entry_point
 from tir.ir import ops
-from tir.ir.buffer import DEFAULT_ALIGNMENT, Buffer
+from tir.ir.buffer import DEFAULT_ALIGNMENT, Buffer, new_buffer
 from tir.ir.dtype import VOID
 from tir.ir.equality import structural_equal
 from tir.ir.expr import Call, Expr, FunctionCall, IntImm, Var
 from tir.ir.function import GLOBAL_SYMBOL, IRModule, PrimFunc, is_function_name
 from tir.ir.node import Attributes, Node
 from tir.ir.print_expr import ExprPrinter, as_tuple, number, python_name, quote, variable_type
+from tir.ir.print_tiles import tile_statement
 from tir.ir.stmt import (
+    BLOCK_AXES, GRID_AXES,
     Allocate, AllReduce, Assert, Attr, AxisKind, Bind, Block, BlockAxis, Break, BufferStore, CheckArgument, Constant,
     Continue, DeclBuffer, DeviceRegion, Evaluate, For, ForKind, If, LaunchKernel, LaunchThread, MatchBuffer, Return,
     Seq, Stmt, While, seq,
+)  # fmt: skip
+from tir.ir.tiles import (
+    FRAGMENT, NUM_STAGES, TILE_KERNEL, PermuteStorage, TileOp, constant_shape, is_parallel, is_tile_kernel,
 )  # fmt: skip
 from tir.ir.traversal import ScopeVisitor, Symbol, walk
 
@@ -95,6 +100,7 @@ class _Printer(ExprPrinter):
         super().__init__(module)
         self.lines: list[str] = []
         self._indent = ""
+        self._is_in_tile_kernel = False
         self._loops: dict[Expr, For] = {}
         self._undefined: dict[PrimFunc, dict[Symbol, None]] = {}
 
@@ -245,6 +251,9 @@ class _Printer(ExprPrinter):
             case DeclBuffer(buffer):
                 layout = self._layout(buffer, owns_data=False)
                 self._line(f"{self.define(buffer)} = T.decl_buffer({layout})")
+            case Allocate(_, buffer, annotations) if self._is_in_tile_kernel and not annotations and _is_tile(buffer):
+                shape, function = as_tuple(map(self.expr, buffer.shape)), _TILE_ALLOCATORS[buffer.scope()]
+                self._line(f'{self._own(buffer)} = T.{function}({shape}, "{buffer.dtype}")')
             case Allocate(_, buffer, annotations):
                 self._define_buffer(buffer, "T.decl_buffer", annotations=annotations)
             case Constant(_, buffer, values, annotations):
@@ -262,6 +271,10 @@ class _Printer(ExprPrinter):
                 self._scope(f'T.launch_thread("{axis}", {self.expr(extent)})', body, is_last, var)
             case Attr(subject, key, value, body):
                 self._scope(f"T.attr({self.attribute(subject)}, {quote(key)}, {self.attribute(value)})", body, is_last)
+            case DeviceRegion() if launches := _tile_launches(stmt):
+                self._tile_kernel(stmt, launches)
+            case TileOp() | PermuteStorage():
+                self._line(tile_statement(self, stmt))
             case DeviceRegion(body, target, restrict, attrs):
                 args = [self.attribute(target)] if target else []
                 if restrict:
@@ -313,6 +326,23 @@ class _Printer(ExprPrinter):
             else:
                 self._nested(f"with {call}" + ("" if var is None else f" as {self.define(var)}"), body)
 
+    def _tile_kernel(self, region: DeviceRegion, launches: list[LaunchThread]) -> None:
+        blocks, threads = ([each for each in launches if each.axis in axes] for axes in (GRID_AXES, BLOCK_AXES))
+        counts = self.exprs(each.extent for each in threads)
+        args = [self.exprs(each.extent for each in blocks), f"threads={f'({counts})' if len(threads) > 1 else counts}"]
+        if attrs := {key: value for key, value in region.attrs.items() if key != TILE_KERNEL}:
+            args.append(f"attrs={self.attribute(attrs)}")
+        with self.names.scope():
+            names = ", ".join([self.define(each.var) for each in blocks])
+            with self._indented(f"with T.Kernel({', '.join(args)}) as {f'({names})' if len(blocks) > 1 else names}"):
+                used = set(walk(launches[-1].body, Var))
+                for dim, launch in enumerate(threads):
+                    if launch.var in used:
+                        self._line(f"{self.define(launch.var)} = T.get_thread_binding({dim})")
+                self._is_in_tile_kernel = True
+                self.statements(launches[-1].body)
+                self._is_in_tile_kernel = False
+
     def _if(self, branch: If) -> None:
         chain = [branch]
         while len(chain[-1].else_body) == 1 and isinstance(other := chain[-1].else_body.stmts[0], If):
@@ -326,15 +356,19 @@ class _Printer(ExprPrinter):
 
     def _for(self, loop: For) -> None:
         nest = [loop]
-        while _fits_grid(nest[-1]) and len(nest[-1].body) == 1:
+        while (_fits_grid(nest[-1]) or is_parallel(loop)) and len(nest[-1].body) == 1:
             inner = nest[-1].body.stmts[0]
-            if not (isinstance(inner, For) and _fits_grid(inner)):
+            if not (isinstance(inner, For) and _fits_grid(inner, loop.kind)):
                 break
             if any(var is outer.var for var in walk(inner.stop, Var) for outer in nest):
                 break
             nest.append(inner)
         bounds = self.exprs((loop.stop,) if ops.constant_value(loop.start) == 0 else (loop.start, loop.stop))
-        if len(nest) > 1:
+        if is_parallel(loop):
+            iterable = f"T.Parallel({self.exprs(each.stop for each in nest)}{self._annotations(loop.annotations)})"
+        elif loop.kind is ForKind.PIPELINED:
+            iterable = f"T.Pipelined({bounds}, num_stages={loop.annotations.get(NUM_STAGES, 0)})"
+        elif len(nest) > 1:
             iterable = f"T.grid({self.exprs(each.stop for each in nest)})"
         elif loop.kind is ForKind.SERIAL and not loop.annotations:
             iterable = f"range({bounds})"
@@ -387,8 +421,31 @@ class _Printer(ExprPrinter):
 _BUFFER_DEFAULTS = {"align": DEFAULT_ALIGNMENT, "offset_factor": 1, "axis_separators": (), "buffer_type": "default"}
 
 
-def _fits_grid(loop: For) -> bool:
-    return loop.kind is ForKind.SERIAL and not loop.annotations and ops.constant_value(loop.start) == 0
+_TILE_ALLOCATORS = {"shared.dyn": "alloc_shared", FRAGMENT: "alloc_fragment"}
+
+
+def _is_tile(buffer: Buffer) -> bool:
+    """Whether one of the tile allocators makes just this."""
+    shape = constant_shape(buffer.shape) or (0,)
+    plain = new_buffer("", buffer.dtype, shape, buffer.scope()).replace(data=buffer.data)
+    return buffer.scope() in _TILE_ALLOCATORS and min(shape) > 0 and structural_equal(buffer, plain, True)
+
+
+def _tile_launches(region: DeviceRegion) -> list[LaunchThread]:
+    """The launches of a region that `T.Kernel` makes, and none for any other."""
+    launches: list[LaunchThread] = []
+    body = region.body
+    while len(body) == 1 and isinstance(launch := body.stmts[0], LaunchThread):
+        launches.append(launch)
+        body = launch.body
+    blocks = sum(each.axis in GRID_AXES for each in launches)
+    is_in_order = tuple(each.axis for each in launches) == GRID_AXES[:blocks] + BLOCK_AXES[: len(launches) - blocks]
+    is_plain = is_tile_kernel(region) and not (region.target or region.restrict)
+    return launches if is_plain and is_in_order and 0 < blocks < len(launches) else []
+
+
+def _fits_grid(loop: For, kind: ForKind = ForKind.SERIAL) -> bool:
+    return loop.kind is kind and not loop.annotations and ops.constant_value(loop.start) == 0
 
 
 def _is_implied(root: Block) -> bool:

@@ -210,6 +210,9 @@ class ForKind(enum.StrEnum):
     VECTORIZED = "vectorized"
     UNROLLED = "unroll"
     THREAD = "thread_binding"
+    # In a tile kernel.
+    TILE = "Parallel"  # The threads share its iterations.
+    PIPELINED = "Pipelined"  # Serial, but its copies to shared memory may run ahead.
 
 
 # The annotation of a serial loop that the back end is to unroll, and the passes are not.

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
+from tir.ir import tiles  # noqa: F401  A visitor's table is made from the node classes that exist when it is defined.
 from tir.ir.buffer import Buffer
 from tir.ir.expr import Binary, Expr, Var
 from tir.ir.function import as_attribute

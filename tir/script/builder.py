@@ -32,6 +32,7 @@ class Scope:
     value: Any = None  # What `as`, `=` or `for` gives a name to.
     usage: str = "with"  # "for", "with", or "either" if it may also take the rest of the enclosing body.
     reducer: Reducer | None = None
+    is_parallel: bool = False  # Of `T.Parallel`.
     stmts: list[Stmt] = field(default_factory=list)
     span: Span | None = None
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tir.analysis.tile_kernels import has_tile_kernel
 from tir.analysis.verify import faults_as_error, find_faults
 from tir.errors import TirError, entry_point
 from tir.interpreter.arguments import copy_arguments
@@ -116,7 +117,11 @@ class _CheckingContext(PassContext):
 
 
 def _has_reduction(func: PrimFunc) -> bool:
-    return func.contains(AllReduce) or any(axis.kind is AxisKind.REDUCE for axis in walk(func, BlockAxis))
+    return (
+        func.contains(AllReduce)
+        or has_tile_kernel(func)
+        or any(axis.kind is AxisKind.REDUCE for axis in walk(func, BlockAxis))
+    )
 
 
 def _contents(array: Array) -> np.ndarray[Any, Any]:

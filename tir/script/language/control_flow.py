@@ -23,7 +23,7 @@ def _integer_bounds(what: str, start: Any, stop: Any) -> list[Expr]:
     return ops.promote(first, last)
 
 
-def _loop(
+def loop(
     kind: ForKind, start: Any, stop: Any, step: Any, annotations: Annotations, axis: ThreadAxis | None = None
 ) -> Scope:
     builder = current(kind)
@@ -68,22 +68,22 @@ def _trip_count(start: Expr, stop: Expr, step: Expr) -> Expr:
 
 def serial(start: Any, stop: Any = None, *, annotations: Annotations = None, step: Any = None) -> Scope:
     """A loop whose iterations run in order. The same as `range`."""
-    return _loop(ForKind.SERIAL, start, stop, step, annotations)
+    return loop(ForKind.SERIAL, start, stop, step, annotations)
 
 
 def parallel(start: Any, stop: Any = None, *, annotations: Annotations = None, step: Any = None) -> Scope:
     """A loop whose iterations are independent, and may run in parallel on the CPU."""
-    return _loop(ForKind.PARALLEL, start, stop, step, annotations)
+    return loop(ForKind.PARALLEL, start, stop, step, annotations)
 
 
 def vectorized(start: Any, stop: Any = None, *, annotations: Annotations = None, step: Any = None) -> Scope:
     """A loop that becomes vector operations where that keeps its meaning."""
-    return _loop(ForKind.VECTORIZED, start, stop, step, annotations)
+    return loop(ForKind.VECTORIZED, start, stop, step, annotations)
 
 
 def unroll(start: Any, stop: Any = None, *, annotations: Annotations = None, step: Any = None) -> Scope:
     """A loop that is unrolled: its body is copied for each iteration."""
-    return _loop(ForKind.UNROLLED, start, stop, step, annotations)
+    return loop(ForKind.UNROLLED, start, stop, step, annotations)
 
 
 def thread_binding(
@@ -92,19 +92,21 @@ def thread_binding(
     """A loop whose iterations are GPU threads or blocks along `thread`, such as "threadIdx.x"."""
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
-    return _loop(ForKind.THREAD, start, stop, None, annotations, thread_axis(thread))
+    return loop(ForKind.THREAD, start, stop, None, annotations, thread_axis(thread))
 
 
 def grid(*extents: Any) -> Scope:
     """Nested serial loops, one for each extent."""
-    loops = [serial(extent) for extent in extents]
+    return nested([serial(extent) for extent in extents])
 
+
+def nested(loops: Sequence[Scope], is_parallel: bool = False) -> Scope:
     def nest(body: Seq) -> Stmt:
-        for loop in reversed(loops):
-            body = seq(loop.wrap(body).at(scope.span))
+        for each in reversed(loops):
+            body = seq(each.wrap(body).at(scope.span))
         return body
 
-    scope = Scope("a loop", nest, [loop.value[0] for loop in loops], "for")
+    scope = Scope("a loop", nest, [each.value[0] for each in loops], "for", is_parallel=is_parallel)
     return scope
 
 

@@ -1,7 +1,7 @@
 """What the threads of a kernel do together: barriers, shuffles, votes, reductions, atomics and fences."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tir import ir
@@ -11,6 +11,7 @@ from tir.ir import BOOL, INT32, UINT32, AddressOf, DType, Expr, Var, indexing, i
 from tir.ir.intrinsics import INTRINSICS
 from tir.script.builder import current
 from tir.script.language.buffers import address_of, as_pointer, handle_add_byte_offset
+from tir.script.language.tiles import atomic_add_tile
 
 
 def tvm_storage_sync(
@@ -145,11 +146,14 @@ def _update(name: str, place: Any, *values: Any) -> Expr:
     return ops.call(INTRINSICS[name], pointer, *(ops.convert(dtype, value) if dtype else value for value in values))
 
 
-def atomic_add(place: Any, value: Any) -> Expr:
+def atomic_add(place: Any, value: Any, *, annotations: Mapping[str, Any] | None = None) -> Any:
     """Atomically add `value` to an element or an address, and return the old value.
 
     A vector is added to a slice, or to the elements from `place` on along the last axis. Each lane is atomic by itself.
+    In a `T.Kernel`, a tile is added to a tile as `T.copy` would copy it, and there is no result.
     """
+    if atomic_add_tile(place, value, annotations):
+        return None
     lanes, place = ops.as_expr(value).dtype.lanes, ops.as_expr(place)
     if isinstance(place, ir.BufferLoad) and max(lanes, place.dtype.lanes) > 1:
         indices = indexing.vector_indices(place.buffer, place.indices, place.dtype.with_lanes(lanes))

@@ -1,0 +1,231 @@
+"""The parts of a tile kernel, and which of its threads run each statement."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tir.analysis.accesses import Access, AccessFinder, note_let
+from tir.analysis.launch import binds_thread
+from tir.analysis.symbols import variables
+from tir.arith import Analyzer, FactRewriter
+from tir.arith.tabulate import Table, tabulate
+from tir.errors import TirError
+from tir.ir import (
+    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, Call, DeviceRegion, Expr, For, If, LaunchThread, Node, PrimFunc, Seq,
+    Stmt, Var, intrinsics, ops, ptx, seq, substitute, walk,
+)  # fmt: skip
+from tir.ir.tiles import THREAD_GROUP, TileOp, is_parallel, is_tile_kernel
+
+
+class TileKernel(NamedTuple):
+    region: DeviceRegion
+    blocks: list[LaunchThread]
+    threads: list[LaunchThread]
+    body: Seq
+
+    @staticmethod
+    def of(region: DeviceRegion) -> "TileKernel":
+        launches, body = list[LaunchThread](), region.body
+        while len(body) == 1 and isinstance(launch := body.stmts[0], LaunchThread):
+            launches.append(launch)
+            body = launch.body
+        blocks, threads = ([each for each in launches if each.axis in axes] for axes in (GRID_AXES, BLOCK_AXES))
+        for inner in filter(binds_thread, walk(body, For, LaunchThread)):
+            raise TirError("a tile kernel binds its own threads", inner, "use T.get_thread_binding()")
+        if not (blocks and threads and all(ops.constant_value(each.extent) for each in threads)):
+            raise TirError("a tile kernel needs blocks, and a constant number of threads", region, "use T.Kernel")
+        return TileKernel(region, blocks, threads, body)
+
+    @property
+    def everyone(self) -> range:
+        return range(ops.constant_value(ops.product((each.extent for each in self.threads), INT32)) or 0)
+
+    @property
+    def thread(self) -> Expr:
+        """The running thread's number in its block."""
+        number = ops.const(0, INT32)
+        for launch in reversed(self.threads):
+            number = number * launch.extent + launch.var
+        return number
+
+    def indices_of(self, group: range) -> dict[Var, Table]:
+        shape = [ops.constant_value(each.extent) or 1 for each in self.threads]
+        columns = np.unravel_index(np.array(group), shape, order="F")
+        return {launch.var: column for launch, column in zip(self.threads, columns, strict=True)}
+
+    def with_body(self, body: Stmt) -> "TileKernel":
+        return self._replace(body=seq(body))
+
+    def joined(self) -> DeviceRegion:
+        body = self.body
+        for launch in reversed(self.blocks + self.threads):
+            body = seq(launch.replace(body=body))
+        return self.region.replace(body=body)
+
+
+def has_tile_kernel(func: PrimFunc) -> bool:
+    return any(map(is_tile_kernel, walk(func, DeviceRegion)))
+
+
+def rewrite_tile_kernels(func: PrimFunc, transform: Callable[[TileKernel, Analyzer], Stmt]) -> PrimFunc:
+    """The analyzer knows what holds at the top of the kernel's body."""
+
+    class Finder(FactRewriter):
+        def visit_device_region(self, region: DeviceRegion) -> Stmt:
+            if not is_tile_kernel(region):
+                return region
+            kernel = TileKernel.of(region)
+            with self.analyzer.scope():
+                for launch in kernel.blocks + kernel.threads:
+                    self.analyzer.enter(launch)
+                return transform(kernel, self.analyzer)
+
+    return Finder().visit(func) if has_tile_kernel(func) else func
+
+
+def thread_group(group: range, body: Stmt) -> Attr:
+    return Attr(0, THREAD_GROUP, (group.start, len(group)), seq(body))
+
+
+def group_of(stmt: Node) -> range | None:
+    if not (isinstance(stmt, Attr) and stmt.key == THREAD_GROUP):
+        return None
+    first, count = stmt.value
+    return range(first, first + count)
+
+
+def is_within(inner: range, outer: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def has_tile_work(node: Node) -> bool:
+    return node.contains(TileOp) or any(map(is_parallel, walk(node, For)))
+
+
+class GroupRewriter(FactRewriter):
+    """`self.group` holds the threads that run the node that is being visited, and `self.lets` the integer lets."""
+
+    def __init__(self, kernel: TileKernel, analyzer: Analyzer | None = None) -> None:
+        super().__init__(analyzer)
+        self.kernel, self.group = kernel, kernel.everyone
+        self.lets: dict[Var, Expr] = {}
+
+    def run(self) -> TileKernel:
+        return self.kernel.with_body(self.visit(self.kernel.body))
+
+    @property
+    def rank(self) -> Expr:
+        """The running thread's number in its group."""
+        return self.kernel.thread - self.group.start if len(self.group) > 1 else ops.const(0, INT32)
+
+    def visit_bind(self, bind: Bind) -> Stmt:
+        bind = self.visit_children(bind)
+        note_let(self.lets, bind.var, bind.value)
+        if bind.var.dtype.is_bool and bind.value.is_pure:
+            self.lets[bind.var] = substitute(bind.value, self.lets)
+        return bind
+
+    def visit_attr(self, attr: Attr) -> Stmt:
+        outer, self.group = self.group, group_of(attr) or self.group
+        attr = self.visit_children(attr)
+        self.group = outer
+        return attr
+
+    def differs_between_threads(self, value: Expr) -> bool:
+        """Whether the thread's index makes it differ within this group. `tx // 128` does not, within a warpgroup."""
+        indices = self.kernel.indices_of(self.group)
+        pending = [substitute(value, self.lets)]
+        for part in pending:
+            if not variables(part).isdisjoint(indices):
+                if (table := tabulate(part, indices)) is None:
+                    pending += [child for child in part._children() if isinstance(child, Expr)]
+                elif table.min() != table.max():
+                    return True
+        return False
+
+
+_GROUP_WIDE = (intrinsics.BARRIER, ptx.MBARRIER_WAIT, ptx.SETMAXNREG)
+
+
+def mark_thread_groups(kernel: TileKernel) -> TileKernel:
+    """
+    if tx < 128:       ->    if tx < 128:
+        T.copy(A, S)             with T.attr(0, "tir.thread_group", [0, 128]): T.copy(A, S)
+    """
+    return _GroupMarker(kernel).run()
+
+
+class _GroupMarker(GroupRewriter):
+    def visit_if(self, branch: If) -> Stmt:
+        indices = self.kernel.indices_of(self.group)
+        parts = ops.conjuncts(substitute(branch.condition, self.lets))
+        masks = [tabulate(part, indices) for part in parts if self.differs_between_threads(part)]
+        if not masks:
+            return super().visit_if(branch)
+        taken = None if any(mask is None for mask in masks) else np.logical_and.reduce(np.array(masks, bool))
+        others = None if taken is None or len(masks) < len(parts) else ~taken
+        return branch.replace(
+            then_body=self._side(branch, branch.then_body, taken),
+            else_body=self._side(branch, branch.else_body, others),
+        )
+
+    def _side(self, branch: If, body: Seq, mask: Table | None) -> Seq:
+        is_marked = len(body) == 1 and group_of(body.stmts[0]) is not None
+        if is_marked or not (has_tile_work(body) or any(call.op in _GROUP_WIDE for call in walk(body, Call))):
+            return self.visit(body)
+        members = [] if mask is None else np.array(self.group)[mask].tolist()
+        if mask is not None and not members:
+            return seq()
+        if members and members[-1] - members[0] + 1 == len(members):
+            return seq(self.visit(thread_group(range(members[0], members[-1] + 1), body).at(branch)))
+        marked = self.visit(body)
+        if has_tile_work(marked):
+            hint = "choose a range of threads, as in `if tx < 128:` or `with T.ws(0):`"
+            raise TirError(
+                "tile operations need neighbouring threads, which this condition does not pick", branch, hint
+            )
+        return marked
+
+
+class Effects(NamedTuple):
+    """The memory that some code may read and write, by the pointers that were allocated or passed in."""
+
+    reads: Mapping[Var, Node]
+    writes: Mapping[Var, Node]
+
+    def __contains__(self, root: object) -> bool:
+        return root in self.reads or root in self.writes
+
+    @property
+    def roots(self) -> Iterator[Var]:
+        return iter({**self.reads, **self.writes})
+
+
+class EffectFinder(AccessFinder):
+    """Takes each tile operation as an access of whole buffers. It knows the views of the code that it starts with."""
+
+    def __init__(self, code: Stmt) -> None:
+        super().__init__()
+        self._known: dict[Node, Effects] = {}
+        self.of(code)
+
+    def inline(self, expr: Expr) -> Expr:
+        return expr
+
+    def visit_tile_op(self, op: TileOp) -> None:
+        self.visit_children(op)
+        for regions, is_write in ((op.reads, False), (op.writes, True)):
+            for region in regions:
+                self.visit_children(region)
+                for root in self.roots(region.buffer.data):
+                    self.accesses.append(Access(root, region.buffer, (), is_write, False, (), op))
+
+    def of(self, node: Node) -> Effects:
+        if node not in self._known:
+            found = self.find(node)
+            self._known[node] = Effects(
+                {each.root: each.node for each in found if not each.is_write or each.is_atomic or not each.buffer},
+                {each.root: each.node for each in found if each.is_write},
+            )
+        return self._known[node]

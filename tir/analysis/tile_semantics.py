@@ -1,0 +1,442 @@
+"""What a tile kernel's statements mean, made explicit in the IR. The interpreter and the lowering start here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from tir.analysis.accesses import find_accesses
+from tir.analysis.jumps import loop_jumps
+from tir.analysis.symbols import defined_symbols, variables, variables_through_lets
+from tir.analysis.tile_kernels import (
+    GroupRewriter, TileKernel, group_of, has_tile_work, is_within, mark_thread_groups,
+)  # fmt: skip
+from tir.analysis.uniformity import Uniformity, is_barrier
+from tir.arith import Analyzer, FactRewriter, simplify
+from tir.errors import TirError
+from tir.ir import (
+    INT32, Add, AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, DeclBuffer,
+    Evaluate, Expr, For, ForKind, If, Let, Max, Min, Mul, Node, Ramp, Rewriter, Seq, Stmt, Sub, Var, While, allocate,
+    indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute, tiles, walk,
+)  # fmt: skip
+from tir.ir.checks import without_checks
+from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
+
+N = TypeVar("N", bound=Node)
+
+
+class Nest(NamedTuple):
+    """Parallel loops directly inside each other."""
+
+    loops: list[For]
+    body: Seq
+
+    @staticmethod
+    def of(loop: For) -> "Nest":
+        loops = [loop]
+        while len(body := loops[-1].body) == 1 and is_parallel(inner := body.stmts[0]):
+            if not variables(inner.stop).isdisjoint(each.var for each in loops):
+                break
+            loops.append(inner)
+        return Nest(loops, body)
+
+    @property
+    def vars(self) -> list[Var]:
+        return [loop.var for loop in self.loops]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return tiles.constant_shape([loop.stop for loop in self.loops])
+
+    def around(self, body: Stmt, kind: ForKind = ForKind.TILE) -> Stmt:
+        for loop in reversed(self.loops):
+            body = loop.replace(body=seq(body), kind=kind, annotations=loop.annotations if kind is loop.kind else {})
+        return body
+
+    def shared_among(self, rank: Expr, count: int) -> Stmt:
+        """As a serial loop in which each of `count` threads takes every `count`-th iteration."""
+        stops = [ops.maximum(loop.stop, 0) for loop in self.loops]
+        total = ops.product(stops, ops.promote(*stops)[0].dtype)
+        turn, position = Var("turn", total.dtype), Var("position", total.dtype)
+        lets, rest = list[Stmt](), ops.as_expr(position)
+        for loop, stop in reversed(list(zip(self.loops, stops, strict=True))):
+            divisor = ops.maximum(stop, 1)
+            lets.append(Bind(loop.var, ops.cast(loop.var.dtype, rest if loop is self.loops[0] else rest % divisor)))
+            rest = rest // divisor
+        body = seq(Bind(position, turn * count + rank), If(position < total, seq(lets, self.body)).at(self.loops[0]))
+        return serial_loop(turn, ops.ceildiv(total, count), body).at(self.loops[0])
+
+
+def with_scope(body: N, scopes: dict[Var, str]) -> N:
+    """With these allocations moved to other memory."""
+
+    class Mover(Rewriter):
+        def visit_allocate(self, allocation: Allocate) -> Stmt:
+            if allocation.data not in scopes:
+                return self.visit_children(allocation)
+            self.replace_uses(allocation.data, data := allocation.data.copy(scope=scopes[allocation.data]))
+            return allocation.replace(data=data, buffer=self.define(allocation.buffer))
+
+    return Mover().visit(body) if scopes else body
+
+
+def serially(stmt: Stmt, scope: str = "local") -> Stmt:
+    """For one thread to run alone. The fragments that it allocates move to `scope`."""
+    stmt = rewrite(stmt, {TileOp: lambda op: op.plain()})
+    stmt = rewrite(
+        stmt, {For: lambda each: Nest([each], seq()).around(each.body, ForKind.SERIAL) if is_parallel(each) else each}
+    )
+    return with_scope(stmt, {each.data: scope for each in walk(stmt, Allocate) if is_fragment(each.buffer)})
+
+
+def canonical(kernel: TileKernel) -> TileKernel:
+    """The kernel in which every tile operation and parallel loop is collective, and its iterations are independent.
+
+    Work on a thread's own memory is serial, a reduction in a parallel loop is a `Reduce`, the threads that run each
+    operation are marked, and a fragment that separate groups of threads use is one fragment for each.
+    """
+    own = {each.data: "local" for each in walk(kernel.body, Allocate) if each.buffer.scope() == "global"}
+    kernel = _Canonicalizer(kernel.with_body(with_scope(kernel.body, own)), knows_groups=False).run()
+    kernel = _Canonicalizer(mark_thread_groups(kernel), knows_groups=True).run()
+    return _with_fragments_for_each_group(kernel)
+
+
+class _Canonicalizer(GroupRewriter):
+    """Which groups there are depends on what is collective, and whether an index differs in a group on the groups."""
+
+    def __init__(self, kernel: TileKernel, knows_groups: bool) -> None:
+        super().__init__(kernel)
+        self._uniformity = Uniformity(kernel.joined(), within_groups=True) if knows_groups else None
+        self._is_loaded: set[Var] = set()
+
+    def visit_tile_op(self, op: TileOp) -> Stmt:
+        scopes = [[region.buffer.scope() for region in regions] for regions in (op.reads, op.writes)]
+        is_private = "local" in scopes[0] + scopes[1] and tiles.FRAGMENT not in scopes[1]
+        if is_private and not (isinstance(op, Reduce) and op.src.buffer.scope() != "local"):
+            return serially(op)
+        starts = [each.start for region in op.reads + op.writes for each in region.ranges]
+        if self._uniformity and any(map(self.differs_between_threads, starts)):
+            if tiles.FRAGMENT in scopes[0] + scopes[1] or isinstance(op, Gemm):
+                hint = "to give each warpgroup its own tile, put this under `with T.ws(...)`"
+                raise TirError("all the threads of a tile operation must name the same tiles", op, hint)
+            return serially(op)
+        return _with_operands_on_chip(op) if isinstance(op, Gemm) else op
+
+    def visit_for(self, loop: For) -> Stmt:
+        if not is_parallel(loop):
+            return self._if_uniform(loop, super().visit_for(loop))
+        if self._uniformity:
+            return (
+                serially(loop) if any(self.differs_between_threads(each.stop) for each in Nest.of(loop).loops) else loop
+            )
+        nest = _merged(loop)
+        for wrong in (*loop_jumps(nest.body), *filter(is_barrier, walk(nest.body, Call))):
+            what = "a barrier" if isinstance(wrong, Call) else f"`{type(wrong).__name__.lower()}`"
+            raise TirError(f"the iterations of T.Parallel are independent, so it cannot hold {what}", wrong)
+        nest = nest._replace(body=seq(serially(nest.body)))
+        return nest.around(nest.body, ForKind.SERIAL) if _is_private(nest) else _without_dependences(nest)
+
+    def visit_if(self, branch: If) -> Stmt:
+        return self._if_uniform(branch, super().visit_if(branch))
+
+    def visit_while(self, loop: While) -> Stmt:
+        return self._if_uniform(loop, super().visit_while(loop))
+
+    def _if_uniform(self, old: If | For | While, new: Stmt) -> Stmt:
+        heads = (old.start, old.stop) if isinstance(old, For) else (old.condition,)
+        if not (self._uniformity and self._uniformity.diverges(old) and has_tile_work(new)):
+            return new
+        inlined = [substitute(head, self.lets) for head in heads]
+        unknown = variables(*inlined) - self.kernel.indices_of(self.group).keys()
+        is_known = all(head.is_pure for head in inlined) and all(map(self._uniformity.is_uniform, unknown))
+        if (
+            is_known
+            and not any(map(self.differs_between_threads, heads))
+            and not loop_jumps(getattr(old, "body", seq()))
+        ):
+            return new
+        if isinstance(old, If) and any(group_of(stmt) for stmt in walk(old, Attr)):
+            return new
+        hint = "if all of them agree, say so with T.tvm_thread_invariant(...)"
+        raise TirError("the threads may go different ways here, and must reach a tile operation together", old, hint)
+
+
+def _with_operands_on_chip(gemm: Gemm) -> Stmt:
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    for name in "abc":
+        region: BufferRegion = getattr(gemm, name)
+        if region.buffer.scope() == "global":
+            scope = tiles.FRAGMENT if name == "c" else "shared.dyn"
+            tile = new_buffer(f"{region.buffer.name}_tile", region.buffer.dtype, Gemm.shape_of(region), scope).at(gemm)
+            before += [allocate(tile), Copy(region, indexing.whole(tile)).at(gemm)]
+            after += [Copy(indexing.whole(tile), region).at(gemm)] * (name == "c")
+            gemm = gemm.replace(**{name: indexing.whole(tile)})
+    return seq(before, gemm, after) if before else gemm
+
+
+def _merged(loop: For) -> Nest:
+    """Lets between two parallel loops move into the inner one."""
+    nest = Nest.of(loop)
+    *lets, last = nest.body.stmts or (seq(),)
+    if lets and is_parallel(last) and all(isinstance(each, Bind) and not each.has_effect for each in lets):
+        inner = _merged(last)
+        if inner.shape is not None:
+            return Nest(nest.loops + inner.loops, seq(lets, inner.body))
+    return nest
+
+
+def _axes_of(nest: Nest, indices: Sequence[Expr]) -> list[For]:
+    """The loops that the indices may vary along."""
+    lets = [(each.var, each.value) for each in walk(nest.body, Bind)]
+    lets = [(each.var, each.start) for each in walk(nest.body, For)] + lets
+    used = variables_through_lets(indices, lets)
+    sources = [*indices, *(value for var, value in lets if var in used)]
+    reads_scalars = any(load.buffer.scope() == "local" for each in sources for load in walk(each, BufferLoad))
+    return [loop for loop in nest.loops if reads_scalars or loop.var in used]
+
+
+def _is_private(nest: Nest) -> bool:
+    """Whether it runs along an array that each thread has to itself."""
+    inner = defined_symbols(nest.body)
+    stores = list(walk(nest.body, BufferStore))
+    loads = [] if any(is_fragment(each.buffer) for each in stores) else list(walk(nest.body, BufferLoad))
+    accesses: list[BufferStore | BufferLoad] = [*stores, *loads]
+    return any(
+        each.buffer.scope() == "local" and each.buffer.data not in inner and _axes_of(nest, each.indices)
+        for each in accesses
+    )
+
+
+def _accumulation(store: BufferStore) -> tuple[str, Expr] | None:
+    """The reduction and the term, if it has the form `x = x + term`."""
+    place = BufferLoad(store.buffer, store.indices)
+    match store.value:
+        case Add(a, b) | Mul(a, b):
+            op = "sum" if isinstance(store.value, Add) else "prod"
+        case Sub(a, b) if structural_equal(a, place):
+            op, b = "sum", -b
+        case Max(a, b) | Min(a, b) if not place.dtype.is_float:
+            op = store.value.symbol
+        case Call(_, call, (a, b)) if call.name in ("fmax", "fmin"):
+            op = call.name[1:]
+        case _:
+            return None
+    return next(((op, term) for old, term in ((a, b), (b, a)) if structural_equal(old, place)), None)
+
+
+def _without_dependences(nest: Nest) -> Stmt:
+    """Iterations that update one element reduce into it, or else run in order."""
+    ordered: dict[For, None] = {}
+    for store in walk(nest.body, BufferStore):
+        kept = _axes_of(nest, store.indices)
+        others = [loop for loop in nest.loops if loop not in kept and ops.constant_value(loop.stop) != 1]
+        if not others or store.buffer.scope() == "local":
+            continue
+        accesses = [each for each in find_accesses(nest.body) if each.root is store.buffer.data]
+        if all(each.is_write for each in accesses):
+            continue
+        is_whole = structural_equal((store.indices, store.buffer.shape), _corner_to_corner(kept))
+        if len(accesses) == 2 and is_whole and nest.shape and (found := _accumulation(store)):
+            return _as_reduction(nest, store, kept, *found)
+        ordered |= dict.fromkeys(others)
+    free = Nest([loop for loop in nest.loops if loop not in ordered], nest.body)
+    body = Nest([loop for loop in nest.loops if loop in ordered], nest.body).around(nest.body, ForKind.SERIAL)
+    return free.around(body) if free.loops else tiles.loop_nest((), lambda: body).at(nest.loops[0])
+
+
+def _corner_to_corner(loops: list[For]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    if not loops:
+        return (ops.const(0, INT32),), (ops.const(1, INT32),)
+    return tuple(loop.var for loop in loops), tuple(loop.stop for loop in loops)
+
+
+def _as_reduction(nest: Nest, store: BufferStore, kept: list[For], op: str, term: Expr) -> Stmt:
+    terms = tiles.temporary(f"{store.buffer.name}_terms", store.buffer.dtype.compute_type, nest.shape or ()).at(store)
+    own, term = BufferLoad(terms, tuple(nest.vars)), ops.cast(terms.dtype, term)
+    if any(stmt is store for stmt in nest.body):
+        start, update = seq(), tiles.assign(own, term)
+    else:
+        start = seq(tiles.assign(own, tiles.identity(op, terms.dtype)))
+        update = tiles.assign(own, tiles.combine(op, own, term))
+    body = seq(start, rewrite(nest.body, {BufferStore: lambda each: update if each is store else each}))
+    axes = tuple(axis for axis, loop in enumerate(nest.loops) if loop not in kept)
+    reduction = Reduce(indexing.whole(terms), indexing.whole(store.buffer), op, axes, clear=False).at(store)
+    return seq(allocate(terms), _without_dependences(nest._replace(body=body)), reduction)
+
+
+def groups_of_fragments(kernel: TileKernel) -> dict[Var, list[range]]:
+    """The groups of threads that use each fragment."""
+    found: dict[Var, list[range]] = {}
+
+    class Finder(GroupRewriter):
+        def visit_buffer(self, buffer: Buffer) -> Buffer:
+            if is_fragment(buffer) and self.group not in found.setdefault(buffer.data, []):
+                found[buffer.data].append(self.group)
+            return buffer
+
+    Finder(kernel).run()
+    return found
+
+
+def _with_fragments_for_each_group(kernel: TileKernel) -> TileKernel:
+    if not any(map(group_of, walk(kernel.body, Attr))):
+        return kernel
+    owners = {
+        data: [group for group in groups if not any(other != group and is_within(group, other) for other in groups)]
+        for data, groups in groups_of_fragments(kernel).items()
+    }
+    copies: dict[range, dict[Buffer | Var, Buffer | Var]] = {}
+
+    class Cloner(Rewriter):
+        def visit_allocate(self, stmt: Allocate | DeclBuffer) -> Stmt:
+            buffer, stmts = stmt.buffer, [stmt]
+            for group in owners.get(buffer.data, [])[1:]:
+                own = copies.setdefault(group, {})
+                data = own.setdefault(buffer.data, buffer.data.copy())
+                own[buffer] = twin = buffer.copy(data=data)
+                stmts.append(allocate(twin) if isinstance(stmt, Allocate) else DeclBuffer(twin))
+            return seq(stmts)
+
+        visit_decl_buffer = visit_allocate
+
+        def visit_attr(self, attr: Attr) -> Stmt:
+            group = group_of(attr) or kernel.everyone
+            own = {old: new for owner in copies if is_within(group, owner) for old, new in copies[owner].items()}
+            return substitute(self.visit_children(attr), own)
+
+    return kernel.with_body(Cloner().visit(kernel.body))
+
+
+def guarded(body: Seq, analyzer: Analyzer) -> Seq:
+    """With a test at each global access that may be outside its tensor, and then with tensors in their stated layouts.
+
+    B[i] = A[i]    ->    if i < m: B[i] = T.if_then_else(i < n, A[i], 0)
+    """
+    body = _Guards(analyzer).visit(body)
+    for permutation in list(walk(body, PermuteStorage)):
+        body = _permuted(body, permutation)
+    return rewrite(body, {PermuteStorage: lambda _: seq()})
+
+
+def _permuted(body: Seq, permutation: PermuteStorage) -> Seq:
+    old = permutation.buffer
+    box = old.copy(shape=tuple(map(ops.as_expr, permutation.shape)))
+
+    def moved(access: BufferLoad | BufferStore | AddressOf) -> Node:
+        if access.buffer is not old:
+            return access
+        if access.indices[-1].dtype.lanes > 1:
+            raise TirError(f"`{old.name}` has a layout of its own, so it cannot be accessed by vectors", access)
+        values = {
+            var: ops.cast(var.dtype, index) for var, index in zip(permutation.indices, access.indices, strict=True)
+        }
+        return access.replace(buffer=box, indices=tuple(substitute(each, values) for each in permutation.position))
+
+    body = rewrite(body, dict.fromkeys((BufferLoad, BufferStore, AddressOf), moved))
+    position = next((at + 1 for at, stmt in enumerate(body) if isinstance(stmt, DeclBuffer) and stmt.buffer is old), 0)
+    return seq(body.stmts[:position], DeclBuffer(box).at(permutation), body.stmts[position:])
+
+
+def inside_condition(access: BufferLoad | BufferStore | AddressOf, analyzer: Analyzer) -> Expr:
+    """What is left to test of whether all its lanes are inside its tensor."""
+    if access.buffer.scope() != "global":
+        return ops.as_expr(True)
+    conditions = []
+    for index, size in zip(map(without_checks, access.indices), access.buffer.shape, strict=True):
+        ends = (0, index.dtype.lanes - 1) if isinstance(index, Ramp) else range(index.dtype.lanes)
+        for lane in (simplify(ops.extract(index, at), analyzer) for at in ends):
+            conditions += [lane >= 0] * (analyzer.bounds(lane).low < 0)
+            conditions += [ops.less(*ops.promote(lane, size))] * (not analyzer.is_at_most(lane, size, 1))
+    return ops.all_of(conditions)
+
+
+class _Guards(FactRewriter):
+    def _named(self, access: BufferLoad | BufferStore | AddressOf) -> tuple[list[tuple[Var, Expr]], tuple[Expr, ...]]:
+        """An index is evaluated twice, for the test and for the access, unless it has an effect."""
+        is_global = access.buffer.scope() == "global"
+        names = {index: Var("index", index.dtype) for index in access.indices if is_global and index.has_effect}
+        return [(var, index) for index, var in names.items()], tuple(names.get(each, each) for each in access.indices)
+
+    def _or_zero(self, access: BufferLoad | AddressOf, value: Expr, lets: list[tuple[Var, Expr]]) -> Expr:
+        value = ops.if_then_else(inside_condition(access, self.analyzer), value, ops.const(0, value.dtype))
+        for var, index in reversed(lets):
+            value = Let(var, index, value)
+        return value
+
+    def visit_buffer_load(self, load: BufferLoad) -> Expr:
+        lets, indices = self._named(load := self.visit_children(load))
+        load = load.replace(indices=indices)
+        if load.dtype is load.buffer.dtype or ops.constant_value(inside_condition(load, self.analyzer)) == 1:
+            return self._or_zero(load, load, lets)
+        lanes = [self._lane(load, lane) for lane in range(indices[-1].dtype.lanes)]
+        parts = ops.pack([self._or_zero(each, each, []) for each in lanes])
+        value = ops.if_then_else(inside_condition(load, self.analyzer), load, parts)
+        return next((Let(var, index, value) for var, index in lets), value)
+
+    def _lane(self, access: BufferLoad | BufferStore, lane: int) -> BufferLoad:
+        return BufferLoad(access.buffer, tuple(ops.extract(index, lane) for index in access.indices)).at(access)
+
+    def visit_buffer_store(self, store: BufferStore) -> Stmt:
+        lets, indices = self._named(store := self.visit_children(store))
+        condition = inside_condition(store := store.replace(indices=indices), self.analyzer)
+        if ops.constant_value(condition) == 1 and not lets:
+            return store
+        is_vector, lanes = store.value.dtype is not store.buffer.dtype, list[Stmt]()
+        if store.value.has_effect or is_vector:
+            lets.insert(0, (value := Var("value", store.value.dtype), store.value))
+            store = store.replace(value=value)
+        for lane in range(store.value.dtype.lanes * is_vector):
+            place = self._lane(store, lane)
+            own = tiles.assign(place, ops.extract(store.value, lane))
+            lanes.append(If(inside_condition(place, self.analyzer), seq(own)))
+        return seq([Bind(*let) for let in lets], If(condition, seq(store), seq(lanes)))
+
+    def visit_evaluate(self, stmt: Evaluate) -> Stmt:
+        call = stmt.value
+        if not (isinstance(call, Call) and call.op in intrinsics.ORDERED_ACCESSES):
+            return self.visit_children(stmt)
+        call = self.visit_children(call)
+        if not isinstance(place := call.args[0], AddressOf):
+            return stmt.replace(value=call)
+        lets, indices = self._named(place)
+        place = place.replace(indices=indices)
+        stmt, condition = (
+            stmt.replace(value=call.replace(args=(place, *call.args[1:]))),
+            inside_condition(place, self.analyzer),
+        )
+        return seq(
+            [Bind(*let) for let in lets], stmt if ops.constant_value(condition) == 1 else If(condition, seq(stmt))
+        )
+
+    def visit_call(self, call: Call) -> Expr:
+        call = self.visit_children(call)
+        if call.op is mma.CP_ASYNC and isinstance(source := call.args[1], AddressOf):
+            return call.replace(args=(*call.args[:3], self._or_zero(source, call.args[3], [])))
+        if call.op in intrinsics.ORDERED_ACCESSES and isinstance(place := call.args[0], AddressOf):
+            lets, indices = self._named(place)
+            place = place.replace(indices=indices)
+            return self._or_zero(place, call.replace(args=(place, *call.args[1:])), lets)
+        return call
+
+
+def expanded(body: Seq, *kept: type[TileOp]) -> Seq:
+    """With each tile operation in its plain form, but for those of the `kept` classes."""
+    return rewrite(body, {TileOp: lambda op: op if isinstance(op, kept) else op.plain()})
+
+
+def with_operands_named(op: TileOp) -> Stmt:
+    """Its corners and its value are evaluated once, before it writes anything."""
+    lets: list[Stmt] = []
+
+    def named(value: Expr) -> Expr:
+        if value.is_pure:
+            return value
+        lets.append(Bind(var := Var("operand", value.dtype), value).at(op))
+        return var
+
+    changes: dict[str, object] = {"value": named(op.value)} if isinstance(op, Fill) else {}
+    changes |= {"clear": named(op.clear)} if isinstance(op, Gemm) else {}
+    for name, _, _ in op.child_fields:
+        if isinstance(region := getattr(op, name), BufferRegion):
+            ranges = tuple(each.replace(start=named(each.start)) for each in region.ranges)
+            changes[name] = region.replace(ranges=ranges)
+    return seq(lets, op.replace(**changes)) if lets else op

@@ -1,0 +1,437 @@
+"""Tile operations: statements that the threads of a block carry out together, on whole regions.
+
+They stand in a tile kernel, which is a device region with the attribute `TILE_KERNEL`. There a read outside a global
+tensor gives zero, and a write outside one is dropped. A fragment is one tile for all the threads, in their registers.
+
+Each operation has a plain form in parallel loops. That says what it means, and runs on any target.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import field
+from typing import TypeGuard
+
+from tir.errors import TirError
+from tir.ir import indexing, ops
+from tir.ir.buffer import AddressOf, Buffer, BufferLoad, BufferRegion, new_buffer
+from tir.ir.dtype import FLOAT32, INT32, UINT32, DType
+from tir.ir.expr import Expr, Var, require_bool, require_same_type
+from tir.ir.intrinsics import ATOMIC_ADD
+from tir.ir.node import HAS_EFFECT, READS_MEMORY, Attributes, Binds, Node, Scoped, node
+from tir.ir.stmt import BufferStore, DeviceRegion, Evaluate, For, ForKind, Seq, Stmt, allocate, seq, serial_loop
+
+FRAGMENT = "local.fragment"
+
+TILE_KERNEL = "tir.tile_kernel"
+RASTERIZATION = "tir.rasterization"  # Of a tile kernel: the panel size and the order of its blocks.
+NUM_STAGES = "num_stages"  # Of a pipelined loop.
+# Of a function or a tile kernel.
+DISABLE_TMA = "tir.disable_tma"
+DISABLE_WARP_SPECIALIZATION = "tir.disable_warp_specialization"
+# The key of an `Attr` around code that some of a block's threads run. Its value is the first of them and their count.
+THREAD_GROUP = "tir.thread_group"
+# That of an `Attr` around a lowered tile operation, within which no thread depends on another. See `ThreadSync`.
+COLLECTIVE = "tir.collective"
+
+POLICIES = ("Square", "FullRow", "FullCol")
+PRECISIONS = ("ieee", "tf32")
+
+
+def is_tile_kernel(stmt: Node) -> TypeGuard[DeviceRegion]:
+    return isinstance(stmt, DeviceRegion) and bool(stmt.attrs.get(TILE_KERNEL))
+
+
+def is_parallel(stmt: Node) -> TypeGuard[For]:
+    """Whether it is a `T.Parallel` loop, whose iterations are shared among the threads."""
+    return isinstance(stmt, For) and stmt.kind is ForKind.TILE
+
+
+def is_fragment(buffer: Buffer) -> bool:
+    return buffer.scope() == FRAGMENT
+
+
+def constant_shape(sizes: Sequence[Expr]) -> tuple[int, ...] | None:
+    values = [value for size in sizes if (value := ops.constant_value(size)) is not None]
+    return tuple(values) if len(values) == len(sizes) else None
+
+
+def long_axes(region: BufferRegion) -> list[int]:
+    """Those whose extent is not 1. The others only select a tile."""
+    return [axis for axis, each in enumerate(region.ranges) if ops.constant_value(each.extent) != 1]
+
+
+def matrix_axes(region: BufferRegion) -> list[int]:
+    axes = long_axes(region)
+    units = [axis for axis in range(len(region.ranges)) if axis not in axes]
+    return sorted(axes + units[len(units) - max(2 - len(axes), 0) :])
+
+
+def extents(region: BufferRegion, axes: Sequence[int] | None = None) -> list[Expr]:
+    """Along `axes`, or else along the long ones."""
+    return [region.ranges[axis].extent for axis in (long_axes(region) if axes is None else axes)]
+
+
+def element(region: BufferRegion, indices: Sequence[Expr], axes: Sequence[int] | None = None) -> BufferLoad:
+    """The element at `indices` from the region's corner, along `axes` or else along the long ones."""
+    offsets = dict(zip(long_axes(region) if axes is None else axes, indices, strict=True))
+    position = [
+        each.start + offsets[axis] if axis in offsets else each.start for axis, each in enumerate(region.ranges)
+    ]
+    return BufferLoad(region.buffer, tuple(position)).at(region)
+
+
+def assign(place: BufferLoad, value: Expr) -> BufferStore:
+    return BufferStore(place.buffer, ops.cast(place.dtype, value), place.indices).at(place)
+
+
+def loop_nest(sizes: Sequence[Expr | int], body: Callable[..., Stmt], kind: ForKind = ForKind.TILE) -> Stmt:
+    """Nested loops around `body(*indices)`. With no sizes, a parallel loop still has its one iteration."""
+    stops = [ops.as_expr(size) for size in sizes or [1] * (kind is ForKind.TILE)]
+    names = "ijl" if kind is ForKind.TILE else "kpq"
+    indices = [Var(names[min(axis, 2)], stop.dtype) for axis, stop in enumerate(stops)]
+    nest = body(*indices[: len(sizes)])
+    for index, stop in reversed(list(zip(indices, stops, strict=True))):
+        nest = serial_loop(index, stop, nest, kind=kind)
+    return nest
+
+
+def temporary(name: str, dtype: DType, shape: Sequence[Expr | int]) -> Buffer:
+    return new_buffer(name, dtype, shape or (1,), FRAGMENT)
+
+
+def rasterize(number: Expr, rows: Expr, columns: Expr, panel: int) -> tuple[Expr, Expr]:
+    """The row and the column of a tile, if tiles are numbered row by row within panels of `panel` columns."""
+    first = number // (ops.maximum(rows, 1) * panel) * panel
+    is_whole = (count := ops.constant_value(columns)) is not None and count % panel == 0
+    within, width = number - first * rows, panel if is_whole else ops.maximum(ops.minimum(columns - first, panel), 1)
+    return within // width, first + within % width
+
+
+def _require_constant(what: str, region: BufferRegion) -> None:
+    if constant_shape(extents(region)) is None:
+        raise TirError(f"{what} needs a tile of a constant shape, not `{region}`")
+
+
+def _shape_text(sizes: Sequence[Expr]) -> str:
+    return " x ".join(map(str, sizes)) or "one element"
+
+
+@node
+class TileOp(Stmt):
+    """The base of tile operations."""
+
+    def own_effects(self) -> int:
+        return READS_MEMORY | HAS_EFFECT
+
+    @property
+    def reads(self) -> tuple[BufferRegion, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[BufferRegion, ...]:
+        return (self.dst,) if hasattr(self, "dst") else ()
+
+    def plain(self) -> Seq:
+        """The same in parallel loops."""
+        stmts = seq(self._plain())
+        pending = list(stmts)
+        for stmt in pending:
+            pending += getattr(stmt.at(self), "body", ())
+        return stmts
+
+    def _plain(self) -> Stmt:
+        raise NotImplementedError
+
+
+@node
+class Fill(TileOp):
+    dst: BufferRegion
+    value: Expr
+
+    def check(self) -> None:
+        require_same_type("a tile and what fills it", ops.const(0, self.dst.buffer.dtype), self.value)
+
+    def _plain(self) -> Stmt:
+        return loop_nest(extents(self.dst), lambda *at: assign(element(self.dst, at), self.value))
+
+
+@node
+class Copy(TileOp):
+    """Copy and cast, or with `is_atomic` add. The long axes of the two regions pair up in order.
+
+    With a `barrier` the copy is asynchronous, and that mbarrier's phase also waits for it.
+    """
+
+    src: BufferRegion
+    dst: BufferRegion
+    is_atomic: bool = False
+    barrier: AddressOf | None = None
+    annotations: Attributes = field(default_factory=dict)
+
+    def check(self) -> None:
+        given, wanted = extents(self.src), extents(self.dst)
+        if len(given) != len(wanted) or constant_shape(given) != constant_shape(wanted):
+            raise TirError(f"cannot copy a tile of {_shape_text(given)} to one of {_shape_text(wanted)}")
+
+    @property
+    def reads(self) -> tuple[BufferRegion, ...]:
+        return (self.src, self.dst) if self.is_atomic else (self.src,)
+
+    def _plain(self) -> Stmt:
+        source, shape = self.src.buffer, extents(self.dst)
+        if source.data is self.dst.buffer.data and constant_shape(shape) is not None:
+            # The regions may overlap, so all is read before any is written.
+            whole = indexing.whole(held := temporary(source.name, source.dtype, shape))
+            return seq(allocate(held), Copy(self.src, whole).at(self).plain(), self.replace(src=whole).plain())
+
+        def move(*at: Expr) -> Stmt:
+            store = assign(element(self.dst, at), element(self.src, at))
+            if self.is_atomic:
+                return Evaluate(ops.call(ATOMIC_ADD, AddressOf(store.buffer, store.indices), store.value))
+            return store
+
+        return loop_nest(shape, move)
+
+
+@node
+class Gemm(TileOp):
+    """`c += a @ b`, or `c = a @ b` where `clear` holds. The products are summed in any order.
+
+    With the precision "tf32", float32 operands first lose their last 13 bits. If it `is_async`, it may go on reading
+    shared memory until a `WaitGemm`.
+    """
+
+    a: BufferRegion
+    b: BufferRegion
+    c: BufferRegion
+    clear: Expr
+    transpose_a: bool = False
+    transpose_b: bool = False
+    policy: str = POLICIES[0]
+    precision: str = PRECISIONS[0]
+    is_async: bool = False
+    annotations: Attributes = field(default_factory=dict)
+
+    def check(self) -> None:
+        require_bool("`clear_accum`", self.clear)
+        for region in (self.a, self.b, self.c):
+            _require_constant("T.gemm", region)
+            if len(matrix_axes(region)) != 2 or region.buffer.scope() == "local":
+                raise TirError(f"T.gemm takes matrices in shared memory or in fragments, and `{region}` is not one")
+        (m, k), (depth, n) = self.shape_of(self.a, self.transpose_a), self.shape_of(self.b, self.transpose_b)
+        if k != depth or (m, n) != self.shape_of(self.c):
+            rows, columns = self.shape_of(self.c)
+            hint = "check transpose_A and transpose_B"
+            raise TirError(f"T.gemm cannot multiply {m} x {k} by {depth} x {n} into {rows} x {columns}", hint=hint)
+        a, b, c = (region.buffer.dtype for region in (self.a, self.b, self.c))
+        if (a.is_float or b.is_float) and not c.is_float:
+            raise TirError(f"T.gemm cannot accumulate products of {a} and {b} in {c}")
+
+    @staticmethod
+    def shape_of(matrix: BufferRegion, is_transposed: bool = False) -> tuple[int, ...]:
+        shape = constant_shape(extents(matrix, matrix_axes(matrix))) or ()
+        return shape[::-1] if is_transposed else shape
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        m, n = self.shape_of(self.c)
+        return m, n, self.shape_of(self.a, self.transpose_a)[1]
+
+    @property
+    def reads(self) -> tuple[BufferRegion, ...]:
+        return (self.a, self.b) if ops.constant_value(self.clear) else (self.a, self.b, self.c)
+
+    @property
+    def writes(self) -> tuple[BufferRegion, ...]:
+        return (self.c,)
+
+    def operand(self, value: Expr) -> Expr:
+        if self.precision == "tf32" and value.dtype is FLOAT32:
+            return ops.reinterpret(FLOAT32, ops.reinterpret(UINT32, value) & ops.const(0xFFFFE000, UINT32))
+        return value
+
+    def a_at(self, m: Expr, k: Expr) -> BufferLoad:
+        return element(self.a, (k, m) if self.transpose_a else (m, k), matrix_axes(self.a))
+
+    def b_at(self, k: Expr, n: Expr) -> BufferLoad:
+        return element(self.b, (n, k) if self.transpose_b else (k, n), matrix_axes(self.b))
+
+    def c_at(self, m: Expr, n: Expr) -> BufferLoad:
+        return element(self.c, (m, n), matrix_axes(self.c))
+
+    def _plain(self) -> Stmt:
+        (m, n, depth), dtype = self.shape, self.c.buffer.dtype.compute_type
+        sums = temporary(f"{self.c.buffer.name}_sums", dtype, (m, n))
+
+        def start(i: Expr, j: Expr) -> Stmt:
+            old = ops.cast(dtype, self.c_at(i, j))
+            return assign(BufferLoad(sums, (i, j)), ops.if_then_else(self.clear, ops.const(0, dtype), old))
+
+        def add(i: Expr, j: Expr, k: Expr) -> Stmt:
+            total = BufferLoad(sums, (i, j))
+            a, b = (ops.cast(dtype, self.operand(each)) for each in (self.a_at(i, k), self.b_at(k, j)))
+            return assign(total, total + a * b)
+
+        return seq(
+            allocate(sums),
+            loop_nest((m, n), start),
+            loop_nest((depth,), lambda k: loop_nest((m, n), lambda i, j: add(i, j, k)), ForKind.SERIAL),
+            loop_nest((m, n), lambda i, j: assign(self.c_at(i, j), BufferLoad(sums, (i, j)))),
+        )
+
+
+@node
+class WaitGemm(TileOp):
+    """Wait until all but the last `pending` asynchronous GEMMs are complete."""
+
+    pending: int
+    annotations: Attributes = field(default_factory=dict)
+
+    def _plain(self) -> Stmt:
+        return seq()
+
+
+# What each reduction combines with. "absmax" and "abssum" take magnitudes first.
+REDUCTIONS = {
+    **{name: name for name in ("sum", "prod", "max", "min", "bitand", "bitor", "bitxor")},
+    "absmax": "max",
+    "abssum": "sum",
+}
+
+
+def combine(op: str, a: Expr, b: Expr) -> Expr:
+    """A maximum or a minimum passes over NaN."""
+    match REDUCTIONS[op]:
+        case "sum":
+            return a + b
+        case "prod":
+            return a * b
+        case "max" | "min" as name if a.dtype.is_float:
+            return ops.elementwise(f"f{name}", a, b)
+        case "max" | "min" as name:
+            return (ops.maximum if name == "max" else ops.minimum)(a, b)
+        case name:
+            return ops.elementwise(f"bitwise_{name.removeprefix('bit')}", a, b)
+
+
+def identity(op: str, dtype: DType) -> Expr:
+    lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
+    if op == "bitand":
+        return ops.cast(dtype, -1)
+    return ops.const({"max": lowest, "min": highest, "prod": 1}.get(op, 0), dtype)
+
+
+@node
+class Reduce(TileOp):
+    """Reduce along `axes` of the source's region, in any order. Without `clear`, what `dst` holds counts too."""
+
+    src: BufferRegion
+    dst: BufferRegion
+    op: str
+    axes: tuple[int, ...]
+    clear: bool = True
+
+    def check(self) -> None:
+        _require_constant("a reduction", self.src)
+        if self.op not in REDUCTIONS:
+            raise TirError(f"there is no reduction {self.op!r}", hint=f"they are {', '.join(REDUCTIONS)}")
+        if self.op.startswith("bit") and self.dst.buffer.dtype.is_float:
+            raise TirError(f"the reduction {self.op!r} takes integers, not {self.dst.buffer.dtype}")
+        kept, given = extents(self.src, self.kept_axes), extents(self.dst)
+        if constant_shape(kept) != constant_shape(given):
+            raise TirError(f"this reduction gives {_shape_text(kept)}, and `{self.dst}` is {_shape_text(given)}")
+
+    @property
+    def reads(self) -> tuple[BufferRegion, ...]:
+        return (self.src,) if self.clear else (self.src, self.dst)
+
+    @property
+    def kept_axes(self) -> list[int]:
+        return [axis for axis in long_axes(self.src) if axis not in self.axes]
+
+    @property
+    def accumulator_type(self) -> DType:
+        dtype = self.dst.buffer.dtype.compute_type
+        return INT32 if dtype.is_bool else dtype
+
+    def operand(self, value: Expr) -> Expr:
+        value = ops.cast(self.accumulator_type, value)
+        return ops.absolute(value) if self.op.startswith("abs") else value
+
+    def finish(self, totals: Buffer) -> Stmt:
+        """Store the totals, which have the shape of the kept axes."""
+
+        def store(*at: Expr) -> Stmt:
+            place, total = element(self.dst, at), element(indexing.whole(totals), at)
+            return assign(place, total if self.clear else combine(self.op, ops.cast(total.dtype, place), total))
+
+        return loop_nest(
+            extents(self.dst), store, ForKind.SERIAL if self.dst.buffer.scope() == "local" else ForKind.TILE
+        )
+
+    def _plain(self) -> Stmt:
+        kept = extents(self.src, self.kept_axes)
+        totals = temporary(f"{self.dst.buffer.name}_total", self.accumulator_type, kept)
+
+        def row(*at: Expr) -> Stmt:
+            total = element(indexing.whole(totals), at)
+
+            def add(*along: Expr) -> Stmt:
+                value = element(self.src, (*at, *along), (*self.kept_axes, *self.axes))
+                return assign(total, combine(self.op, total, self.operand(value)))
+
+            terms = loop_nest(extents(self.src, self.axes), add, ForKind.SERIAL)
+            return seq(assign(total, identity(self.op, total.dtype)), terms)
+
+        return seq(allocate(totals), loop_nest(kept, row), self.finish(totals))
+
+
+@node
+class Scan(TileOp):
+    """The inclusive prefix sums along one axis of the source's region, or with `reverse` from its end."""
+
+    src: BufferRegion
+    dst: BufferRegion
+    axis: int
+    reverse: bool = False
+
+    def check(self) -> None:
+        _require_constant("a scan", self.src)
+        Copy(self.src, self.dst)
+
+    @property
+    def reads(self) -> tuple[BufferRegion, ...]:
+        return (self.src,)
+
+    def _plain(self) -> Stmt:
+        axes = long_axes(self.src)
+        if self.axis not in axes:
+            return Copy(self.src, self.dst).at(self).plain()
+        position, shape = axes.index(self.axis), extents(self.src)
+        total = new_buffer("total", self.dst.buffer.dtype.compute_type, (), "local")
+
+        def row(*others: Expr) -> Stmt:
+            def add(k: Expr) -> Stmt:
+                at = (*others[:position], shape[position] - 1 - k if self.reverse else k, *others[position:])
+                running = BufferLoad(total, ())
+                value = running + ops.cast(total.dtype, element(self.src, at))
+                return seq(assign(running, value), assign(element(self.dst, at), running))
+
+            start = BufferStore(total, ops.const(0, total.dtype), ())
+            return seq(allocate(total), start, loop_nest([shape[position]], add, ForKind.SERIAL))
+
+        return loop_nest(shape[:position] + shape[position + 1 :], row)
+
+
+@node
+class PermuteStorage(Stmt):
+    """Throughout this kernel, the element of a global tensor at `indices` is at `position` of a box of `shape`."""
+
+    buffer: Buffer
+    indices: Binds[tuple[Var, ...]]
+    position: Scoped[tuple[Expr, ...]]
+    shape: tuple[int, ...]
+
+    def own_effects(self) -> int:
+        return HAS_EFFECT
