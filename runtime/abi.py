@@ -37,7 +37,7 @@ class Trait(IntFlag):
 TYPE_SHIFT = 16
 
 _KINDS = {number: kind for kind, number in DLPACK_CODES.items()}
-_FORMATS = {name: number << 8 | DType(name).bits for name, number in DLPACK_FORMATS.items()}
+_FORMATS = {name: number << 8 | DType(name).width for name, number in DLPACK_FORMATS.items()}
 
 
 def type_code(name: str) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tir.ir.dtype import UINT8, DType
 from tir.runtime import dlpack, torch_tensors
 from tir.runtime.abi import MAX_RANK, TYPE_SHIFT, ArgumentWord, Trait, type_code, type_name
 
@@ -38,6 +39,12 @@ class Array:
         expected = _compact_strides(self.shape, self.itemsize)
         axes = zip(self.shape, self.strides, expected, strict=True)
         return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in axes)
+
+    @property
+    def numpy_type(self) -> np.dtype[Any]:
+        """For a view of its memory, in which a pair of four-bit values is a uint8."""
+        dtype = DType(self.dtype)
+        return (UINT8 if dtype.is_packed else dtype).numpy
 
     @property
     def byte_range(self) -> tuple[int, int]:

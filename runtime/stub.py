@@ -12,6 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from tir.ir.dtype import DLPACK_FORMATS
 from tir.runtime import dlpack
 from tir.runtime.abi import (
     MAX_DEVICES, MAX_RANK, STUB_ATTRIBUTES, STUB_SYMBOL, TYPE_SHIFT, ArgumentWord, CallWord, DeviceWord, EntryWord,
@@ -210,8 +211,11 @@ class _Stub:
             with otherwise:
                 self._guard(b.and_(b.equal(device_type, dlpack.CPU_DEVICES[0]), b.not_(self._is_on_gpu)))
         data, strides = b.field(tensor, layout.data.offset, I64), b.field(tensor, layout.strides.offset, POINTER)
-        self._guard(b.and_(b.equal(b.field(tensor, layout.lanes.offset, I16), 1), b.not_(b.equal(data, 0))))
         kind, bits = (b.zext(b.field(tensor, part.offset, I8), I64) for part in (layout.code, layout.bits))
+        lanes = b.zext(b.field(tensor, layout.lanes.offset, I16), I64)
+        is_known = b.or_(b.equal(lanes, 1), b.equal(kind, DLPACK_FORMATS["float4_e2m1fnx2"]))
+        self._guard(b.and_(is_known, b.not_(b.equal(data, 0))))
+        bits = b.mul(bits, lanes)
         address, code = b.add(data, b.field(tensor, layout.byte_offset.offset, I64)), b.or_(b.shl(kind, word(8)), bits)
         ndim = b.sext(b.field(tensor, layout.ndim.offset, I32), I64)
         self._check_storage(value, address, itemsize := b.lshr(bits, word(3)))

@@ -118,10 +118,23 @@ def _only_compiled(source, arch, options):
     return lambda *args: needs_gpu()
 
 
+def _as_cupy_holds(array):
+    return array.view("uint8") if array.dtype.name.startswith("float8") else array
+
+
+def _with_its_type(device_array, dtype):
+    """CuPy has no float8, so torch gives such an array its type."""
+    if not dtype.name.startswith("float8"):
+        return device_array
+    torch = pytest.importorskip("torch")
+    return torch.from_dlpack(device_array).view(getattr(torch, dtype.name))
+
+
 def _call_on_gpu(module, *args):
-    cupy = needs_gpu()
-    copies = {id(arg): (arg, cupy.asarray(arg)) for arg in args if isinstance(arg, np.ndarray)}
-    result = module(*[copies[id(arg)][1] if id(arg) in copies else arg for arg in args])
+    cupy, arrays = needs_gpu(), [arg for arg in args if isinstance(arg, np.ndarray)]
+    copies = {id(arg): (_as_cupy_holds(arg), cupy.asarray(_as_cupy_holds(arg))) for arg in arrays}
+    typed = {id(arg): _with_its_type(copies[id(arg)][1], arg.dtype) for arg in arrays}
+    result = module(*[typed.get(id(arg), arg) for arg in args])
     for host, device in copies.values():
         if host.flags.writeable:
             host[...] = device.get()

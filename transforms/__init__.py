@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tir.transforms.lower_thread_allreduce import LowerThreadAllreduce
     from tir.transforms.make_packed_api import AnnotateOverlap, MakePackedAPI
     from tir.transforms.narrow_data_type import NarrowDataType
+    from tir.transforms.pack_nibbles import PackNibbles
     from tir.transforms.place_allocations import PlanAndUpdateBufferAllocationLocation
     from tir.transforms.round_shared_products import RoundSharedProducts
     from tir.transforms.serialize_dependent_loops import SerializeDependentLoops
@@ -49,11 +50,11 @@ __all__ = [
     "InlinePrivateFunctions", "InsertChecks", "InsertViewChecks", "LegalizeHalfPrecision", "LowerCrossThreadReduction",
     "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock", "LowerIntrin", "LowerMatchBuffer",
     "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce", "LowerWarpMemory", "MakePackedAPI",
-    "MergeSharedMemoryAllocations", "NarrowDataType", "PassContext", "PlanAndUpdateBufferAllocationLocation",
-    "RemoveNoOp", "Rewriter", "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify",
-    "SpecializeKernels", "SplitHostDevice", "StorageRewrite", "ThreadSync", "UnifyThreadBinding", "UnrollLoop",
-    "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized", "VerifyMemory", "VerifySupported", "Visitor",
-    "module_pass", "prim_func_pass", "rewrite", "walk",
+    "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles", "PassContext",
+    "PlanAndUpdateBufferAllocationLocation", "RemoveNoOp", "Rewriter", "RoundSharedProducts", "Sequential",
+    "SerializeDependentLoops", "Simplify", "SpecializeKernels", "SplitHostDevice", "StorageRewrite", "ThreadSync",
+    "UnifyThreadBinding", "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized",
+    "VerifyMemory", "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
 ]  # fmt: skip
 
 # A build that the disk cache answers needs `base` and `targets` alone, so the passes load on first use.

@@ -261,7 +261,7 @@ class _Inserter(ContextRewriter):
         view, target = old.buffer, self._targets.of_pointer(old.buffer.data)
         if target is None:
             return new
-        shift, extent = (simplify(each, self.analyzer) for each in memory_span(target, view.dtype.bytes))
+        shift, extent = (simplify(each, self.analyzer) for each in memory_span(target, view.dtype))
         positions = [
             each.indices[0] if is_flat(view) else flat_position(view, each.indices, INT64, self.analyzer)
             for each in (old, new)
@@ -297,7 +297,7 @@ class _Inserter(ContextRewriter):
             buffer, target = callee.buffer_map.get(param), self._passed.of_pointer(old.args[at])
             if buffer is None or target is None or callee.sizes:
                 continue
-            first, extent = (simplify(each, self.analyzer) for each in memory_span(target, buffer.dtype.bytes))
+            first, extent = (simplify(each, self.analyzer) for each in memory_span(target, buffer.dtype))
             count = simplify(substitute(indexing.flat_size(buffer), given), self.analyzer)
             if first.has_effect or count.has_effect:  # It cannot be evaluated twice.
                 continue

@@ -7,6 +7,7 @@ divisions, and one function may be compiled for both the host and the GPU. After
 - Each shift count is at least 0 and less than the width.
 - A float that is cast to an integer is in that type's range, unless the target's own conversion saturates.
 - There is no cast to or from float8, unless the target has instructions for it.
+- Only a GPU has `T.dp4a`.
 
 A guard is left out wherever bounds prove it needless.
 """
@@ -20,6 +21,7 @@ from tir.ir import (
     Var, intrinsics, ops, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_DIVISOR, has_checks
+from tir.ir.math_ops import DP4A
 from tir.ir.target import Gpu
 from tir.transforms.kernels import BackEndRewriter
 from tir.transforms.minifloats import decoded, encoded
@@ -46,7 +48,7 @@ class _Legalizer(BackEndRewriter):
     def applies_to(self, node: Node) -> bool:
         match node:
             case Call(_, op):
-                return op.name in _SHIFTS or (self.gpu is None and op in _EXTERNS)
+                return op.name in _SHIFTS or (self.gpu is None and op in (*_EXTERNS, DP4A))
             case Cast(dtype, value) if dtype.is_float8 != value.dtype.is_float8:
                 return self.gpu is None or "fp8_conversions" not in self.gpu.features
             case Cast(dtype, value) if value.dtype.is_float and dtype.is_integer:
@@ -88,6 +90,8 @@ class _Legalizer(BackEndRewriter):
         # A function that only CUDA has becomes a formula on the host, which may have shifts of its own.
         if self.gpu is None and call.op in _EXTERNS and (formula := formula_for(call)) is not None:
             return self.visit(formula)
+        if self.gpu is None and call.op is DP4A and DP4A.expansion:
+            return self.visit(DP4A.expansion(*call.args))
         call = self.visit_children(call)
         if call.op.name not in _SHIFTS or self.analyzer.bounds(call.args[1]).within(0, call.dtype.bits - 1):
             return call

@@ -1,23 +1,24 @@
 """Reduce the vectors of device code to what a GPU has: wide, aligned loads, stores and atomics."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import TypeAlias
 
 from tir.analysis.accesses import is_vector_atomic, pointers_in
 from tir.analysis.calls import device_functions
 from tir.arith import FactRewriter
 from tir.ir import (
-    FLOAT16, FLOAT32, UINT64, AddressOf, Binary, Bind, Broadcast, Buffer, BufferLoad, BufferStore, Call, Cast, Choice,
-    DeviceRegion, Evaluate, Expr, FunctionCall, If, IRModule, Let, Not, PrimFunc, Ramp, Select, Seq, Shuffle, Stmt,
-    Storage, Var, intrinsics, ops, seq, structural_equal, walk,
+    UINT64, AddressOf, Binary, Bind, Broadcast, Buffer, BufferLoad, BufferStore, Call, Cast, Choice, DeviceRegion,
+    DType, Evaluate, Expr, FunctionCall, If, IRModule, Let, Not, PrimFunc, Ramp, Select, Seq, Shuffle, Stmt, Storage,
+    Var, intrinsics, ops, seq, structural_equal, walk,
 )  # fmt: skip
 from tir.ir.target import Gpu, gpu_of
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import flatten_buffers, is_flat
+from tir.transforms.paired_lanes import PairedForm, paired_form
 
 Lets: TypeAlias = list[tuple[Var, Expr]]
+
+_UINT16 = DType("uint16")
 
 
 @prim_func_pass
@@ -175,6 +176,9 @@ class _Splitter(FactRewriter):
                 if len(parts) == 1:
                     return expr.replace(indices=tuple(parts))
                 return ops.pack(self._load(expr, parts, lets))
+            case Cast(dtype) if dtype.is_float8 and (form := paired_form(expr, self._gpu)):
+                words = [ops.reinterpret(_UINT16, pair) for pair in self._paired(form, lets)]
+                return ops.reinterpret(dtype, ops.pack(words))
             case Choice() if expr.condition.dtype.lanes == 1:
                 return self.visit_children(expr)
             case Call() if is_vector_atomic(expr):
@@ -208,8 +212,9 @@ class _Splitter(FactRewriter):
                 ]
             case Not(a):
                 return [Not(lane) for lane in self._lanes(a, lets)]
-            case Cast(dtype, value) if lanes % 2 == 0 and (packed := self._in_pairs(expr, lets)):
-                return packed
+            case Cast(dtype) if form := paired_form(expr, self._gpu):
+                pairs = [_named(pair, "pair", lets) for pair in self._paired(form, lets)]
+                return [ops.cast(dtype.element, lane) for pair in pairs for lane in _extracted(pair)]
             case Cast(dtype, value):
                 return [ops.cast(dtype.element, lane) for lane in self._lanes(value, lets)]
             case Select(condition, a, b) if condition.dtype.lanes > 1:
@@ -223,26 +228,18 @@ class _Splitter(FactRewriter):
                 return self._lanes(body, lets)
         return _extracted(_named(self._whole(expr, lets), "value", lets))
 
-    def _in_pairs(self, cast: Cast, lets: Lets) -> list[Expr] | None:
-        """The lanes of a cast to or from a narrow float, if there is an instruction that gives two of them."""
-        target = cast.dtype.element
+    def _paired(self, form: PairedForm, lets: Lets) -> list[Expr]:
+        return [form.make(*pairs) for pairs in zip(*[self._pairs(each, lets) for each in form.operands], strict=True)]
 
-        def paired(make: Callable[..., Expr], *operands: Expr) -> list[Expr]:
-            lanes = [self._lanes(operand, lets) for operand in operands]
-            pairs = [make(*(ops.pack(each[at : at + 2]) for each in lanes)) for at in range(0, cast.dtype.lanes, 2)]
-            return [lane for pair in pairs for lane in _extracted(_named(pair, "pair", lets))]
-
-        has_fp8, to_halves = "fp8_conversions" in self._gpu.features, functools.partial(Cast, FLOAT16.with_lanes(2))
-        match cast.value:
-            case Cast(wide, narrow) if (
-                has_fp8 and narrow.dtype.is_float8 and (wide.element, target) == (FLOAT32, FLOAT16)
-            ):
-                return paired(to_halves, narrow)
-            case value if has_fp8 and value.dtype.is_float8 and target is FLOAT32:
-                return [Cast(FLOAT32, lane) for lane in paired(to_halves, value)]
-            case value if has_fp8 and value.dtype.element is FLOAT32 and target.is_float8:
-                return paired(functools.partial(Cast, target.with_lanes(2)), value)
-        return None
+    def _pairs(self, vector: Expr, lets: Lets) -> list[Expr]:
+        """Two bytes are taken, and joined, as a uint16. Otherwise NVRTC splits each register into its bytes."""
+        if vector.dtype.is_float8:
+            words = ops.reinterpret(_UINT16.with_lanes(vector.dtype.lanes // 2), self._whole(vector, lets))
+            return [
+                ops.reinterpret(vector.dtype.with_lanes(2), each) for each in _extracted(_named(words, "words", lets))
+            ]
+        lanes = self._lanes(vector, lets)
+        return [ops.pack(lanes[at : at + 2]) for at in range(0, len(lanes), 2)]
 
 
 def _is_opaque(expr: Expr) -> bool:

@@ -3,7 +3,7 @@
 from tir.arith import FactRewriter
 from tir.extern.calls import extern_as_intrinsic
 from tir.extern.sources import is_imported, sources_of
-from tir.ir import Call, Div, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, intrinsics, ops
+from tir.ir import Call, Div, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, intrinsics, math_ops, ops
 from tir.transforms.base import prim_func_pass
 from tir.tvm_intrinsics import lower_tvm_calls
 
@@ -48,7 +48,7 @@ class _Lowerer(FactRewriter):
             return self.visit(known)
         if call.op in (intrinsics.UNDEF, intrinsics.TYPE_ANNOTATION) and not call.dtype.is_handle:
             return ops.const(0, call.dtype)
-        if call.op.expansion is None:
+        if call.op.expansion is None or call.op is math_ops.DP4A:  # A GPU has that, and the host expands it later.
             return self.visit_children(call)
         # An intrinsic on narrow floats rounds once, at its end.
         wide = [ops.cast(arg.dtype.compute_type, arg) if call.op.is_elementwise else arg for arg in call.args]

@@ -23,6 +23,7 @@ from tir.transforms.lower_intrin import LowerIntrin, LowerTensorCoreCalls
 from tir.transforms.lower_thread_allreduce import LowerThreadAllreduce
 from tir.transforms.make_packed_api import AnnotateOverlap, MakePackedAPI
 from tir.transforms.narrow_data_type import NarrowDataType
+from tir.transforms.pack_nibbles import PackNibbles
 from tir.transforms.place_allocations import PlanAndUpdateBufferAllocationLocation
 from tir.transforms.round_shared_products import RoundSharedProducts
 from tir.transforms.serialize_dependent_loops import SerializeDependentLoops
@@ -80,6 +81,7 @@ def default_pipeline(target: TargetLike) -> Sequential:
             # Barriers are planned before unrolling, on one copy of each loop's body.
             VectorizeLoop(),
             ThreadSync(),
+            PackNibbles(),
             MergeSharedMemoryAllocations(),
             HoistIfThenElse(),
             UnrollLoop(),

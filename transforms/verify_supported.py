@@ -6,8 +6,8 @@ from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, binds_thread, starts_
 from tir.errors import ScheduleError, TirError
 from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
-    AllReduce, Buffer, Call, Constant, DeviceRegion, Expr, For, IRModule, LaunchThread, Node, PrimFunc, Return, Storage,
-    Symbol, Visitor, intrinsics, mma, ptx, walk,
+    AllReduce, Binary, Buffer, Call, Constant, DeviceRegion, DType, Expr, For, IRModule, LaunchThread, Node, PrimFunc,
+    Return, Storage, Symbol, Visitor, checks, intrinsics, mma, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.function import UNFINISHED
 from tir.ir.intrinsics import Intrinsic
@@ -60,6 +60,18 @@ def _refuse_writes_to_constants(func: PrimFunc, module: IRModule) -> None:
             raise TirError(f"`{constants[access.root].name}` is constant, and this writes it", access.node)
 
 
+def _computed_types(node: Node) -> list[DType]:
+    """The types of what an operation takes and gives, unless it only moves or converts values."""
+    match node:
+        case Binary(a):
+            return [a.dtype]
+        case Call(dtype, op, args) if op not in (intrinsics.REINTERPRET, checks.CHECK_INDEX):
+            return [dtype, *(arg.dtype for arg in args)]
+        case PrimFunc():
+            return [node.return_type]
+    return []
+
+
 class _Checker(Visitor):
     def __init__(self, func: PrimFunc, on_device: bool, sources: tuple[str, ...]) -> None:
         self._func, self._on_device, self._sources = func, on_device, sources
@@ -84,6 +96,8 @@ class _Checker(Visitor):
     def define(self, symbol: Symbol, binder: Node) -> None:
         if not symbol.dtype.is_computable:
             raise TirError(f"no target can compute with the type {symbol.dtype} of `{symbol.name}`", symbol)
+        if symbol.dtype.is_packed:
+            self._check_packed(symbol, binder)
         if isinstance(symbol, Buffer) and symbol.dtype.is_handle:
             raise TirError(f"no target can keep pointers in a buffer, as `{symbol.name}` does", symbol)
         # A CPU has one kind of memory, which serves for every scope.
@@ -92,6 +106,14 @@ class _Checker(Visitor):
             hint = f"the scopes are {', '.join(_SCOPES)}"
             raise TirError(f'a kernel cannot have the scope "{symbol.scope()}" of `{symbol.name}`', binder, hint)
         super().define(symbol, binder)
+
+    def _check_packed(self, symbol: Symbol, binder: Node) -> None:
+        name, dtype = symbol.name, symbol.dtype
+        if not isinstance(symbol, Buffer):
+            if isinstance(binder, PrimFunc):
+                raise TirError(f"the parameter `{name}` cannot be {dtype}, which is only for storage", symbol)
+        elif ops.constant_value(symbol.elem_offset) != 0 or (dtype.lanes > 1 and dtype.lanes % 2):
+            raise TirError(f"`{name}` holds {dtype}, so it can have no elem_offset and no odd number of lanes", symbol)
 
     def _check_hardware(self, op: Intrinsic, feature: str, is_device_code: bool) -> None:
         if self._is_for_cpu:
@@ -106,6 +128,9 @@ class _Checker(Visitor):
         is_device_code = self._on_device or self._in_region
         if isinstance(node, Expr) and not node.dtype.is_computable:
             raise self._refuse(f"no target can compute with the type {node.dtype}")
+        for dtype in _computed_types(node):
+            if dtype.is_packed:
+                raise self._refuse(f"{dtype} is only for storage", f"cast it to {dtype.compute_type} first")
         if isinstance(node, Call) and isinstance(node.op, intrinsics.Foreign):
             raise self._refuse(f"T.{node.op.name} can be parsed and printed, but no target of tir's runs it")
         if isinstance(node, Call) and not is_device_code and is_imported(node, self._sources):

@@ -38,6 +38,11 @@ def _count_bits(call: Call, value: str) -> str:
     return f"({c_type(call.dtype)})({function}(({c_type(DType(f'uint{bits}'))})({value})){padding})"
 
 
+def _dp4a(call: Call, *args: str) -> str:
+    a, b = ("s" if operand.dtype.is_signed else "u" for operand in call.args[:2])
+    return f"dp4a_{a}_{b}({', '.join(args)})"
+
+
 def _barrier(call: Call, _: str) -> str:
     scope = string_operand(call, 0)
     if scope not in ("warp", "shared", "shared.dyn"):
@@ -101,6 +106,8 @@ HANDLERS: dict[str, Callable[..., str]] = {
     "mul_rn": lambda call, a, b: f"__{'f' if call.dtype.bits == 32 else 'd'}mul_rn({a}, {b})",
     **ptx.HANDLERS,
     **mma.HANDLERS,
+    "dp4a": _dp4a,
+    "store_nibble": lambda call, *args: f"store_nibble<{args[3]}>({', '.join(args[:3])})",
     "popcount": _count_bits,
     "clz": _count_bits,
     "reinterpret": lambda call, value: f"bit_cast<{c_type(call.dtype)}>({value})",

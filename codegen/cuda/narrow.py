@@ -1,7 +1,22 @@
-"""The helpers for narrow floats: their types, their conversions, and the instructions that work on a pair of them."""
+"""The helpers for narrow types: their definitions, their conversions, and the instructions on packed values."""
 
 # The instruction only saturates. Where e5m2 overflows, its infinity is the code after that of the largest value.
 _OVERFLOWS = {"e4m3": "", "e5m2": "\n  y += (fabsf(x.lane[0]) >= 61440.0f) + ((fabsf(x.lane[1]) >= 61440.0f) << 8);"}
+
+# Each rounds as float32 followed by a cast does, and `.rn` keeps ptxas from contracting it. sm_80 has only an FMA for
+# bfloat16, which is given 1, -1 or -0 as its third value.
+_ARITHMETIC = {
+    **{f"{name}_halfx2": f"{name}.rn.f16x2 %0, %1, %2;" for name in ("add", "sub", "mul")},
+    "add_bfloatx2": "{ .reg .b32 c; mov.b32 c, 0x3f803f80; fma.rn.bf16x2 %0, %2, c, %1; }",
+    "sub_bfloatx2": "{ .reg .b32 c; mov.b32 c, 0xbf80bf80; fma.rn.bf16x2 %0, %2, c, %1; }",
+    "mul_bfloatx2": "{ .reg .b32 c; mov.b32 c, 0x80008000; fma.rn.bf16x2 %0, %1, %2, c; }",
+    # PTX's own min and max drop a NaN, and order the zeros.
+    **{
+        f"{name}_{kind}x2": f"{{ .reg .b32 m; set.{test}.u32.{suffix}x2 m, %1, %2; lop3.b32 %0, m, %1, %2, 0xca; }}"
+        for name, test in (("min", "lt"), ("max", "gt"))
+        for kind, suffix in (("half", "f16"), ("bfloat", "bf16"))
+    },
+}
 
 HELPERS: dict[str, str] = {
     "half": """
@@ -25,6 +40,11 @@ __device__ inline bfloat to_bfloat(float x) {
     **{
         name: f"""
 struct {name} {{ unsigned char bits; }};
+// Without the words, NVRTC would split each register into its bytes, and join them again.
+template <int N> struct vec<{name}, N> {{
+  using W = typename word<N % 4 ? 2 - N % 2 : 4>::type;
+  union {{ {name} lane[N]; W words[N / sizeof(W)]; }};
+}};
 __device__ inline vec<half, 2> {name}x2_to_halfx2(vec<{name}, 2> x) {{
   unsigned y; asm("cvt.rn.f16x2.{name}x2 %0, %1;" : "=r"(y) : "h"(bit_cast<unsigned short>(x)));
   return bit_cast<vec<half, 2>>(y);
@@ -39,6 +59,40 @@ __device__ inline {name} to_{name}(float x) {{ return floatx2_to_{name}x2({{{{x}
 """
         for name, overflow in _OVERFLOWS.items()
     },
+    **{
+        name: f"""
+template <class V> __device__ inline V {name}(V a, V b) {{
+  unsigned y;
+  asm("{instruction}"
+      : "=r"(y) : "r"(bit_cast<unsigned>(a)), "r"(bit_cast<unsigned>(b)));
+  return bit_cast<V>(y);
+}}
+"""
+        for name, instruction in _ARITHMETIC.items()
+    },
+    **{
+        f"dp4a_{a}_{b}": f"""
+template <class A, class B, class T> __device__ inline T dp4a_{a}_{b}(A a, B b, T sum) {{
+  asm("dp4a.{a}32.{b}32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bit_cast<unsigned>(a)), "r"(bit_cast<unsigned>(b)));
+  return sum;
+}}
+"""
+        for a in "su"
+        for b in "su"
+    },
+    "store_nibble": """
+// Another thread may store the other half of the byte, and atomics take whole words. No bit changes twice, so that
+// several threads can store the same value.
+template <bool IsAtomic> __device__ inline void store_nibble(unsigned char* p, bool is_high, unsigned code) {
+  if constexpr (IsAtomic) {
+    const unsigned byte = (unsigned long long)p & 3, shift = byte * 8 + is_high * 4;
+    atomicAnd((unsigned*)(p - byte), ~((code ^ 15) << shift));
+    atomicOr((unsigned*)(p - byte), code << shift);
+  } else {
+    *p = is_high ? (*p & 15) | code << 4 : (*p & 240) | code;
+  }
+}
+""",
 }
 
 # The functions that come with each type's definition.

@@ -13,6 +13,7 @@ _TYPES = {
     "int32": "int", "uint32": "unsigned", "int64": "long long", "uint64": "unsigned long long", "float16": "half",
     "bfloat16": "bfloat", "float32": "float", "float64": "double", "handle": "void*", "void": "void",
     "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), "unsigned char"),  # Only as what a pointer points at.
 }  # fmt: skip
 _SUFFIXES = {INT32: "", UINT32: "u", INT64: "ll", UINT64: "ull"}
 _PLAIN_CHARACTERS = string.ascii_letters + string.digits + " %.,:="

@@ -12,7 +12,7 @@ from tir.codegen.llvm.device import device_word, encode_tensor_map
 from tir.codegen.llvm.emitter import Emitter, value_type
 from tir.errors import TirError
 from tir.extern.functions import printf_operands
-from tir.ir import FLOAT64, INT32, Call, DType
+from tir.ir import FLOAT64, INT32, Call, DType, ops
 from tir.runtime.abi import DeviceWord
 from tir.runtime.native import I32, I64, I8, POINTER, VOID, Verbatim, word
 from tir.runtime.signature import FailureKind
@@ -101,6 +101,18 @@ def _update_float(e: Emitter, name: str, dtype: DType, pointer: Any, value: Any)
     return old
 
 
+def _store_nibble(e: Emitter, call: Call, pointer: Any, is_high: Any, code: Any, _: Any) -> None:
+    b = e.b
+    shift = b.select(is_high, I8(4), I8(0))
+    ones = b.shl(code, shift)
+    kept = b.or_(b.not_(b.shl(I8(15), shift)), ones)  # No bit changes twice, so threads may all store one value.
+    if ops.constant_value(call.args[3]) == 0:
+        b.store(b.or_(b.and_(b.load(pointer, typ=I8), kept), ones), pointer)
+    else:
+        b.atomic_update("and", pointer, kept, "monotonic")
+        b.atomic_update("or", pointer, ones, "monotonic")
+
+
 def _compare_and_swap(e: Emitter, call: Call, pointer: Any, expected: Any, value: Any) -> Any:
     return e.b.extract_value(e.b.compare_and_swap(pointer, expected, value, "monotonic"), 0)
 
@@ -131,6 +143,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "tvm_storage_sync": lambda *_: None,
     "memory_fence": lambda e, *_: e.b.fence("seq_cst"),
     **{f"atomic_{name}": atomic_update for name in ("add", "min", "max", "exchange", "and", "or", "xor")},
+    "store_nibble": _store_nibble,
     "atomic_cas": _compare_and_swap,
     "load_acquire": _load_acquire,
     "store_release": _store_release,

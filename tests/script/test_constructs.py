@@ -431,7 +431,7 @@ def test_an_intrinsic_of_another_runtime_round_trips_and_is_refused_by_name(line
     ("line", "named"),
     [
         ('T.Call("void", tvm.ir.Op.get("tir.never_heard_of"), ["x"])', "never_heard_of"),
-        ('B = T.alloc_buffer((4,), "int4")', "int4"),
+        ('B = T.alloc_buffer((4,), "int24")', "int24"),
         ('n = T.int32(); B = T.Buffer(4, elem_offset=n); T.attr([B, A], "bind", 0); B[0] = n', "the buffer `B"),
         ('A[0] = T.float8_e3m4(A[1]).astype("float32")', "float8_e3m4"),
         ('B = T.Buffer((4,)); T.attr([B, A], "buffer_bind_scope", 0); B[0] = 1', "the buffer `B"),

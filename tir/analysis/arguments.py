@@ -6,12 +6,14 @@ from tir.analysis.symbols import free_vars
 from tir.arith.affine import collect
 from tir.errors import TirError
 from tir.ir import (
-    FLOAT64, HANDLE, INT64, UINT64, VOID, Add, Bind, Buffer, Call, Cast, CheckArgument, DeclBuffer, Expr, IRModule,
-    IntImm, Mul, PrimFunc, Stmt, StringImm, Sub, Var, intrinsics, ops, walk,
+    FLOAT64, HANDLE, INT64, UINT8, UINT64, VOID, Add, Bind, Buffer, Call, Cast, CheckArgument, DeclBuffer, DType, Expr,
+    IRModule, IntImm, Mul, PrimFunc, Stmt, StringImm, Sub, Var, intrinsics, ops, walk,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
 from tir.runtime.abi import MAX_RANK
 from tir.runtime.signature import NOT_OVERLAP
+
+_PACKED = ", packed two to a byte as uint8 with the last axis halved"
 
 
 def parameter_names(func: PrimFunc) -> tuple[str, ...]:
@@ -63,11 +65,23 @@ class _Unpacker:
     def _is(self, position: int, trait: str) -> Expr:
         return ops.call(intrinsics.ARG_IS, self._args, position, trait)
 
+    def _holds(self, position: int, element: DType) -> Expr:
+        """Four-bit values come two to a byte. An array of ml_dtypes has one to a byte, and so is refused."""
+        if not element.is_packed:
+            return self._is(position, element)
+        own = "float4_e2m1fnx2" if element.is_float else "int8"
+        return ops.logical_or(self._is(position, UINT8), self._is(position, own))
+
     def _field(self, position: int, name: str) -> Expr:
         return ops.call(intrinsics.ARG_FIELD, self._args, position, name)
 
     def _shape(self, position: int, axis: int) -> Expr:
-        return ops.call(intrinsics.ARG_SHAPE, self._args, position, axis)
+        """In elements of the parameter's buffer."""
+        size, buffer = ops.call(intrinsics.ARG_SHAPE, self._args, position, axis), self._buffer(position)
+        return size * 2 if buffer.dtype.is_packed and axis == len(_array_shape(buffer)) - 1 else size
+
+    def _buffer(self, position: int) -> Buffer:
+        return self._func.buffer_map[self._func.params[position]]
 
     def _stride(self, position: int, axis: int) -> Expr:
         return ops.call(intrinsics.ARG_STRIDE, self._args, position, axis)
@@ -102,8 +116,10 @@ class _Unpacker:
             traits, kind = [*traits, "writable"], f"writable, {kind}"
         if param.pointee:
             kind += f" {param.pointee}"
-            traits += [] if param.pointee is VOID else [str(param.pointee)]
-        is_fit = ops.all_of(self._is(position, trait) for trait in traits)
+        tests = [self._is(position, trait) for trait in traits]
+        is_fit = ops.all_of(
+            tests if param.pointee is None or param.pointee is VOID else [*tests, self._holds(position, param.pointee)]
+        )
         self._check(
             position, ops.logical_or(is_fit, self._is(position, "none")), f"a {kind} array on {{device}}, or None"
         )
@@ -116,9 +132,15 @@ class _Unpacker:
                 f"`{buffer.name}` has {len(shape)} axes, and an argument can have at most {MAX_RANK}", buffer
             )
         kind = f"{'an' if element.is_signed else 'a'} {element} array of shape {_text(tuple(shape))}"
-        self._check(
-            position, ops.logical_and(self._is(position, element), self._field(position, "ndim") == len(shape)), kind
-        )
+        if element.is_packed:
+            if not shape or buffer.strides or (ops.constant_value(shape[-1]) or 0) % 2:
+                message = (
+                    f"an argument of {element} must be contiguous with an even last axis, and `{buffer.name}` is not"
+                )
+                raise TirError(message, buffer, "its array has two elements to a byte")
+            kind += _PACKED
+        has_rank = self._field(position, "ndim") == len(shape)
+        self._check(position, ops.logical_and(self._holds(position, element), has_rank), kind)
         self._check(position, self._is(position, "here"), "on {device}")
         if is_written:
             self._check(position, self._is(position, "writable"), "writable")
@@ -162,8 +184,9 @@ class _Unpacker:
         shape, element = _array_shape(buffer), buffer.dtype.element
         sizes = [widen(size) for size in shape]
         matches = [self._shape(position, axis) == size for axis, size in enumerate(sizes)]
+        note = _PACKED * element.is_packed
         if all(isinstance(size, IntImm) for size in shape):
-            self._check(position, ops.all_of(matches), f"of shape {_text(tuple(shape))}")
+            self._check(position, ops.all_of(matches), f"of shape {_text(tuple(shape))}{note}")
         else:
             for axis, size in enumerate(shape):
                 if not isinstance(size, IntImm) and size.dtype.bits < 64:
@@ -172,7 +195,7 @@ class _Unpacker:
                         position, fits, f"of shape {_text(tuple(shape))}, where `{_text(size)}` is {size.dtype}"
                     )
             values = "(" + ", ".join(["{}"] * len(shape)) + ("," if len(shape) == 1 else "") + ")"
-            self._check(position, ops.all_of(matches), f"of shape {_text(tuple(shape))} = {values}", *sizes)
+            self._check(position, ops.all_of(matches), f"of shape {_text(tuple(shape))} = {values}{note}", *sizes)
         is_empty = self._field(position, "begin") == self._field(position, "end")
         if buffer.strides:
             self._check_strides(position, buffer, is_empty, is_written)
@@ -215,7 +238,7 @@ class _Unpacker:
                 self._check_pair(rule)
 
     def _check_own_overlap(self, position: int) -> None:
-        buffer = self._func.buffer_map[self._func.params[position]]
+        buffer = self._buffer(position)
         axes = range(len(_array_shape(buffer)))
         sizes, strides = ([read(position, axis) for axis in axes] for read in (self._shape, self._stride))
         are_apart = rows_are_apart(sizes, strides, buffer.dtype.element.bytes)

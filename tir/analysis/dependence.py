@@ -70,7 +70,7 @@ def has_own_axis(var: Var, accesses: Sequence[Access]) -> bool:
 
 def may_depend_quickly(a: Access, b: Access, loops: Sequence[Var], is_common: IsCommon) -> bool:
     """Whether `a` and `b` may touch one element while they differ in at least one of the variables `loops`."""
-    if a.buffer is None or b.buffer is None or a.buffer.dtype.bytes != b.buffer.dtype.bytes:
+    if a.buffer is None or b.buffer is None or a.buffer.dtype.width != b.buffer.dtype.width:
         return True
     if a.buffer.data is not a.root or b.buffer.data is not b.root:
         return True

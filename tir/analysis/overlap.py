@@ -203,4 +203,4 @@ def _element_of(access: Access, numbers: ValueNumbering) -> object:
     if buffer is None or buffer.data is not access.root or not all(index.is_pure for index in access.indices):
         return object()
     parts = (access.indices, buffer.shape[1:], buffer.strides, (buffer.elem_offset,))
-    return buffer.dtype.bytes, *(tuple(map(numbers, part)) for part in parts)
+    return buffer.dtype.width, *(tuple(map(numbers, part)) for part in parts)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tir.ir import (
-    INT64, UINT8, AddressOf, Binary, Bind, Buffer, Call, Cast, Choice, Expr, IntImm, PrimFunc, Select, Storage, Var,
-    indexing, intrinsics, mma, new_buffer, ops, ptx, walk,
+    INT64, UINT8, AddressOf, Binary, Bind, Buffer, Call, Cast, Choice, DType, Expr, IntImm, PrimFunc, Select, Storage,
+    Var, indexing, intrinsics, mma, new_buffer, ops, ptx, walk,
 )  # fmt: skip
 
 
@@ -15,7 +15,11 @@ class PointerTarget(NamedTuple):
 
 
 def size_in_bytes(buffer: Buffer) -> Expr:
-    return indexing.flat_size(buffer) * buffer.dtype.bytes
+    return _in_bytes(indexing.flat_size(buffer), buffer.dtype)
+
+
+def _in_bytes(count: Expr, dtype: DType) -> Expr:
+    return (count + 1) // 2 if dtype.width == 4 else count * dtype.bytes
 
 
 def untyped(count: Expr) -> Expr:
@@ -34,9 +38,12 @@ def is_compact(buffer: Buffer) -> bool:
     return not buffer.strides and ops.constant_value(buffer.elem_offset) == 0
 
 
-def memory_span(target: PointerTarget, size: int) -> tuple[Expr, Expr]:
-    """In elements of `size` bytes: how many fit between the start of the memory and the pointer, and in all of it."""
-    owner = target.owner
+def memory_span(target: PointerTarget, dtype: DType) -> tuple[Expr, Expr]:
+    """In elements of `dtype`: how many fit between the start of the memory and the pointer, and in all of it."""
+    if dtype.width == 4:
+        before, count = memory_span(target, UINT8)
+        return before * 2, count * 2
+    owner, size = target.owner, dtype.bytes
     first, count = ops.cast(INT64, owner.elem_offset), ops.product(owner.shape, INT64)
     if owner.strides:
         offsets = [
@@ -45,6 +52,8 @@ def memory_span(target: PointerTarget, size: int) -> tuple[Expr, Expr]:
         first = sum((ops.minimum(offset, 0) for offset in offsets), first)
         reach = sum((ops.maximum(offset, -offset) for offset in offsets), ops.const(1, INT64))
         count = ops.if_then_else(ops.all_of(n > 0 for n in owner.shape), reach, 0)
+    if owner.dtype.width == 4:
+        first, count = first // 2, _in_bytes(count, owner.dtype)
     before = target.byte - first * owner.dtype.bytes
     if owner.dtype.bytes % size == 0:
         return before // size, count * (owner.dtype.bytes // size)
@@ -62,7 +71,8 @@ class PointerTargets:
                 self._known[bind.var] = position
 
     def of_element(self, buffer: Buffer, indices: Sequence[Expr]) -> PointerTarget | None:
-        return self._past(buffer.data, indexing.flat_offset(buffer, indices) * buffer.dtype.bytes)
+        offset = indexing.flat_offset(buffer, indices)
+        return self._past(buffer.data, offset // 2 if buffer.dtype.width == 4 else offset * buffer.dtype.bytes)
 
     def of_pointer(self, pointer: Expr) -> PointerTarget | None:
         match pointer:
@@ -78,7 +88,7 @@ class PointerTargets:
                 condition.is_pure and (x := self.of_pointer(a)) and (y := self.of_pointer(b))
             ):
                 byte, size = (
-                    Select(condition, *pair) for pair in zip(memory_span(x, 1), memory_span(y, 1), strict=True)
+                    Select(condition, *pair) for pair in zip(memory_span(x, UINT8), memory_span(y, UINT8), strict=True)
                 )
                 return PointerTarget(new_buffer(f"{x.owner.name}` or `{y.owner.name}", UINT8, (size,)), byte)
         return None
@@ -98,7 +108,8 @@ def operand_extents(call: Call, tensor_maps: Mapping[Var, Call]) -> dict[int, Ex
     addresses = {at: arg for at, arg in enumerate(call.args) if isinstance(arg, AddressOf)}
 
     def in_elements(at: int, size: Expr | int) -> Expr:
-        return ops.ceildiv(size, addresses[at].buffer.dtype.bytes)
+        dtype = addresses[at].buffer.dtype
+        return ops.as_expr(size * 2) if dtype.width == 4 else ops.ceildiv(size, dtype.bytes)
 
     extents: dict[int, Expr | int] = dict.fromkeys(addresses, 1)
     match call.op:

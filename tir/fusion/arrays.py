@@ -90,6 +90,7 @@ class Placement(NamedTuple):
             return functools.partial(
                 library.empty_strided, extents, strides, dtype=getattr(library, dtype), device=device
             )
+        require(self.library == "numpy" or not dtype.is_float8, f"CuPy has no arrays of {dtype}", "pass torch tensors")
         empty = functools.partial(library.empty, tuple(extents[axis] for axis in order), dtype.numpy)
         back = [order.index(axis) for axis in range(len(order))]
         allocate: Callable[[], Any] = empty if back == sorted(back) else lambda: empty().transpose(back)

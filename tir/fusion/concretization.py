@@ -204,7 +204,7 @@ class Concretizer(Values):
         """A moment needs no correction for the rounding of its mean where the terms are far coarser than that."""
         source = view_base(terms)
         limit = 0
-        if source.is_widening and (narrow := source.operands[0].dtype).is_half:
+        if source.is_widening and (narrow := source.operands[0].dtype).is_narrow_float:
             # A float32 has so many more bits that this many equal values add up exactly.
             limit = 1 << FLOAT32.scalar.mantissa_bits - narrow.scalar.mantissa_bits
         return plain if math.prod(terms.extents[axis] for axis in node.detail) <= limit else corrected

@@ -42,13 +42,13 @@ def torch_dtype_to_nvfuser_dtype(dtype: object) -> DataType:
         raise FusionError(f"a fusion does not support the dtype {dtype}", hint=_SUPPORTED) from None
 
 
-_SUPPORTED = "the dtypes are Double, Float, Half, BFloat16, Int, Int32 and Bool"
+_SUPPORTED = "the dtypes are Double, Float, Half, BFloat16, Float8_e4m3fn, Float8_e5m2, Int, Int32 and Bool"
 
 
 def element_type(dtype: object) -> DType:
     if not isinstance(dtype, DataType):
         raise FusionError(f"expected a DataType, such as DataType.Float, but got {dtype!r}")
-    if dtype is DataType.Null or dtype.value.startswith(("complex", "float8")):
+    if dtype is DataType.Null or dtype.value.startswith("complex"):
         raise FusionError(f"tir cannot compute with {dtype!r}", hint=_SUPPORTED)
     return DType(dtype.value)
 
@@ -70,7 +70,7 @@ def _category(dtype: DType) -> int:
 
 
 def _wider(a: DType, b: DType) -> DType:
-    if a.is_half and b.is_half and a is not b:
+    if a.is_float and b.is_float and a.bits == b.bits and a is not b:
         return FLOAT32
     return max(a, b, key=lambda dtype: (_category(dtype), dtype.bits))
 

@@ -7,7 +7,7 @@ import numpy as np
 from tir.interpreter.faults import MemoryFault
 from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, is_any, repeated, varies
 from tir.interpreter.threads import Threads
-from tir.ir.meaning import Value
+from tir.ir.meaning import Value, choose, from_nibbles
 
 
 def _access(threads: Threads, location: Location, is_write: bool) -> tuple[Memory, Value]:
@@ -43,10 +43,15 @@ def load(threads: Threads, location: Location) -> Value:
         _check_written(threads, location, memory.written, positions)
     values = memory.view(location.element)[positions]
     values = values.copy() if isinstance(positions, slice) else threads.spread(values)
+    if location.element.is_packed:
+        return from_nibbles(choose(location.is_high, values >> np.uint8(4), values), location.element)
     return values != 0 if location.element.is_bool else values
 
 
 def store(threads: Threads, location: Location, value: Value) -> None:
+    if location.element.is_packed:
+        store_nibble(threads, location, value.view(np.uint8) & np.uint8(15))
+        return
     memory, positions = _access(threads, location, is_write=True)
     array, values = memory.view(location.element), threads.of_active(value)
     if varies(values) and not isinstance(positions, slice):
@@ -65,11 +70,29 @@ def store(threads: Threads, location: Location, value: Value) -> None:
         threads.races.write(threads.selection, location, memory, positions, wanted != before, wanted != after)
 
 
+def store_nibble(threads: Threads, location: Location, bits: Value) -> None:
+    """The race detector is not told, since it knows only bytes, and two threads may each have half of one."""
+    memory, located = _access(threads, location, is_write=True)
+    array, positions = memory.raw, _each_position(threads, len(memory.raw), located)
+    is_high, bits = (np.broadcast_to(threads.of_active(each), len(positions)) for each in (location.is_high, bits))
+    before, low, high = array[positions], positions[~is_high], positions[is_high]
+    array[low] = array[low] & 0xF0 | bits[~is_high]
+    array[high] = array[high] & 0x0F | bits[is_high] << 4
+    if memory.written is not None:
+        memory.written[positions] = 0xFF
+    threads.changes += is_any(before != array[positions])
+
+
+def _each_position(threads: Threads, length: int, located: Value) -> Numbers:
+    is_slice = isinstance(located, slice)
+    return np.arange(length)[located] if is_slice else np.broadcast_to(located, int(threads.mask.sum()))
+
+
 def update(threads: Threads, location: Location, combine: Callable[..., Value], *operands: Value) -> Value:
     """Replace each element by `combine(old, *operands)`, one thread after another, and give the old values."""
     memory, located = _access(threads, location, is_write=True)
     array, running = memory.view(location.element), int(threads.mask.sum())
-    positions = np.arange(len(array))[located] if isinstance(located, slice) else np.broadcast_to(located, running)
+    positions = _each_position(threads, len(array), located)
     if threads.races is not None:
         threads.races.update(threads.selection, location, memory, positions)
     if memory.written is not None:

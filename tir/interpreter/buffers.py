@@ -8,7 +8,7 @@ from tir.errors import TirError
 from tir.interpreter.expressions import ExpressionCompiler, Thunk
 from tir.interpreter.memory import Memory, Pointer, View
 from tir.interpreter.threads import Threads
-from tir.ir import INT64, Allocate, Buffer, Constant, Expr, MatchBuffer, Var, indexing, ops
+from tir.ir import INT64, Allocate, Buffer, Constant, Expr, MatchBuffer, Var, indexing, meaning, ops
 from tir.ir.buffer import DEFAULT_ALIGNMENT
 
 
@@ -18,6 +18,8 @@ def _wide(compiler: ExpressionCompiler, size: Expr) -> Thunk:
 
 def view_of(compiler: ExpressionCompiler, buffer: Buffer) -> Callable[[Threads], View]:
     size = buffer.dtype.bytes
+    if buffer.dtype.is_packed and ops.constant_value(buffer.elem_offset) != 0:
+        raise TirError(f"`{buffer.name}` holds {buffer.dtype}, so it can have no elem_offset", buffer)
     shape = [_wide(compiler, extent) for extent in buffer.shape]
     strides = [_wide(compiler, stride * size) for stride in indexing.strides_of(buffer)]
     offset = _wide(compiler, buffer.elem_offset)
@@ -37,7 +39,7 @@ def allocation(compiler: ExpressionCompiler, stmt: Allocate, scope: str) -> Call
     def allocate(threads: Threads) -> Pointer:
         if any(threads.any(extent(threads) < 0) for extent in extents):
             raise TirError(f"`{buffer.name}` cannot be allocated with a negative size")
-        size = max(int(np.max(threads.of_active(count(threads)))), 0) * buffer.dtype.bytes
+        size = -(-max(int(np.max(threads.of_active(count(threads)))), 0) * buffer.dtype.width // 8)
         memory = threads.allocate(stmt, size, scope)
         if buffer.align > DEFAULT_ALIGNMENT:
             memory.alignment = buffer.align
@@ -49,6 +51,7 @@ def allocation(compiler: ExpressionCompiler, stmt: Allocate, scope: str) -> Call
 def constant(stmt: Constant) -> Callable[[Threads], Pointer]:
     dtype = stmt.buffer.dtype
     raw = np.array(stmt.values).astype(dtype.numpy) if dtype.is_float else np.array(stmt.values, dtype.numpy)
+    raw = meaning.packed(raw) if dtype.is_packed else raw
     pointer = Pointer(Memory(raw.view(np.uint8), raw.nbytes))
     return lambda threads: pointer
 
@@ -63,7 +66,9 @@ def matched_view(compiler: ExpressionCompiler, match: MatchBuffer) -> Callable[[
     def make(threads: Threads) -> dict[object, object]:
         whole: View = threads.values[source.buffer]
         data: Pointer = threads.values[source.buffer.data]
-        start = whole.address([each(threads) for each in starts])
+        start = whole.address(indices := [each(threads) for each in starts])
+        if buffer.dtype.width == 4 and threads.any(whole.position(indices) % 2 == 1):
+            raise TirError(f"`{buffer.name}` starts in the middle of a byte of `{source.buffer.name}`", match)
         view = View(buffer, start, [extent(threads) for extent in extents], whole.strides[dropped:])
         size = buffer.dtype.bytes
         stated = [

@@ -165,7 +165,7 @@ class ExpressionCompiler:
         element = buffer.dtype.element
         if element.is_handle:
             raise TirError(f"the interpreter cannot store pointers in the buffer `{buffer.name}`", at=buffer)
-        inner_offsets = range(0, buffer.dtype.bytes, element.bytes)
+        inner_offsets = [lane * element.bits // 8 for lane in range(buffer.dtype.lanes)]
 
         def find(threads: Threads) -> list[Location]:
             view: View = threads.values[buffer]
@@ -179,6 +179,10 @@ class ExpressionCompiler:
                     Location(Pointer(memory, offset + inner if inner else offset), element, site, view, lane)
                     for inner in inner_offsets
                 ]
+            if element.is_packed:
+                is_vector = buffer.dtype.lanes > 1
+                places = range(len(locations)) if is_vector else map(view.position, lanes)
+                locations = [each._replace(is_high=at % 2 == 1) for each, at in zip(locations, places, strict=True)]
             if width:
                 check_alignment(threads, locations[0], width)
             return locations

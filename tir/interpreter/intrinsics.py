@@ -13,7 +13,7 @@ from tir.interpreter.external_calls import compile_external, compile_print
 from tir.interpreter.memory import Location, Pointer, Site
 from tir.interpreter.ptx.instructions import INSTRUCTIONS, compile_instruction
 from tir.interpreter.threads import Threads
-from tir.ir import Add, AddressOf, Call, DType, Max, Min, intrinsics, meaning, ops, ptx
+from tir.ir import UINT8, Add, AddressOf, Call, DType, Max, Min, intrinsics, meaning, ops, ptx
 from tir.ir.checks import is_check
 from tir.ir.meaning import Value, choose
 from tir.ir.target import WARP_SIZE
@@ -26,7 +26,13 @@ def _reinterpret(threads: Threads, dtype: DType, value: Any) -> Any:
         if threads.any(value != 0):
             raise TirError("the interpreter cannot cast an integer other than 0 to a pointer")
         return Pointer(None)
-    joined = np.stack(np.broadcast_arrays(*lanes_of(value)), axis=-1).view(dtype.numpy)
+    joined = np.stack(np.broadcast_arrays(*lanes_of(value)), axis=-1)
+    if DType(joined.dtype.name).is_packed:
+        joined = meaning.packed(joined)
+    if dtype.is_packed:
+        octets = joined.view(np.uint8)
+        joined = meaning.from_nibbles(np.stack([octets, octets >> 4], -1).reshape(*octets.shape[:-1], -1), dtype)
+    joined = joined.view(dtype.numpy)
     return from_lanes([joined[..., lane][()] for lane in range(dtype.lanes)])
 
 
@@ -91,6 +97,9 @@ def _fence(threads: Threads, dtype: DType, scope: str) -> None:
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **ARGUMENT_INTRINSICS,
     "reinterpret": _reinterpret,
+    "store_nibble": lambda threads, _, pointer, is_high, bits, __: access.store_nibble(
+        threads, Location(pointer, UINT8, Site(None), is_high=is_high), bits
+    ),
     "assume": _assume,
     "isnullptr": lambda _, __, pointer: np.bool_(pointer.memory is None),
     "handle_add_byte_offset": lambda _, __, pointer, offset: Pointer(pointer.memory, pointer.offset + offset),

@@ -103,7 +103,7 @@ class Memory:
         if view is None:
             aligned = self.raw[-self.address % element.bytes :]
             whole = aligned[: len(aligned) // element.bytes * element.bytes]
-            view = self._views[element] = whole.view((UINT8 if element.is_bool else element).numpy)
+            view = self._views[element] = whole.view((UINT8 if element.is_bool or element.is_packed else element).numpy)
         return view
 
 
@@ -140,7 +140,10 @@ class Pointer(NamedTuple):
 
 
 class View(NamedTuple):
-    """A buffer with its layout worked out. `start` points at its first element, and the strides are in bytes."""
+    """A buffer with its layout worked out. `start` points at its first element, and the strides are in bytes.
+
+    For a four-bit scalar they are in elements.
+    """
 
     buffer: Buffer
     start: Pointer
@@ -148,11 +151,15 @@ class View(NamedTuple):
     strides: list[Value]
 
     def address(self, indices: list[Value]) -> Pointer:
-        offset = self.start.offset
+        if self.buffer.dtype.width == 4:
+            return Pointer(self.start.memory, self.start.offset + (self.position(indices) >> 1))
+        return Pointer(self.start.memory, self.position(indices, self.start.offset))
+
+    def position(self, indices: list[Value], offset: Value = 0) -> Value:
         for index, stride in zip(indices, self.strides, strict=True):
             term = stride * (index if type(index) is np.int32 else index.astype(np.int64, copy=False))
             offset = term if not varies(offset) and offset == 0 else offset + term
-        return Pointer(self.start.memory, offset)
+        return offset
 
 
 class Site(NamedTuple):
@@ -171,6 +178,7 @@ class Location(NamedTuple):
     site: Site
     view: View | None = None
     indices: list[Value] | None = None
+    is_high: Value = False  # For a four-bit element, whether it is the second of its byte.
 
     def shifted(self, offset: Value) -> "Location":
         """This many bytes further. Errors go on naming the element that the program gave."""

@@ -29,10 +29,12 @@ class ScalarInfo(NamedTuple):
         return (1 << self.exponent_bits - 1) - 1
 
 
-# Every type that the targets can compute with.
+# Every type that the targets have. Those of four bits are only stored and cast.
 SCALARS = {
     "bool": ScalarInfo("bool", 8),
     **{f"{kind}{bits}": ScalarInfo(kind, bits) for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"{kind}4": ScalarInfo(kind, 4, computes_in=f"{kind}8", needs_ml_dtypes=True) for kind in ("int", "uint")},
+    "float4_e2m1fn": ScalarInfo("float", 4, 2, 1, "float32", needs_ml_dtypes=True, largest=6),
     "float8_e4m3fn": ScalarInfo(
         "float", 8, 4, 3, "float32", needs_ml_dtypes=True, tune_tolerance=0.125, pass_tolerance=0.25, largest=448
     ),
@@ -51,16 +53,18 @@ SCALARS = {
 FLOAT_NAMES = tuple(name for name, scalar in SCALARS.items() if scalar.mantissa_bits)
 # DLPack's code for each kind. An array may be complex, though no program can take it.
 DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
-DLPACK_FORMATS = {"float8_e4m3fn": 10, "float8_e5m2": 12}  # These have codes of their own.
+# These have codes of their own. The last is torch's float4_e2m1fn_x2.
+DLPACK_FORMATS = {"float8_e4m3fn": 10, "float8_e5m2": 12, "float4_e2m1fn": 17, "float4_e2m1fnx2": 17}
 
 _COUNT = "([1-9][0-9]*)"
-_NAME = re.compile(rf"(bool|handle|void|e\dm\d_float8|float8_e\dm\d[a-z]*|(u?int|b?float){_COUNT})(?:x{_COUNT})?")
+_FORMAT = r"e\dm\d_float8|float8_e\dm\d[a-z]*|float4_e2m1fn"
+_NAME = re.compile(rf"(bool|handle|void|{_FORMAT}|(u?int|b?float){_COUNT})(?:x{_COUNT})?")
 _ALIASES = {
     "": "void", "int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool", "int1": "bool",
     # TVM's and TileLang's names for NVIDIA's formats.
     "e4m3_float8": "float8_e4m3fn", "float8_e4m3": "float8_e4m3fn", "e5m2_float8": "float8_e5m2",
 }  # fmt: skip
-_ALL = f"bool, int8 to int64, uint8 to uint64, {', '.join(FLOAT_NAMES)}, and vectors such as float32x4"
+_ALL = f"bool, int4 to int64, uint4 to uint64, {', '.join(FLOAT_NAMES)}, and vectors such as float32x4"
 _known: dict[str, "DType"] = {}
 
 
@@ -70,7 +74,8 @@ class DType(str):
     scalar: ScalarInfo  # The record of one lane.
     bits: int  # Of one lane.
     lanes: int
-    bytes: int  # Of all lanes.
+    width: int  # The bits of all lanes.
+    bytes: int  # Of all lanes, rounded up.
     element: "DType"
     is_bool: bool
     is_signed: bool
@@ -80,8 +85,9 @@ class DType(str):
     is_half: bool  # A 16-bit float.
     is_float8: bool
     is_narrow_float: bool  # One of at most 16 bits, which computes in float32.
+    is_packed: bool  # One of four bits. A byte of memory holds two, the first in its low half.
     is_handle: bool
-    is_computable: bool  # False for types such as int4, which script can name but no target has.
+    is_computable: bool  # False for types such as int24, which script can name but no target has.
     lowest: int  # Of an integer or bool.
     highest: int
 
@@ -156,7 +162,7 @@ def shortest_float32(value: float) -> float:
 def _nearest(value: float, scalar: ScalarInfo) -> float:
     """ml_dtypes gives the same, but takes as long to import as a GEMM takes to lower."""
     if math.isnan(value):
-        return math.copysign(math.nan, value)
+        return scalar.largest if scalar.bits == 4 else math.copysign(math.nan, value)
     overflow = math.inf if scalar.largest else 2.0 ** (scalar.bias + 1)
     size = min(abs(value), scalar.largest or overflow)
     ulp = 2.0 ** (max(math.frexp(size)[1] - 1, 1 - scalar.bias) - scalar.mantissa_bits)
@@ -179,7 +185,8 @@ def _parse(name: str) -> DType:
     self.scalar = SCALARS.get(match[1]) or ScalarInfo(match[2] or match[1], int(match[3] or 8))
     kind, self.bits = self.scalar.kind, self.scalar.bits
     self.lanes = int(match[4] or 1)
-    self.bytes = (self.bits * self.lanes + 7) // 8
+    self.width = self.bits * self.lanes
+    self.bytes = (self.width + 7) // 8
     self.element = self if self.lanes == 1 else DType(match[1])
     self.is_bool = kind == "bool"
     self.is_signed = kind == "int"
@@ -191,6 +198,7 @@ def _parse(name: str) -> DType:
     self.is_narrow_float = self.scalar.computes_in == "float32"
     self.is_handle = kind == "handle"
     self.is_computable = match[1] in SCALARS
+    self.is_packed = self.is_computable and self.bits == 4
     self.lowest = -(1 << self.bits - 1) if self.is_signed else 0
     self.highest = 1 if self.is_bool else self.lowest + (1 << self.bits) - 1
     return self

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tir.errors import TirError
-from tir.ir.dtype import BOOL, FLOAT_NAMES, HANDLE, INT32, INT64, UINT32, VOID, DType
+from tir.ir.dtype import BOOL, FLOAT_NAMES, HANDLE, INT32, INT64, UINT8, UINT32, VOID, DType
 from tir.ir.meaning import Operation
 from tir.ir.node import HAS_EFFECT, READS_MEMORY
 
@@ -97,7 +97,7 @@ def _fixed(name: str, takes: str, operands: Sequence[DType], result: DType | Non
 def _same_size(types: Sequence[DType], stated: DType) -> DType | None:
     if len(types) != 1 or types[0].is_bool or stated.is_bool:
         return None
-    return stated if types[0].bits * types[0].lanes == stated.bits * stated.lanes else None
+    return stated if types[0].width == stated.width else None
 
 
 REINTERPRET = Intrinsic("reinterpret", "one value, not a bool, of the result's size", _same_size, states_type=True)
@@ -107,6 +107,13 @@ UNDEF = _fixed("undef", "no operand", [], None)
 # Pointers.
 IS_NULL = _fixed("isnullptr", "a pointer", [HANDLE], BOOL)
 POINTER_ADD = _fixed("handle_add_byte_offset", "a pointer and an int64", [HANDLE, INT64], HANDLE)
+STORE_NIBBLE = _fixed(
+    "store_nibble",
+    "the address of a byte, whether to store its high half, a uint8 below 16, and whether that must be atomic",
+    [HANDLE, BOOL, UINT8, BOOL],
+    VOID,
+    _OPAQUE_EFFECTS,
+)
 TYPE_ANNOTATION = _fixed("type_annotation", "no operand", [], None)
 ACCESS_PTR = Intrinsic(  # Its expansion is in `tir.ir.indexing`.
     "tvm_access_ptr",

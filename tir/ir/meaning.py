@@ -138,9 +138,24 @@ def float_minimum(a: Value, b: Value) -> Value:
     return choose(a == b, choose(np.signbit(a), a, b), np.minimum(a, b))
 
 
+def from_nibbles(bits: Value, dtype: DType) -> Value:
+    """The values of a four-bit type that the low halves of these bytes stand for. ml_dtypes has one to a byte."""
+    return (bits & np.uint8(15)).view(dtype.numpy)
+
+
+def packed(values: Value) -> Value:
+    """The bytes that hold four-bit values, along the last axis."""
+    codes = np.pad(values.view(np.uint8), [*[(0, 0)] * (values.ndim - 1), (0, values.shape[-1] % 2)])
+    return codes[..., ::2] & np.uint8(15) | codes[..., 1::2] << np.uint8(4)
+
+
 def _rounded(value: Value, dtype: DType) -> Value:
-    """On overflow, ml_dtypes would give NaN in a type that has no infinity."""
+    """On overflow, ml_dtypes would give NaN in a type that has no infinity. float4 has no NaN either."""
     largest = dtype.scalar.largest
+    if dtype.is_packed and dtype.is_integer:
+        return from_nibbles(value.astype(np.uint8), dtype)
+    if dtype.is_packed:
+        value = choose(np.isnan(value), np.float32(largest), value)
     return (np.clip(value, -largest, largest) if largest else value).astype(dtype.numpy)
 
 
@@ -167,7 +182,9 @@ def elementwise(op: "Intrinsic", operand_type: DType) -> Operation:
 
 
 def cast(value: Value, source: DType, target: DType) -> Value:
-    if source.is_narrow_float or target.scalar.needs_ml_dtypes:
+    if source.scalar.computes_in:
+        value = value.astype(source.compute_type.numpy)
+    if target.is_float and target.scalar.needs_ml_dtypes:
         value = value.astype(np.float32)
     if target.is_bool:
         return value != 0

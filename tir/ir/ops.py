@@ -117,7 +117,7 @@ def cast(dtype: str, value: Operand) -> Expr:
         return Broadcast(cast(target.element, expr), target.lanes)
     if isinstance(expr, IntImm) and target.is_integer:
         return IntImm(target, target.wrap(expr.value))
-    is_folded_by_hand = target.scalar.needs_ml_dtypes and isinstance(expr, IntImm | FloatImm)
+    is_folded_by_hand = target.is_float and target.scalar.needs_ml_dtypes and isinstance(expr, IntImm | FloatImm)
     if is_folded_by_hand and isinstance(wide := cast(FLOAT32, expr), FloatImm):
         return const(wide.value, target)
     result = Cast(target, expr)

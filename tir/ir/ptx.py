@@ -234,6 +234,8 @@ def _check_tensor_map(call: Call) -> None:
     if not all(1 <= side <= 256 for side in sides):
         raise TirError(f"the sides of a tensor map's box are constants from 1 to 256, not {list(box)}", call)
     row = sides[-1] * dtype.bytes
+    if dtype.is_packed:
+        raise TirError(f"a tensor map cannot have elements of {dtype}", call, "map a view of the memory as uint8")
     if dtype.lanes > 1 or row % 16 or (swizzle and row != swizzle):
         expected = f"the {swizzle} of its swizzle" if swizzle else "a multiple of 16"
         raise TirError(f"a row of this tensor map's box has {row} bytes of {dtype}, and must have {expected}", call)

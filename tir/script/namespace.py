@@ -43,9 +43,9 @@ from tir.script.language.tensor_cores import (
 )  # fmt: skip
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
-    load_acquire, memory_fence, store_release, sync_grid, syncthreads_or, tvm_storage_sync, tvm_thread_allreduce,
-    tvm_warp_activemask, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor, warp_all,
-    warp_any, warp_ballot, warp_match,
+    load_acquire, memory_fence, store_nibble, store_release, sync_grid, syncthreads_or, tvm_storage_sync,
+    tvm_thread_allreduce, tvm_warp_activemask, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
+    tvm_warp_shuffle_xor, warp_all, warp_any, warp_ballot, warp_match,
 )  # fmt: skip
 from tir.script.language.tiles import (
     GemmWarpPolicy, Kernel, Layout, Parallel, Persistent, Pipelined, alloc_barrier, alloc_fragment, alloc_local,
@@ -72,6 +72,9 @@ uint8 = types.ScalarType("uint8")
 uint16 = types.ScalarType("uint16")
 uint32 = types.ScalarType("uint32")
 uint64 = types.ScalarType("uint64")
+int4 = types.ScalarType("int4")
+uint4 = types.ScalarType("uint4")
+float4_e2m1fn = types.ScalarType("float4_e2m1fn")
 float8_e4m3fn = types.ScalarType("float8_e4m3fn")
 float8_e5m2 = types.ScalarType("float8_e5m2")
 float16 = types.ScalarType("float16")
@@ -131,7 +134,7 @@ __all__ = [
     "vectorlow", "view", "void", "wait_wgmma", "warp_all", "warp_any", "warp_ballot", "warp_match", "wgmma",
     "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes", "ws",
 ]  # fmt: skip
-__all__ += ["float8_e4m3fn", "float8_e5m2", "tma_wait_complete"]
+__all__ += ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "int4", "store_nibble", "tma_wait_complete", "uint4"]
 __all__ += math_ops.FUNCTIONS
 
 

@@ -126,7 +126,7 @@ def _has_reduction(func: PrimFunc) -> bool:
 
 def _contents(array: Array) -> np.ndarray[Any, Any]:
     begin, end = array.byte_range
-    view = np.ndarray(array.shape, DType(array.dtype).numpy, bytes_at(begin, end), array.address - begin, array.strides)
+    view = np.ndarray(array.shape, array.numpy_type, bytes_at(begin, end), array.address - begin, array.strides)
     return view.copy()
 
 

@@ -58,7 +58,7 @@ class _Region:
         return view
 
     def view(self, array: Array, contents: Values) -> Values:
-        return np.ndarray(array.shape, DType(array.dtype).numpy, contents, array.address - self._begin, array.strides)
+        return np.ndarray(array.shape, array.numpy_type, contents, array.address - self._begin, array.strides)
 
     def _fetch(self, gpu: GpuStream, address: int) -> Values:
         contents = np.empty(self._size, np.uint8)

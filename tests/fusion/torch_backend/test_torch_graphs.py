@@ -177,3 +177,12 @@ def test_the_entry_point_gives_the_backend_its_name(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT), *sys.path])}
     result = subprocess.run([sys.executable, "-c", code], env=environment, check=True, stdout=subprocess.PIPE)
     assert result.stdout.strip() == b"[2.0, 2.0]"
+
+
+def test_float8_tensors_go_in_and_come_out(device):
+    def function(x, weights):
+        quantized = (x * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return quantized, quantized.float() + weights.t().bfloat16(), weights.half().to(torch.float8_e4m3fn)
+
+    x = torch.linspace(-6, 6, 64, device=device).reshape(8, 8)
+    assert check(function, x, x.to(torch.float8_e5m2), tolerance=0).share == 1

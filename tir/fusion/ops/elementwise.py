@@ -69,7 +69,7 @@ def _integral(dtype: DType) -> tuple[DType, DType]:
 
 
 def _full_floats(dtype: DType) -> tuple[DType, DType]:
-    require(not dtype.is_half, f"the operands must be Float or Double, not {dtype_label(dtype)}")
+    require(not dtype.is_narrow_float, f"the operands must be Float or Double, not {dtype_label(dtype)}")
     return _floating(dtype)
 
 

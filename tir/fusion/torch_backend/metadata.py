@@ -14,7 +14,10 @@ from tir.fusion.strides import dense_strides
 
 Extent = Any  # An int, or an expression of SymPy.
 
-_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
+_TYPES = (
+    torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int64,
+    torch.int32, torch.bool,
+)  # fmt: skip
 
 
 def example(arg: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from tir.errors import TirError
 from tir.fusion.definition import FusionDefinition
-from tir.fusion.dtypes import DataType
+from tir.fusion.dtypes import DataType, element_type
 from tir.fusion.errors import FusionError, blamed_on, require
 from tir.fusion.graph import OpNode
 from tir.fusion.handles import Tensor
@@ -66,7 +66,7 @@ def kind_of(node: Node) -> OpKind | None:
 
 
 def widened(dtype: DataType) -> DataType:
-    return DataType.Float if dtype in (DataType.Half, DataType.BFloat16) else dtype
+    return DataType(element_type(dtype).compute_type)
 
 
 class OpContext:

@@ -7,7 +7,7 @@ from typing import Any
 from tir import ir
 from tir.errors import TirError
 from tir.extern.calls import pointee_of
-from tir.ir import BOOL, INT32, UINT32, AddressOf, DType, Expr, Var, indexing, intrinsics, ops, ptx
+from tir.ir import BOOL, INT32, UINT8, UINT32, AddressOf, DType, Expr, Var, indexing, intrinsics, ops, ptx
 from tir.ir.intrinsics import INTRINSICS
 from tir.script.builder import current
 from tir.script.language.buffers import address_of, as_pointer, handle_add_byte_offset
@@ -172,6 +172,11 @@ def atomic_add(place: Any, value: Any, *, annotations: Mapping[str, Any] | None 
         return ops.pack([_update("atomic_add", each, ops.extract(vector, lane)) for lane, each in enumerate(places)])
 
     return ops.once(ops.convert(dtype.with_lanes(lanes), value), by_lane)
+
+
+def store_nibble(place: Any, is_high: Any, bits: Any, is_atomic: bool = True) -> Expr:
+    """Store a uint8 below 16 in half of a byte. A store to a buffer of four-bit values is lowered to this."""
+    return ops.call(intrinsics.STORE_NIBBLE, as_pointer(place), is_high, ops.adapt(bits, UINT8), is_atomic)
 
 
 def atomic_min(place: Any, value: Any) -> Expr:
