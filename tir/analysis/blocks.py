@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tir.analysis.symbols import variables
+from tir.analysis.symbols import variables, variables_through_lets
 from tir.errors import TirError
 from tir.ir import AxisKind, Block, BlockAxis, Buffer, BufferStore, Expr, Var, ops, substitute, walk
 from tir.ir.function import as_attribute
@@ -24,6 +24,13 @@ def outer_predicate(block: Block) -> Expr:
 
 def axes_of(block: Block, kind: AxisKind) -> list[BlockAxis]:
     return [axis for axis in block.axes if axis.kind is kind]
+
+
+def axis_sources(block: Block, lets: Sequence[tuple[Var, Expr]]) -> tuple[set[Var], set[Var]]:
+    """The variables that the reduce axes depend on, and those that the others do. The `lets` include the axes."""
+    others = [axis.var for axis in block.axes if axis.kind is not AxisKind.REDUCE]
+    reduced = [axis.var for axis in axes_of(block, AxisKind.REDUCE)]
+    return variables_through_lets(reduced, lets), variables_through_lets(others, lets)
 
 
 def feeding(block: Block, kind: AxisKind) -> set[Var]:

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from tir.analysis.accesses import Context, Guard, Loop, loop_of, unknown_guard
-from tir.analysis.blocks import init_condition, outer_predicate
+from tir.analysis.blocks import axis_sources, init_condition, outer_predicate
 from tir.analysis.jumps import may_end_early, may_skip_what_follows
 from tir.analysis.symbols import variables_through_lets
 from tir.arith import Analyzer
 from tir.ir import (
-    And, Assert, AxisKind, Bind, Block, Call, Cast, Choice, Evaluate, Expr, For, If, IntImm, Jump, LaunchThread, Let,
+    And, Assert, Bind, Block, Call, Cast, Choice, Evaluate, Expr, For, If, IntImm, Jump, LaunchThread, Let,
     Mul, Node, Or, PrimFunc, Rewriter, Seq, Stmt, Var, While, intrinsics, ops,
 )  # fmt: skip
 from tir.ir.node import Attribute
@@ -128,14 +128,13 @@ class ContextRewriter(Rewriter):
 
     def _init(self, block: Block, init: Seq) -> Seq:
         """It also runs where the reduce loops have no iteration, so nothing that they or their guards imply holds."""
-        reduce_axes = [axis for axis in block.axes if axis.kind is AxisKind.REDUCE]
-        reduced = self._sources(*(axis.var for axis in reduce_axes))
-        reduced -= self._sources(*(axis.var for axis in block.axes if axis.kind is not AxisKind.REDUCE))
+        lets = [entry for entry in self._trail if not isinstance(entry, Loop | Guard)]
+        reduced, spatial = axis_sources(block, lets)
         outer = trail, _, analyzer = self._trail, self.context, self.analyzer
         self._trail, self.context, self.analyzer = (), (), Analyzer()
         self.analyzer.numbers = analyzer.numbers
         self.analyzer.enter(self._func)
-        loops = {entry.var for entry in trail if isinstance(entry, Loop) and entry.var in reduced}
+        loops = {entry.var for entry in trail if isinstance(entry, Loop) and entry.var in reduced} - spatial
         for entry in trail:
             if isinstance(entry, Loop):
                 self._learn(
@@ -143,16 +142,14 @@ class ContextRewriter(Rewriter):
                 )
             elif isinstance(entry, Guard):
                 for part in ops.conjuncts(entry.condition if entry.is_true else ops.logical_not(entry.condition)):
-                    self._learn(Guard(part, True) if loops.isdisjoint(self._sources(part)) else unknown_guard())
+                    is_kept = loops.isdisjoint(variables_through_lets([part], lets))
+                    self._learn(Guard(part, True) if is_kept else unknown_guard())
             else:
                 self.bind(*entry)
         self._learn(Guard(init_condition(block), True))
         result = self.visit(init)
         self._trail, self.context, self.analyzer = outer
         return result
-
-    def _sources(self, *exprs: Expr) -> set[Var]:
-        return variables_through_lets(exprs, [entry for entry in self._trail if not isinstance(entry, Loop | Guard)])
 
 
 def _factors(extent: Expr) -> list[Expr]:

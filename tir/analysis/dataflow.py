@@ -4,10 +4,10 @@ from collections.abc import Callable, Container, Sequence
 
 from tir.analysis.accesses import Access, Context, conditions_of, loops_of
 from tir.analysis.footprints import find_footprint
+from tir.analysis.regions import Extremes, relax, relax_range
 from tir.analysis.symbols import variables
 from tir.arith import Affine, Analyzer, simplify
-from tir.arith.ranges import Extremes, relax
-from tir.ir import Expr, ForKind, IntImm, Var, ops, substitute
+from tir.ir import Expr, ForKind, Var, ops, substitute
 
 _MAX_WRITES_TRIED = 8
 
@@ -19,9 +19,7 @@ def index_ranges(access: Access, varies: Callable[[Var], bool], analyzer: Analyz
     ranges: dict[Var, Extremes | None] = {var: None for var in mentioned if varies(var)}
     for loop in loops:
         if loop.var in ranges:
-            first, last = relax(loop.start, ranges, analyzer), relax(loop.stop, ranges, analyzer)
-            if first and last:
-                ranges[loop.var] = Extremes(first.low, last.high - IntImm(loop.var.dtype, 1))
+            ranges[loop.var] = relax_range(loop.start, loop.stop, ranges, analyzer)
     return [relax(simplify(index, analyzer), ranges, analyzer) for index in access.indices]
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from tir.analysis.blocks import axis_values, outer_predicate
+from tir.analysis.accesses import loop_of
+from tir.analysis.blocks import axis_sources, axis_values, outer_predicate
 from tir.analysis.symbols import defined_symbols, free_symbols, variables_through_lets
 from tir.ir import (
     Assert, AxisKind, Bind, Block, BufferStore, DeclBuffer, Expr, For, If, LaunchThread, MatchBuffer, Node, Rewriter,
-    Seq, Stmt, Storage, Var, Visitor, ops, seq, substitute, walk, with_fresh_symbols,
+    Seq, Stmt, Storage, Visitor, ops, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 
 N = TypeVar("N", bound=Node)
@@ -91,21 +92,18 @@ class _Reduction:
         self._axes = [axis for axis in block.axes if axis.kind is AxisKind.REDUCE]
         self._others = [axis for axis in block.axes if axis.kind is not AxisKind.REDUCE]
         self._is_empty = ops.any_of(axis.domain.extent <= 0 for axis in self._axes)
-        reduced, spatial = (self._sources(*(axis.var for axis in axes)) for axes in (self._axes, self._others))
+        self._lets = [(each.var, each.value) for each in context if isinstance(each, Bind)]
+        reduced, spatial = axis_sources(block, self._lets)
         loops = [each for each in context if isinstance(each, Loop) and each.var in reduced]
         self._loops = [loop for loop in loops if loop.var not in spatial]
         self._fused = [loop for loop in loops if loop.var in spatial]
-
-    def _sources(self, *exprs: Expr) -> set[Var]:
-        lets = [(each.var, each.value) for each in self._context if isinstance(each, Bind)]
-        return variables_through_lets(exprs, lets)
 
     def _from(self, loop: Loop) -> Context:
         return self._context[next(at for at, each in enumerate(self._context) if each is loop) :]
 
     def code_before_loops(self) -> list[tuple[Loop, Stmt]]:
         found = [(loop, check) for loop in self._fused if (check := self._refusal(loop))]
-        is_empty = ops.any_of([self._is_empty, *(_stop(loop) <= _start(loop) for loop in self._loops)])
+        is_empty = ops.any_of([self._is_empty, *map(_has_no_iteration, self._loops)])
         if self._loops and ops.constant_value(is_empty) != 0:
             found.append((self._loops[0], self._init_alone(is_empty)))
         return found
@@ -113,7 +111,7 @@ class _Reduction:
     def _refusal(self, loop: Loop) -> Stmt | None:
         """A loop over spatial and reduce axes at once does not even reach the spatial points."""
         has_points = ops.all_of(axis.domain.extent > 0 for axis in self._others)
-        is_lost = ops.all_of([_stop(loop) <= _start(loop), self._is_empty, has_points])
+        is_lost = ops.all_of([_has_no_iteration(loop), self._is_empty, has_points])
         if ops.constant_value(is_lost) == 0 or not is_lost.is_movable or _uses(is_lost, loop):
             return None
         message = (
@@ -135,14 +133,15 @@ class _Reduction:
             if waiting is not None and (not waiting.is_movable or _uses(waiting, each)):
                 body, waiting = If(waiting, seq(body)), None
             if isinstance(each, Expr):
-                is_kept = ops.constant_value(each) != 1 and reduced.isdisjoint(self._sources(each))
+                sources = variables_through_lets([each], self._lets)
+                is_kept = ops.constant_value(each) != 1 and reduced.isdisjoint(sources)
                 body = If(each, seq(body)) if is_kept else body
             elif not isinstance(each, Loop):
                 body = seq(each, body) if _uses(body, each) else body
             elif each.var not in reduced:
                 body = each.replace(body=seq(body))
             elif each.axis is None:
-                body = seq(Bind(each.var, _start(each)), body)
+                body = seq(Bind(each.var, loop_of(each).start), body)
             else:
                 body = _on_threads(each, body, is_local)
         return body if waiting is None else If(waiting, seq(body))
@@ -150,9 +149,9 @@ class _Reduction:
 
 def _on_threads(loop: Loop, body: Stmt, is_local: bool) -> Stmt:
     """A result in local memory goes to every thread, and any other is written by one."""
-    start = _start(loop)
+    _, start, stop, *_ = loop_of(loop)
     first = seq(substitute(body, {loop.var: start}))
-    stop = ops.maximum(_stop(loop), start + ops.const(1, start.dtype))
+    stop = ops.maximum(stop, start + ops.const(1, start.dtype))
     some = loop.replace(stop=stop) if isinstance(loop, For) else loop.replace(extent=stop)
     return some.replace(body=first if is_local else seq(If(loop.var == start, first)))
 
@@ -162,9 +161,5 @@ def _uses(node: Node, binder: Node) -> bool:
     return any(symbol in defined for symbol in free_symbols(node))
 
 
-def _start(loop: Loop) -> Expr:
-    return loop.start if isinstance(loop, For) else ops.const(0, loop.var.dtype)
-
-
-def _stop(loop: Loop) -> Expr:
-    return loop.stop if isinstance(loop, For) else loop.extent
+def _has_no_iteration(loop: Loop) -> Expr:
+    return loop_of(loop).stop <= loop_of(loop).start

@@ -1,14 +1,72 @@
-"""The regions of buffers that a piece of code reads and writes."""
+"""The regions of buffers that a piece of code reads and writes, as TVM's `IntSet` would find them.
 
-from collections.abc import Sequence
-from typing import TypeAlias
+A region has a symbolic low and high end along each axis, in the program's own terms. A tile needs a size that is the
+same wherever it lies, which `IndexAlgebra.window` gives, at the price of a looser end.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from tir.arith import Analyzer, is_index, simplify
-from tir.arith.ranges import Extremes, relax
 from tir.ir import (
-    AddressOf, Bind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, IntImm, LaunchThread, MatchBuffer,
-    Node, Range, Symbol, Var, Visitor, ops, structural_equal,
+    Add, AddressOf, Bind, Block, Broadcast, Buffer, BufferLoad, BufferRegion, BufferStore, Cast, Expr, FloorDiv,
+    FloorMod, For, IntImm, LaunchThread, MatchBuffer, Max, Min, Mul, Node, Ramp, Range, Sub, Symbol, Var, Visitor, ops,
+    structural_equal, walk,
 )  # fmt: skip
+
+
+class Extremes(NamedTuple):
+    """The least and the greatest value, as expressions."""
+
+    low: Expr
+    high: Expr
+
+
+def relax(index: Expr, ranges: Mapping[Var, Extremes | None], analyzer: Analyzer) -> Extremes | None:
+    """Pure bounds on `index` that mention none of the variables in `ranges`, or None.
+
+    A variable whose range is None may be anything. As an index, the expression is taken not to overflow.
+    """
+
+    def of(expr: Expr) -> Extremes | None:
+        if expr.dtype.lanes == 1 and expr.is_pure and not any(var in ranges for var in walk(expr, Var)):
+            return Extremes(expr, expr)
+        match expr:
+            case Var():
+                return ranges.get(expr)
+            case Broadcast(value):
+                return of(value)
+            case Ramp(base, IntImm(dtype, stride), lanes) if inner := of(base):
+                reach = stride * (lanes - 1)
+                return Extremes(inner.low + ops.cast(dtype, min(reach, 0)), inner.high + ops.cast(dtype, max(reach, 0)))
+            case Cast(dtype, value) if value.dtype.is_integer and dtype.bits >= 32 and (inner := of(value)):
+                return Extremes(ops.cast(dtype.element, inner.low), ops.cast(dtype.element, inner.high))
+            case Add(a, b) if (x := of(a)) and (y := of(b)):
+                return Extremes(x.low + y.low, x.high + y.high)
+            case Sub(a, b) if (x := of(a)) and (y := of(b)):
+                return Extremes(x.low - y.high, x.high - y.low)
+            case Min(a, b) | Max(a, b) if (x := of(a)) and (y := of(b)):
+                return Extremes(*(ops.fold_binary(type(expr), *pair) for pair in zip(x, y, strict=True)))
+            case Mul(a, b) if (x := of(a)) and (y := of(b)):
+                for varying, fixed in ((x, y), (y, x)):
+                    if fixed.low is fixed.high and analyzer.bounds(fixed.low).low >= 0:
+                        return Extremes(varying.low * fixed.low, varying.high * fixed.low)
+                    if fixed.low is fixed.high and analyzer.bounds(fixed.low).high <= 0:
+                        return Extremes(varying.high * fixed.low, varying.low * fixed.low)
+            case FloorDiv(a, IntImm() as divisor) if divisor.value > 0 and (inner := of(a)):
+                return Extremes(inner.low // divisor, inner.high // divisor)
+            case FloorMod(_, IntImm(dtype, divisor)) if divisor > 0:
+                return Extremes(IntImm(dtype, 0), IntImm(dtype, divisor - 1))
+        return None
+
+    return of(index)
+
+
+def relax_range(start: Expr, stop: Expr, ranges: Mapping[Var, Extremes | None], analyzer: Analyzer) -> Extremes | None:
+    """The same for whatever lies in [start, stop)."""
+    first, last = relax(start, ranges, analyzer), relax(stop, ranges, analyzer)
+    return Extremes(first.low, last.high - IntImm(stop.dtype, 1)) if first and last else None
+
 
 # The extremes of the index along each axis. None stands for the whole axis.
 Box: TypeAlias = list[Extremes | None]
@@ -59,8 +117,7 @@ class RegionFinder(Visitor):
         return self._relax(value) if value is not None and is_index(value) else None
 
     def _between(self, start: Expr, stop: Expr) -> Extremes | None:
-        first, last = self._relax(start), self._relax(stop)
-        return Extremes(first.low, last.high - IntImm(stop.dtype, 1)) if first and last else None
+        return relax_range(start, stop, self.ranges, self.analyzer)
 
     def _relax(self, index: Expr) -> Extremes | None:
         return relax(index, self.ranges, self.analyzer)
