@@ -86,10 +86,11 @@ def check(run, name, sizes, misaligned=False):
     arrays = []
     for buffer in buffers:
         shape = [int(size) for size in buffer.shape]
-        room = rng.standard_normal(math.prod(shape) + 1, "float32").astype(str(buffer.dtype))
+        count, dtype = math.prod(shape) + 1, str(buffer.dtype)
+        is_output = buffer is buffers[-1]
+        room = np.full(count, 777, dtype) if is_output else rng.standard_normal(count, "float32").astype(dtype)
         arrays.append((room[1:] if misaligned else room[:-1]).reshape(shape))
     *inputs, out = arrays
-    out[...] = 777
     expected = REFERENCES[name](*(each.astype("float64") for each in inputs))
     run(*arrays)
     tolerance = 2e-3 if out.dtype == "float16" else 2e-5

@@ -22,17 +22,12 @@ def target(request):
 
 @functools.cache
 def built(target, dtype, op="sum", **options):
-    return tir.build(scan(dtype, op, **options), target)
+    return Runner(target).build(scan(dtype, op, **options), is_verified=False)
 
 
 def scanned(target, a, op="sum", **options):
-    module = built(target, a.dtype.name, op, ndim=a.ndim, **options)
-    if target == "cuda-sim":
-        module(a, out := np.zeros_like(a))
-        return out
-    cupy = needs_gpu()
-    module(given := cupy.asarray(a), out := cupy.zeros_like(given))
-    return out.get()
+    built(target, a.dtype.name, op, ndim=a.ndim, **options)(a, out := np.zeros_like(a))
+    return out
 
 
 @pytest.mark.parametrize(
@@ -111,7 +106,7 @@ def test_what_cannot_be_scanned_is_named(arguments, message):
 def test_floats_are_the_same_on_every_run_stream_and_replay():
     cupy = needs_gpu()
     host = np.random.default_rng(4).random((1 << 24) + 5, "float32")
-    module, first = built("cuda", "float32", ndim=1), scanned("cuda", host)
+    module, first = tir.build(scan("float32", ndim=1), "cuda"), scanned("cuda", host)
     assert_allclose(first, host.cumsum(dtype="float64"), rtol=1e-5)
     a, outs = cupy.asarray(host), [cupy.zeros(host.size, "float32") for _ in range(4)]
     cupy.cuda.runtime.deviceSynchronize()
@@ -134,5 +129,5 @@ def test_floats_are_the_same_on_every_run_stream_and_replay():
 def test_a_row_of_more_than_two_to_the_31_elements():
     cupy = needs_gpu()
     a = cupy.ones((1 << 31) + 512, "uint8")
-    built("cuda", "uint8", ndim=1)(a, out := cupy.zeros_like(a))
+    tir.build(scan("uint8", ndim=1), "cuda")(a, out := cupy.zeros_like(a))
     assert (out.reshape(-1, 256) == (cupy.arange(256) + 1).astype("uint8")).all()

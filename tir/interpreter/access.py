@@ -129,9 +129,7 @@ def check_bounds(threads: Threads, location: Location, memory: Memory) -> None:
 
 def _runs_backwards(location: Location, memory: Memory) -> bool:
     """The flat form of an array with negative strides has negative indices."""
-    if memory.argument is None or location.view is None or location.view.buffer.strides:
-        return False
-    return any(stride < 0 for stride in memory.argument.strides) and not memory.argument.is_compact
+    return memory.has_negative_strides and location.view is not None and not location.view.buffer.strides
 
 
 def _is_any_outside(threads: Threads, values: Value, limit: Value) -> bool:

@@ -103,6 +103,8 @@ class ExpressionCompiler:
                 return self._let(var, self.compile(value), self.compile(body))
             case BufferLoad():
                 locations = self.locations(expr)
+                if not is_vector:
+                    return lambda threads: load(threads, locations(threads)[0])
                 return lambda threads: from_lanes([load(threads, location) for location in locations(threads)])
             case AddressOf():
                 locations = self.locations(expr)
@@ -167,6 +169,10 @@ class ExpressionCompiler:
             raise TirError(f"the interpreter cannot store pointers in the buffer `{buffer.name}`", at=buffer)
         inner_offsets = [lane * element.bits // 8 for lane in range(buffer.dtype.lanes)]
 
+        def find_scalar(threads: Threads) -> list[Location]:
+            view, values = threads.values[buffer], [thunk(threads) for thunk in thunks]
+            return [Location(view.address(values), element, site, view, values)]
+
         def find(threads: Threads) -> list[Location]:
             view: View = threads.values[buffer]
             values = [thunk(threads) for thunk in thunks]
@@ -187,7 +193,8 @@ class ExpressionCompiler:
                 check_alignment(threads, locations[0], width)
             return locations
 
-        return find
+        is_scalar = not width and buffer.dtype.lanes == 1 and all(index.dtype.lanes == 1 for index in indices)
+        return find_scalar if is_scalar else find
 
 
 def _as_written(index: Expr, extent: Expr) -> Expr:

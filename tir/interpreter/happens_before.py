@@ -76,20 +76,26 @@ class _Ancestry:
         scopes = (True, False) if is_same_block else (True,)
         keys = [(bits, thread >> bits, scope) for bits in (BLOCK_BITS, THREAD_BITS, WARP_BITS) for scope in scopes]
         while not any(self._times.get(key, 0) > time for key in keys):
-            if not self._pending or self._node(-self._pending[0]).made < time:
+            if not self._advance(thread >> BLOCK_BITS, time):
                 return False
-            self._take(self._node(-heapq.heappop(self._pending)))
         return True
 
-    def _node(self, number: int) -> Release:
-        return Release(*self._words[number * _WIDTH : (number + 1) * _WIDTH])
+    def _advance(self, block: int, time: int) -> bool:
+        """Take nodes up to the next one of this block, and say whether one was made since `time`."""
+        while self._pending and self._words[(start := -self._pending[0] * _WIDTH)] >= time:
+            heapq.heappop(self._pending)
+            _, first_parent, second_parent, thread, *times, is_device_wide = self._words[start : start + _WIDTH]
+            self._take(thread, times, bool(is_device_wide), (first_parent, second_parent))
+            if thread >> BLOCK_BITS == block:
+                return True
+        return False
 
-    def _take(self, node: Release) -> None:
-        for bits, time in ((THREAD_BITS, node.thread_time), (WARP_BITS, node.warp_time), (BLOCK_BITS, node.block_time)):
-            key = (bits, node.thread >> bits, bool(node.is_device_wide))
+    def _take(self, thread: int, times: list[int], is_device_wide: bool, parents: tuple[int, int]) -> None:
+        for bits, time in zip((THREAD_BITS, WARP_BITS, BLOCK_BITS), times, strict=True) if any(times) else ():
+            key = (bits, thread >> bits, is_device_wide)
             if time > self._times.get(key, 0):
                 self._times[key] = time
-        for parent in (node.first_parent, node.second_parent):
+        for parent in parents:
             if parent not in self._seen:
                 self._seen.add(parent)
                 heapq.heappush(self._pending, -parent)

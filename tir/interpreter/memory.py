@@ -73,6 +73,7 @@ class Memory:
         self.address = int(raw.ctypes.data)
         self.pitch = _round_up(size)
         self.argument: Array | None = None  # The caller's array, if this is one.
+        self.has_negative_strides = False
         self.written: Numbers | None = None  # All ones in each byte that has a value. None if all are taken to.
         self.in_flight: ShadowTags | None = None  # No load or store may touch the bytes that are tagged.
         self.alignment = MIN_ALIGNMENT  # What a GPU is sure to give each copy.
@@ -96,6 +97,7 @@ class Memory:
         begin, end = array.byte_range
         memory = Memory(bytes_at(begin, end), end - begin)
         memory.address, memory.argument = begin, array
+        memory.has_negative_strides = min(array.strides, default=0) < 0 and not array.is_compact
         return memory
 
     def view(self, element: DType) -> Numbers:

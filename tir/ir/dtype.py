@@ -1,5 +1,6 @@
 """Scalar and vector types. To add one, give it a row in `SCALARS`, and its spelling in each back end."""
 
+import functools
 import math
 import re
 from typing import Any, NamedTuple
@@ -104,7 +105,7 @@ class DType(str):
         """The type that arithmetic on this one is done in, which PyTorch calls its opmath type."""
         return DType(self.scalar.computes_in).with_lanes(self.lanes) if self.scalar.computes_in else self
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type of one lane."""
         self._require_computable()
