@@ -64,6 +64,12 @@ class Module:
         return f"<tir module for {self.target}: {', '.join(self._functions)}>"
 
 
+def written_by(module: Module) -> tuple[int, ...]:
+    """The positions of the arrays that a call of `module` may write."""
+    entries = module._artefact.entries
+    return next((each for each in entries if each.signature.name == "main"), entries[0]).signature.written
+
+
 def target_text(target: Target) -> str:
     """As `build` takes it: "cuda -arch=sm_80"."""
     return " ".join([target.kind, *(f"-{option}={value}" for option, value in target.options.items())])

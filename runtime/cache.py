@@ -68,10 +68,10 @@ def key_of(*parts: Any) -> str:
 
 class DiskCache:
     def __init__(self, folder: str, limit: int) -> None:
-        self._folder, self._limit = folder, limit
+        self.folder, self._limit = folder, limit
 
     def get(self, key: str) -> bytes | None:
-        path = os.path.join(self._folder, key)
+        path = os.path.join(self.folder, key)
         try:
             with open(path, "rb") as file:
                 if not _is_private(os.fstat(file.fileno())):
@@ -92,11 +92,11 @@ class DiskCache:
         # The counter comes first, so that it covers what a killed writer leaves.
         with (
             contextlib.suppress(OSError),
-            open(os.path.join(self._folder, _WRITE_COUNTER), "ab", 0, opener=_private) as counter,
+            open(os.path.join(self.folder, _WRITE_COUNTER), "ab", 0, opener=_private) as counter,
         ):
             counter.write(bytes(_blocks(len(entry))))
             try:
-                write_atomically(os.path.join(self._folder, key), entry, 0o600)
+                write_atomically(os.path.join(self.folder, key), entry, 0o600)
             finally:
                 if counter.tell() * _BLOCK * _EVICTIONS_PER_LIMIT > self._limit:
                     counter.truncate(0)
@@ -104,9 +104,9 @@ class DiskCache:
 
     def _evict(self) -> None:
         files = []
-        for name in filter(_ENTRY_NAME.fullmatch, os.listdir(self._folder)):
+        for name in filter(_ENTRY_NAME.fullmatch, os.listdir(self.folder)):
             with contextlib.suppress(OSError):
-                status = os.lstat(path := os.path.join(self._folder, name))
+                status = os.lstat(path := os.path.join(self.folder, name))
                 files.append((status.st_mtime_ns, status.st_size, path))
         room = self._limit - self._limit // _EVICTIONS_PER_LIMIT
         for _, size, path in sorted(files, reverse=True):

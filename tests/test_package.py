@@ -37,6 +37,7 @@ LAYERS = {
     "codegen": 8,
     "fusion": 9,
     "tools": 9,
+    "tile": 10,
 }
 
 

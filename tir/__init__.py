@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tir import forks as _forks  # noqa: F401  From here on, a fork waits for other threads' imports of tir.
 
 if TYPE_CHECKING:
-    from tir import analysis, fusion, ir, kernels, script, transforms
+    from tir import analysis, fusion, ir, kernels, script, tile, transforms
     from tir.analysis import verify_well_formed
     from tir.codegen.build import build
     from tir.codegen.export import load
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tir.schedule import Schedule
     from tir.tools.benchmark import benchmark
     from tir.tools.check_passes import check_passes
+    from tir.tools.jit.function import jit
     from tir.tools.tune import tune
     from tir.transforms.autoschedule import auto_schedule
     from tir.transforms.pipeline import lower
@@ -28,8 +29,9 @@ _IMPORTED_AT = time.time()  # A source file that changes after this may differ f
 
 __all__ = [
     "IRModule", "PrimFunc", "Schedule", "ScheduleError", "TirError", "analysis", "assert_structural_equal",
-    "auto_schedule", "benchmark", "build", "check_passes", "fusion", "get_num_threads", "interpret", "ir", "kernels",
-    "load", "lower", "script", "set_num_threads", "structural_equal", "transforms", "tune", "verify_well_formed",
+    "auto_schedule", "benchmark", "build", "check_passes", "fusion", "get_num_threads", "interpret", "ir", "jit",
+    "kernels", "load", "lower", "script", "set_num_threads", "structural_equal", "tile", "transforms", "tune",
+    "verify_well_formed",
 ]  # fmt: skip
 
 # Each part loads on first use, so a program waits only for those that it needs.
@@ -46,6 +48,7 @@ _HOMES = {
     "check_passes": "tir.tools.check_passes",
     "get_num_threads": "tir.runtime.processor",
     "interpret": "tir.interpreter",
+    "jit": "tir.tools.jit.function",
     "load": "tir.codegen.export",
     "lower": "tir.transforms.pipeline",
     "set_num_threads": "tir.runtime.processor",

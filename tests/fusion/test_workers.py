@@ -6,11 +6,11 @@ import math
 import pytest
 
 from tests.fusion.support import define, normal
-from tir.fusion import kernels, workers
+from tir.fusion import kernels
 from tir.fusion.arrays import read_array
 from tir.fusion.lowering import lower
 from tir.fusion.plan import segmented
-from tir.runtime import nvrtc
+from tir.runtime import nvrtc, workers
 from tir.transforms.targets import resolve_target
 
 

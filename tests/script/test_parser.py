@@ -140,7 +140,7 @@ def test_an_error_in_a_file_underlines_its_cause():
         ("if A[0]: pass", "must be a bool"),
         ("for i in range(2.5): pass", "the bound of a loop must be an integer"),
         ("for i in range(0, 4, 0): pass", "cannot be zero"),
-        ("for i in [1, 2]: pass", "cannot loop over"),
+        ("for i in n: pass", "cannot loop over"),
         ("for i, j in range(4): pass", "there are 2 names here"),
         ("t = T.launch_thread('threadidx.x', 4)", "did you mean `threadIdx.x`?"),
         ("v = T.axis.spatial(4, n)", "belongs directly in a block"),
@@ -159,7 +159,7 @@ def test_an_error_in_a_file_underlines_its_cause():
         ("A[0] = __import__('math').exp(n)", "in place of Python's"),
         ("T.attr(T.break_loop(), 'note', 0)", "an attribute cannot hold break"),
         ("assert (n > 0, 'positive')", "an assertion of a tuple never fails"),
-        ("import math", "script has no `import` statement"),
+        ("global g", "script has no `global` statement"),
     ],
 )
 def test_a_mistake_in_a_body_is_named_with_its_line(line, message):

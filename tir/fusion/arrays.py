@@ -15,7 +15,8 @@ from tir.fusion.errors import FusionError, require
 from tir.fusion.strides import dense_strides
 from tir.ir import INT64, DType, Target
 from tir.runtime import driver
-from tir.runtime.arguments import CPU, device_name, is_cupy_array, why_unreadable
+from tir.runtime.arguments import CPU, device_name, why_unreadable
+from tir.runtime.arrays import allocator, ambient_place, library_of, torch_device
 from tir.runtime.cuda import arch_of
 from tir.transforms.targets import TargetLike, resolve_target
 
@@ -34,15 +35,9 @@ class TensorMeta:
         return f"an array of {self.dtype} with shape {list(self.shape)} on {device_name(self.device)}"
 
 
-def _library_of(value: object) -> str | None:
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        return "torch"
-    return "numpy" if isinstance(value, np.ndarray) else "cupy" if is_cupy_array(value) else None
-
-
 def read_array(value: Any, name: str = "the array") -> TensorMeta | None:
     """None if it is no array. `name` is for errors."""
-    library = _library_of(value)
+    library = library_of(value)
     if library is None:
         return None
     if library == "torch":
@@ -72,7 +67,7 @@ _SIGNATURES: dict[str | None, Callable[[Any], Hashable]] = {
 
 
 def signature_reader(value: object) -> Callable[[Any], Hashable]:
-    return _SIGNATURES[_library_of(value)]
+    return _SIGNATURES[library_of(value)]
 
 
 class Placement(NamedTuple):
@@ -83,27 +78,15 @@ class Placement(NamedTuple):
     target: Target
 
     def allocator(self, extents: tuple[int, ...], order: Sequence[int], dtype: DType) -> Callable[[], Any]:
-        library = importlib.import_module(self.library)
         if self.library == "torch":
-            device = library.device("cpu") if self.device == CPU else library.device("cuda", self.device)
-            strides = dense_strides(extents, order)
+            torch, strides = importlib.import_module("torch"), dense_strides(extents, order)
             return functools.partial(
-                library.empty_strided, extents, strides, dtype=getattr(library, dtype), device=device
+                torch.empty_strided, extents, strides, dtype=getattr(torch, dtype), device=torch_device(self.device)
             )
         require(self.library == "numpy" or not dtype.is_float8, f"CuPy has no arrays of {dtype}", "pass torch tensors")
-        empty = functools.partial(library.empty, tuple(extents[axis] for axis in order), dtype.numpy)
+        empty = allocator(self.library, self.device, tuple(extents[axis] for axis in order), dtype)
         back = [order.index(axis) for axis in range(len(order))]
-        allocate: Callable[[], Any] = empty if back == sorted(back) else lambda: empty().transpose(back)
-        if self.library == "numpy":
-            return allocate
-
-        def allocate_on_device() -> Any:
-            if library.cuda.runtime.getDevice() == self.device:
-                return allocate()
-            with library.cuda.Device(self.device):
-                return allocate()
-
-        return allocate_on_device
+        return empty if back == sorted(back) else lambda: empty().transpose(back)
 
     def cpu_scalar(self, value: int) -> Any:
         if self.library == "torch":
@@ -130,7 +113,7 @@ _NO_CAPTURE = "a CUDA graph would repeat the same random values on each replay"
 
 def view(base: Any, extents: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
     """Strides and offset are in elements, from the first element of `base`."""
-    library = _library_of(base)
+    library = library_of(base)
     if library == "torch":
         base = base.detach() if base.requires_grad else base
         return base.as_strided(extents, strides, base.storage_offset() + offset)
@@ -143,14 +126,9 @@ def view(base: Any, extents: tuple[int, ...], strides: tuple[int, ...], offset: 
 
 def ambient_device(device: Any, target: TargetLike | None) -> tuple[bool, int]:
     """What places a fusion that has no input array: whether torch is in use, and the current GPU."""
-    torch = sys.modules.get("torch")
-    # To ask for the GPU would start CUDA, which takes memory and cannot be used after a fork.
     is_for_host = str(device) == "cpu" or (device is None and target is not None and Target.of(target).device != "cuda")
-    if is_for_host or not driver.device_count():
-        return torch is not None, CPU
-    if torch is not None and torch.cuda.is_available():
-        return True, torch.cuda.current_device()
-    return False, driver.current_device()
+    library, number = ambient_place(is_for_host)
+    return library == "torch", number
 
 
 def choose_placement(

@@ -13,9 +13,9 @@ from tir.codegen.module import Module
 from tir.fusion.errors import Origin
 from tir.fusion.parameters import Lowered
 from tir.fusion.values import Value
-from tir.fusion.workers import in_workers, worker_count
 from tir.ir import Assert, Expr, PrimFunc, Target, Var, ops, seq, substitute, walk
 from tir.runtime import driver
+from tir.runtime.workers import in_workers, worker_count
 from tir.transforms.autoschedule import is_unscheduled, schedule_function
 from tir.transforms.base import PassContext
 

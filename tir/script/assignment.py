@@ -1,23 +1,22 @@
 """What it means to give a value a name: a let, a mutable scalar, a declaration, or just a name."""
 
 import ast
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tir.errors import TirError
 from tir.ir import (
-    BOOL, FLOAT32, HANDLE, INT32, AddressOf, Bind, Buffer, BufferLoad, Call, DeclBuffer, Expr, Var, indexing,
-    intrinsics, literals, ops, ptx, seq, walk,
+    BOOL, FLOAT32, HANDLE, INT32, AddressOf, Bind, Buffer, BufferLoad, Call, DeclBuffer, Expr, FloatImm, IntImm, Node,
+    Var, indexing, intrinsics, literals, ops, ptx, seq, walk,
 )  # fmt: skip
 from tir.script.builder import Builder
 from tir.script.evaluator import Evaluator, unpack
 from tir.script.language.types import LetAnnotation, MetaValue, ScalarType
-from tir.script.names import Binding, Pinned, name_symbol
-from tir.script.operators import binary_operation, is_symbolic
-from tir.script.source import Position
+from tir.script.names import Binding, Dialect, Pinned, name_symbol
+from tir.script.operators import as_python, binary_operation, is_symbolic
+from tir.script.source import Assignment
 
 _PYTHON_TYPES = ((int, INT32), (float, FLOAT32), (bool, BOOL))
 
@@ -25,6 +24,12 @@ _PYTHON_TYPES = ((int, INT32), (float, FLOAT32), (bool, BOOL))
 def _is_value(value: object) -> bool:
     """Whether a variable of the program can hold it."""
     return is_symbolic(value) or isinstance(value, bool | int | float | np.number | np.bool_)
+
+
+def _holds_node(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_node, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Node)
 
 
 def variable_of_type(annotation: Any) -> Var:
@@ -54,8 +59,9 @@ def _pointer_like(value: Expr) -> Var:
 
 
 class Assigner:
-    def __init__(self, builder: Builder, evaluator: Evaluator, last_assignments: Mapping[str, Position]) -> None:
-        self._last_assignments = last_assignments
+    def __init__(self, builder: Builder, evaluator: Evaluator, assignments: Mapping[str, list[Assignment]]) -> None:
+        self._assignments, self._evaluator = assignments, evaluator
+        self._is_tile = evaluator.names.dialect is Dialect.TILE
         self._builder, self._evaluate, self._names = builder, evaluator.evaluate, evaluator.names
         self._operands = evaluator.operands
 
@@ -74,17 +80,38 @@ class Assigner:
             if builder.pin(value, name, self._names.outer.get(name)):
                 self._names.bind(name, Binding(value))
                 return
-        is_variable = isinstance(value, Var) and not value.dtype.is_handle
-        if is_variable and builder.span and self._last_assignments.get(name, (0, 0)) > builder.span[1:3]:
+        is_variable = isinstance(value, Var) and not value.dtype.is_handle and not self._is_tile
+        if is_variable and self._later_assignments(name):
             builder.variables.assigned_later.add(value)
         self._names.bind(name, Binding(value, is_variable, is_bare_number))
 
-    def declare_all(self, target: ast.expr, value: Any) -> None:
-        """Bind the target of a `for` or an `as`."""
+    def _later_assignments(self, name: str) -> list[Assignment]:
+        span = self._builder.span
+        return [each for each in self._assignments.get(name, ()) if span and each.position > span[1:3]]
+
+    def leave(self, scopes: Sequence[Mapping[str, Binding]], is_conditional: bool) -> None:
+        """Follow Python as far as it is right, once the suites of a statement with these bindings have ended.
+
+        Python values outlive a suite. A name whose value would depend on what has run cannot be read any more.
+        """
+        for name, inner in (item for scope in scopes for item in scope.items() if item[1].is_rebound):
+            outer = self._names.find(name)
+            if not _holds_node(inner.value) and not (is_conditional and outer):
+                self._names.bind(name, inner)
+            elif outer and _is_value(outer.value) and _is_value(inner.value):
+                is_same = not _holds_node([inner.value, outer.value]) and inner.value == outer.value
+                if inner.is_lost or not (is_same or inner.value is outer.value):
+                    self._names.bind(name, outer._replace(is_rebound=True, is_lost=True))
+
+    def declare_all(self, target: ast.expr, value: Any, is_pasted: bool = False) -> None:
+        """Bind the target of a `for` or an `as`. If it `is_pasted`, the value is a Python sequence's item."""
         for each, item in unpack(target, value):
             if not isinstance(each, ast.Name):
                 raise TirError(f"`{ast.unparse(each)}` is not a name")
-            self.declare(each.id, item)
+            if is_pasted:
+                self._names.bind(each.id, Binding(item))
+            else:
+                self.declare(each.id, item)
 
     def assign(self, targets: list[ast.expr], value: Any) -> None:
         is_meta = isinstance(value, MetaValue)
@@ -96,7 +123,10 @@ class Assigner:
             pairs = [(target, self._snapshot(item)) for target, item in pairs]
         for target, item in pairs:
             if isinstance(target, ast.Subscript):
-                self._builder.emit(indexing.store(self._buffer(target.value), self._evaluate(target.slice), item))
+                owner = self._evaluator.owner(target.value)
+                self._store(target, owner, self._evaluator.key(owner, target.slice), item)
+            elif isinstance(target, ast.Attribute):
+                setattr(self._python_owner(target, self._evaluate(target.value)), target.attr, self._kept(item))
             elif not isinstance(target, ast.Name):
                 raise TirError(f"cannot assign to `{ast.unparse(target)}`", hint="assign to a name or an element")
             elif is_meta or isinstance(item, MetaValue):
@@ -106,7 +136,33 @@ class Assigner:
 
     def _overwrites(self, target: ast.expr) -> bool:
         known = self._names.find(target.id) if isinstance(target, ast.Name) else None
-        return isinstance(target, ast.Subscript) or bool(known and known.is_variable)
+        return isinstance(target, ast.Subscript) or bool(
+            known and (known.is_variable or self._element(known) is not None)
+        )
+
+    def _element(self, known: Binding | None) -> BufferLoad | None:
+        return self._builder.element_of(known.value) if known else None
+
+    def _store(self, target: ast.Subscript, owner: Any, key: Any, value: Any) -> None:
+        if isinstance(owner, Buffer):
+            self._builder.emit(indexing.store(owner, key, value))
+        else:
+            self._python_owner(target, owner)[key] = self._kept(value)
+
+    def _python_owner(self, target: ast.Subscript | ast.Attribute, owner: Any) -> Any:
+        """A Python object that is to be changed."""
+        text = ast.unparse(target.value)
+        if isinstance(target, ast.Attribute) and isinstance(owner, Node):
+            raise TirError(f"cannot assign to `{ast.unparse(target)}`", hint="assign to a name or an element")
+        if isinstance(target, ast.Subscript) and not hasattr(owner, "__setitem__"):
+            raise TirError(f"`{text}` is not a buffer, so its elements cannot be assigned")
+        if self._builder.is_conditional and not self._is_tile:
+            message = f"`{text}` is not a buffer but a Python {type(owner).__name__}, which cannot change at run time"
+            raise TirError(message, hint="keep what changes in scalars or in a buffer")
+        return owner
+
+    def _kept(self, value: Any) -> Any:
+        return self._snapshot_items([value])[0]
 
     def _snapshot(self, value: Any) -> Any:
         if not is_symbolic(value) or (isinstance(value, Var) and (not value.name or value.dtype.is_handle)):
@@ -116,21 +172,66 @@ class Assigner:
     def _snapshot_items(self, value: Any) -> Any:
         """As in Python, a list, a tuple or a dict that is given a name holds the values that its items have now."""
         if type(value) is dict:
-            return {key: self._snapshot_items(item) for key, item in value.items()}
+            items = list(value.values())
+            return value if (kept := self._snapshot_items(items)) is items else dict(zip(value, kept, strict=True))
         if type(value) in (list, tuple):
-            return type(value)([self._snapshot_items(item) for item in value])
+            kept = [self._snapshot_items(item) for item in value]
+            return value if all(new is old for new, old in zip(kept, value, strict=True)) else type(value)(kept)
         if not isinstance(value, Expr) or value.dtype.is_handle or not value.dtype.bits:
             return value
-        may_change = not value.is_pure or any(var in self._builder.lets for var in walk(value, Var))
-        return self._snapshot(value) if may_change else value
+        return self._snapshot(value) if self._may_change(value) else value
 
-    def _buffer(self, node: ast.expr) -> Buffer:
-        buffer = self._evaluate(node)
-        if not isinstance(buffer, Buffer):
-            raise TirError(f"`{ast.unparse(node)}` is not a buffer, so its elements cannot be assigned")
-        return buffer
+    def _may_change(self, value: Expr) -> bool:
+        return not value.is_pure or (not self._is_tile and any(var in self._builder.lets for var in walk(value, Var)))
+
+    def _is_static(self, value: Any) -> bool:
+        """Whether it needs no variable: a constant, or ahead of all loops an expression of sizes, as a shape may be."""
+        if not isinstance(value, Expr) or isinstance(value, IntImm | FloatImm):
+            return True
+        variables = self._builder.variables
+        is_at_top = len(self._builder.scopes) == 1 and value.dtype.is_integer and not self._may_change(value)
+        return is_at_top and not any(var in variables.assigned_later for var in walk(value, Var))
+
+    def _changes_at_run_time(self, name: str) -> bool:
+        """Whether the name is a variable, or a later suite assigns it that no Python condition alone guards."""
+        known, span = self._names.find(name), self._builder.span
+        later = (stmt for each in self._later_assignments(name) for stmt in each.within)
+        return bool(known and known.is_variable) or any(
+            not (isinstance(stmt, ast.If) and self._is_python(stmt.test))
+            for stmt in later
+            if span and stmt.lineno > span.line
+        )
+
+    def _is_python(self, test: ast.expr) -> bool:
+        names = {part.id for part in ast.walk(test) if isinstance(part, ast.Name)}
+        values = self._evaluator.mentioned_in(test)
+        is_plain = not any(isinstance(part, ast.Call) for part in ast.walk(test))
+        return is_plain and names == set(values) and not _holds_node(values)
+
+    def _rebind(self, name: str, value: Any) -> None:
+        """The tile dialect's `name = value`."""
+        value = as_python(value)
+        if isinstance(value, Expr) and value.dtype.is_handle and not isinstance(value, Var):
+            self._builder.emit(Bind(var := _pointer_like(value), value))
+            value = var
+        elif not (isinstance(value, Var) or self._is_static(value)):
+            value = self._builder.let("", value)
+        self.declare(name, self._snapshot_items(value))
+        self._names.bind(name, self._names.scopes[-1][name]._replace(is_rebound=True))
 
     def _assign_name(self, name: str, value: Any) -> None:
+        if _is_value(value) and (element := self._element(self._names.find(name))) is not None:
+            self._builder.emit(indexing.store(element.buffer, element.indices, value))
+            return
+        if self._is_tile:
+            self._rebind(name, value)
+            return
+        is_eager = self._names.dialect is Dialect.JIT and isinstance(value, Expr | int | float)
+        if is_eager and getattr(value, "name", None) != "" and self._is_static(value):  # noqa: SIM102
+            if not self._changes_at_run_time(name):
+                self._refuse_lost_assignment(name, value)
+                self._names.bind(name, Binding(as_python(value)))
+                return
         is_new_symbol = isinstance(value, Var) and (
             not value.name or value in self._builder.declared or value.dtype.is_handle
         )
@@ -184,7 +285,11 @@ class Assigner:
         self._builder.emit(seq(self._builder.variables.assign(var, value)))
 
     def assign_annotated(self, name: str, annotation: Any, value: Any) -> None:
-        """`name: annotation = value`, which always declares."""
+        """`name: annotation = value`, which always declares, but in the tile dialect only states a type."""
+        if self._is_tile:
+            is_typed = isinstance(annotation, ScalarType) and _is_value(value)
+            self._assign_name(name, ops.convert(annotation.dtype, value) if is_typed else value)
+            return
         if isinstance(annotation, LetAnnotation) and annotation.stated is None:
             self.declare(name, self._builder.let("", value))
             return
@@ -205,14 +310,24 @@ class Assigner:
         self.declare(name, var)
 
     def update(self, node: ast.AugAssign) -> None:
-        combine = functools.partial(binary_operation, node.op)
+        def combine(old: Any) -> Any:
+            value = self._evaluate(node.value)
+            if isinstance(old, list) and isinstance(node.op, ast.Add) and self._is_tile:
+                old += value  # In place, as in Python.
+                return old
+            return binary_operation(node.op, old, value, self._names.dialect)
+
         if not isinstance(node.target, ast.Subscript):
-            self.assign([node.target], combine(self._evaluate(node.target), self._evaluate(node.value)))
+            self.assign([node.target], combine(self._evaluate(node.target)))
             return
-        buffer = self._buffer(node.target.value)
-        old = ops.as_expr(buffer[self._evaluate(node.target.slice)])
+        owner = self._evaluator.owner(node.target.value)
+        key = self._evaluator.key(owner, node.target.slice)
+        if not isinstance(owner, Buffer):
+            self._store(node.target, owner, key, combine(self._python_owner(node.target, owner)[key]))
+            return
+        old = ops.as_expr(owner[key])
         assert isinstance(old, BufferLoad)
         indices = tuple(self._snapshot(index) if index.has_effect else index for index in old.indices)
-        element = BufferLoad(buffer, indices).at(self._builder.span)
+        element = BufferLoad(owner, indices).at(self._builder.span)
         self._operands[:] = [element]
-        self._builder.emit(indexing.store(buffer, indices, combine(element, self._evaluate(node.value))))
+        self._store(node.target, owner, indices, combine(element))

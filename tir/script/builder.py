@@ -9,14 +9,15 @@ from typing import Any
 from tir.analysis.symbols import defined_symbols, free_symbols
 from tir.errors import Span, TirError
 from tir.ir import (
-    VOID, Allocate, Bind, Block, BlockAxis, Buffer, BufferRegion, DeclBuffer, DType, Expr, LaunchThread, MatchBuffer,
-    Range, Reducer, Seq, Stmt, Storage, Symbol, ThreadAxis, Var, ops, seq, substitute, walk,
+    VOID, Allocate, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, DeclBuffer, DType, Expr, LaunchThread,
+    MatchBuffer, Range, Reducer, Seq, Stmt, Storage, Symbol, ThreadAxis, Var, ops, seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.expr import parsing
 from tir.ir.literals import Literals, remembering
 from tir.ir.node import MAX_NODES, too_large
 from tir.recursion import room_to_recurse
-from tir.script.names import Names, Pinned, name_symbol
+from tir.script.call_site import CallSite
+from tir.script.names import Names, Pinned, Reference, name_symbol
 from tir.script.variables import Variables
 
 # A block that leaves out `T.reads` or `T.writes` carries this annotation until the function is complete.
@@ -35,6 +36,12 @@ class Scope:
     is_parallel: bool = False  # Of `T.Parallel`.
     stmts: list[Stmt] = field(default_factory=list)
     span: Span | None = None
+    is_branch: bool = False
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it is known only at run time how often the body runs."""
+        return self.usage == "for" or self.is_branch
 
     def __enter__(self) -> Any:
         """A Python helper opens any scope with `with`, a loop too."""
@@ -125,7 +132,13 @@ class Builder:
         self.aliases: dict[Symbol, Symbol] = {}  # What each definition stands for in the end.
         self.caller_names = Names({})  # What a macro that is not hygienic sees.
         self.macro_depth = 0
+        self.scalars: dict[Buffer, None] = {}  # Those of `T.alloc_var`, whose names stand for their one element.
+        self.call_site: CallSite | None = None  # For an eager `tir.jit` function.
         self._node_count = 0
+
+    @property
+    def is_conditional(self) -> bool:
+        return any(scope.is_conditional for scope in self.scopes)
 
     def emit(self, stmt: Stmt) -> None:
         # Macros could go on adding statements for ever before any node holds them all.
@@ -145,6 +158,13 @@ class Builder:
         var = Var(name, ops.as_expr(value).dtype)
         self.emit(seq(self.variables.define(var, value)))
         return var
+
+    def element_of(self, meaning: Any) -> BufferLoad | None:
+        """The element that a name with this meaning stands for, if there is one."""
+        if isinstance(meaning, Reference):
+            return meaning.element.copy()
+        is_scalar = isinstance(meaning, Buffer) and meaning in self.scalars
+        return BufferLoad(meaning, (ops.as_expr(0),)) if is_scalar else None
 
     def depends_on_data(self, value: Expr) -> bool:
         """Whether it is made of more than constants, the sizes of buffers, and the indices of loops and threads."""

@@ -7,8 +7,9 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tir.arith import Analyzer
 from tir.errors import Source, TirError, did_you_mean
-from tir.ir import BufferRegion, Expr, Node, Var, ops
+from tir.ir import Buffer, BufferRegion, Expr, IntImm, Node, Sub, Var, ops, walk
 from tir.recursion import room_to_recurse, usual_limit
 from tir.script import operators
 from tir.script.builder import active_builder
@@ -16,7 +17,7 @@ from tir.script.diagnostics import argument_error, place, user_frames
 from tir.script.language import printing
 from tir.script.language.arithmetic import if_then_else
 from tir.script.language.nodes import Conditional, Select
-from tir.script.names import Binding, Names, Pinned, name_symbol
+from tir.script.names import Binding, Dialect, Names, Pinned, name_symbol
 from tir.script.operators import is_symbolic
 from tir.script.sequencing import Condition, check_evaluation_order
 from tir.script.source import span_of
@@ -60,12 +61,32 @@ class Evaluator:
 
     def unquoted(self, annotation: Any, node: ast.expr) -> Any:
         """The value of the annotation `node`, which is evaluated once more if it is in quotes."""
-        if not isinstance(annotation, str):
+        if type(annotation) is not str:
             return annotation
         quoted = ast.parse(annotation.strip(), mode="eval").body
         for part in ast.walk(quoted):
             ast.copy_location(part, node)
         return self.evaluate(quoted)
+
+    def test(self, node: ast.expr) -> Any:
+        """The value of a condition. Outside plain script, which must read back as printed, a constant is Python's."""
+        value = self.evaluate(node)
+        return value if self.names.dialect is Dialect.SCRIPT else operators.as_python(value)
+
+    def owner(self, node: ast.expr) -> Any:
+        """The value of what is subscripted. There, the name of a `T.alloc_var` means its buffer."""
+        value, builder = self.evaluate(node), active_builder()
+        if builder and isinstance(node, ast.Name) and getattr(value, "buffer", None) in builder.scalars:
+            value = self.operands[-1] = value.buffer
+        return value
+
+    def key(self, owner: Any, node: ast.expr) -> Any:
+        """The subscript `node` of `owner`. In the tile dialect, a provably negative index counts from the end."""
+        key = self.evaluate(node)
+        items = key if isinstance(key, tuple | list) else (key,)
+        if self.names.dialect is not Dialect.TILE or not isinstance(owner, Buffer) or len(items) != len(owner.shape):
+            return key
+        return tuple(map(_from_the_start, items, owner.shape))
 
     def _constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -74,7 +95,9 @@ class Evaluator:
         value = self.names.lookup(node.id)
         value = value.symbol if isinstance(value, Pinned) else value
         name_symbol(value, node.id)
-        return value
+        builder = active_builder()
+        element = builder and builder.element_of(value)
+        return value if element is None else element
 
     def _attribute(self, node: ast.Attribute) -> Any:
         owner = self.evaluate(node.value)
@@ -86,30 +109,31 @@ class Evaluator:
             raise TirError(f"`{text}` has no `{node.attr}`", hint=hint) from None
 
     def _subscript(self, node: ast.Subscript) -> Any:
-        owner = self.evaluate(node.value)
+        owner = self.owner(node.value)
         if isinstance(owner, Expr | BufferRegion):
             raise TirError(f"`{ast.unparse(node.value)}` is not a buffer", hint="index all axes at once, as in A[i, j]")
-        return operators.subscript(owner, self.evaluate(node.slice))
+        return operators.subscript(owner, self.key(owner, node.slice))
 
     def _slice(self, node: ast.Slice) -> slice:
         return slice(*[part and self.evaluate(part) for part in (node.lower, node.upper, node.step)])
 
     def _binop(self, node: ast.BinOp) -> Any:
-        return operators.binary_operation(node.op, self.evaluate(node.left), self.evaluate(node.right))
+        left, right = self.evaluate(node.left), self.evaluate(node.right)
+        return operators.binary_operation(node.op, left, right, self.names.dialect)
 
     def _unaryop(self, node: ast.UnaryOp) -> Any:
         return operators.UNARY_OPERATORS[type(node.op)](self.evaluate(node.operand))
 
     def _boolop(self, node: ast.BoolOp) -> Any:
         is_and = isinstance(node.op, ast.And)
-        result = self.evaluate(node.values[0])
+        result = self.test(node.values[0])
         for operand in node.values[1:]:
             if is_symbolic(result):
                 so_far = self._condition(result)
                 value = so_far.evaluate_if(is_and, self.evaluate, operand)
                 result = (ops.logical_and if is_and else ops.logical_or)(so_far.value, value)
             elif bool(result) == is_and:
-                result = self.evaluate(operand)
+                result = self.test(operand)
         return result
 
     def _condition(self, value: Any) -> Condition:
@@ -130,17 +154,17 @@ class Evaluator:
             if is_symbolic(result):
                 so_far = Condition(result)
                 right = so_far.evaluate_if(True, self.evaluate, operand)
-                result = ops.logical_and(so_far.value, operators.comparison(op, left, right))
+                result = ops.logical_and(so_far.value, operators.comparison(op, left, right, self.names.dialect))
             else:
                 right = self.evaluate(operand)
-                result = operators.comparison(op, left, right)
+                result = operators.comparison(op, left, right, self.names.dialect)
             if not is_symbolic(result) and len(node.ops) > 1 and not result:
                 break
             left = right
         return result
 
     def _ifexp(self, node: ast.IfExp) -> Any:
-        test = self.evaluate(node.test)
+        test = self.test(node.test)
         if not is_symbolic(test):
             return self.evaluate(node.body if test else node.orelse)
         return ops.if_then_else(*self._choice(ops.truth(test), node.body, node.orelse))
@@ -159,7 +183,8 @@ class Evaluator:
             self._refuse_formatting(node)
         is_choice = function is if_then_else or function is Select or function is Conditional
         if is_choice and len(node.args) == 3 and not any(isinstance(arg, ast.Starred) for arg in node.args):
-            args = self._choice(self.evaluate(node.args[0]), *node.args[1:])
+            test = self.evaluate(node.args[0])
+            args = self._choice(ops.truth(test) if self.names.dialect is Dialect.TILE else test, *node.args[1:])
         else:
             args = self.items(node.args)
         keywords = self.keywords(node)
@@ -211,10 +236,14 @@ class Evaluator:
             result.update(self.evaluate(value) if key is None else {self.evaluate(key): self.evaluate(value)})
         return result
 
-    def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
+    def signature(self, node: ast.Lambda | ast.FunctionDef) -> inspect.Signature:
+        """With its defaults evaluated here and now, as Python does."""
         shell = ast.copy_location(ast.Lambda(node.args, ast.copy_location(ast.Constant(None), node)), node)
-        signature = inspect.signature(self._by_python(shell))
-        outer, scopes = self.names.outer, list(self.names.scopes)
+        return inspect.signature(self._by_python(shell))
+
+    def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
+        signature = self.signature(node)
+        outer, scopes, dialect = self.names.outer, list(self.names.scopes), self.names.dialect
 
         def function(*args: Any, **keywords: Any) -> Any:
             bound = signature.bind(*args, **keywords)
@@ -225,7 +254,7 @@ class Evaluator:
                     builder.pin(value, name, outer.get(name))
             parameters = {name: Binding(value) for name, value in bound.arguments.items()}
             with room_to_recurse, usual_limit:
-                return Evaluator(self.source, Names(outer, [*scopes, parameters])).evaluate(node.body)
+                return Evaluator(self.source, Names(outer, [*scopes, parameters], dialect)).evaluate(node.body)
 
         function.__signature__ = signature  # type: ignore[attr-defined]
         return function
@@ -243,7 +272,7 @@ class Evaluator:
         for item in self.evaluate(generators[0].iter):
             for target, value in unpack(generators[0].target, item):
                 self.names.bind(ast.unparse(target), Binding(value))
-            if all(self.evaluate(test) for test in generators[0].ifs):
+            if all(self.test(test) for test in generators[0].ifs):
                 yield from self._iterate(generators[1:])
 
     def _namedexpr(self, node: ast.NamedExpr) -> Any:
@@ -251,12 +280,33 @@ class Evaluator:
 
     def _by_python(self, node: ast.expr) -> Any:
         """Syntax that never makes IR itself, such as an f-string."""
+        return eval(compile(ast.Expression(node), self.source.name, "eval"), self.mentioned_in(node))
+
+    def mentioned_in(self, node: ast.AST) -> dict[str, Any]:
+        """The values of the names in `node`, for Python to run it with."""
         own = [{name: binding.value for name, binding in scope.items()} for scope in reversed(self.names.scopes)]
         visible = ChainMap(*own, self.names.outer)  # type: ignore[arg-type]
-        mentioned = {
-            part.id: visible[part.id] for part in ast.walk(node) if isinstance(part, ast.Name) and part.id in visible
-        }
-        return eval(compile(ast.Expression(node), self.source.name, "eval"), mentioned)
+        names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+        return {name: visible[name] for name in names if name in visible}
+
+
+def _from_the_start(index: Any, size: Expr) -> Any:
+    if isinstance(index, slice):
+        return slice(_from_the_start(index.start, size), _from_the_start(index.stop, size), index.step)
+    return size + index if _is_negative(index) else index
+
+
+def _is_negative(index: Any) -> bool:
+    builder = active_builder()
+    if not (builder and isinstance(index, Expr) and index.dtype.is_signed):
+        return isinstance(index, int) and index < 0
+    if not index.contains(Sub) and all(constant.value >= 0 for constant in walk(index, IntImm)):
+        return False
+    analyzer = Analyzer()
+    for var in dict.fromkeys(walk(index, Var)):
+        if known := builder.loop_ranges.get(var):
+            analyzer.bind_range(var, known.start, known.start + known.extent)
+    return analyzer.can_prove(index < 0)
 
 
 def unpack(target: ast.expr, value: Any) -> list[tuple[ast.expr, Any]]:

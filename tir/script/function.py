@@ -9,30 +9,31 @@ from typing import Any, overload
 
 from tir.analysis.verify import verify_script
 from tir.errors import TirError, entry_point
-from tir.ir import VOID, Buffer, PrimFunc, Var, substitute, walk
+from tir.ir import VOID, Buffer, PrimFunc, Var
 from tir.ir.function import GLOBAL_SYMBOL
 from tir.recursion import room_to_recurse, usual_limit
 from tir.script.assignment import variable_of_type
 from tir.script.builder import building, current
 from tir.script.finish import finish_function
-from tir.script.names import Binding, Names
+from tir.script.names import Dialect, Names
+from tir.script.parameters import declare_array, declare_scalar
 from tir.script.source import PythonFunction, inspect_function, is_decorated
-from tir.script.statements import StatementParser
-
-_MAX_MACRO_DEPTH = 200
+from tir.script.statements import NestedFunction, StatementParser
 
 
 class UnparsedFunction:
     """A function with its options. In a module it waits for the class to be complete, since it may call others."""
 
-    def __init__(self, python: PythonFunction, is_private: bool, check_well_formed: bool, root_block: bool) -> None:
-        self.python = python
+    def __init__(
+        self, python: PythonFunction, is_private: bool, check_well_formed: bool, root_block: bool, dialect: Dialect
+    ) -> None:
+        self.python, self._dialect = python, dialect
         self.check_well_formed = check_well_formed and python.tree.check_well_formed
         self._is_private, self._root_block = is_private, root_block
 
     def parse(self, extra_names: Mapping[str, Any] | None = None, signature_only: bool = False) -> PrimFunc:
         node = self.python.definition.node
-        names = Names(ChainMap(dict(extra_names or {}), self.python.names))  # type: ignore[arg-type]
+        names = Names(ChainMap(dict(extra_names or {}), self.python.names), (), self._dialect)  # type: ignore[arg-type]
         with room_to_recurse, building() as builder:
             parser = StatementParser(builder, self.python, names)
             builder.caller_names = names
@@ -65,14 +66,14 @@ class UnparsedFunction:
                     raise TirError(f"the parameter `{parameter.arg}` has no type", hint=hint)
                 stated = self._annotation(parser, parameter.arg, parameter.annotation)
                 if not isinstance(stated, Buffer):
-                    params[parameter.arg] = _declare_scalar(parser, parameter.arg, stated)
+                    params[parameter.arg] = declare_scalar(parser, parameter.arg, stated)
                 elif _is_annotated_as_buffer(parameter):
-                    params[parameter.arg] = _declare_array(parser, parameter.arg, stated)
+                    params[parameter.arg] = declare_array(parser, parameter.arg, stated)
                 else:  # Under another name, which the sorting could not see through.
                     arrays.append((parameter, stated))
         for parameter, stated in arrays:
             with parser.at(parameter):
-                params[parameter.arg] = _declare_array(parser, parameter.arg, stated)
+                params[parameter.arg] = declare_array(parser, parameter.arg, stated)
         builder.params = [params[parameter.arg] for parameter in parameters]
         if node.returns is not None:
             with parser.at(node.returns):
@@ -86,37 +87,8 @@ class UnparsedFunction:
 
 
 def _is_annotated_as_buffer(parameter: ast.arg) -> bool:
-    return parameter.annotation is not None and "buffer" in ast.unparse(parameter.annotation).lower()
-
-
-def _declare_scalar(parser: StatementParser, name: str, annotation: Any) -> Var:
-    var = variable_of_type(annotation)
-    if var.dtype is VOID:
-        raise TirError(f"the parameter `{name}` cannot be void")
-    var.span = parser.builder.span
-    parser.builder.named_sizes[name] = var
-    parser.assigner.declare(name, var)
-    return var
-
-
-def _declare_array(parser: StatementParser, name: str, annotation: Buffer) -> Var:
-    """One annotation may serve several parameters, and sizes that are written as one string are one size."""
-    builder = parser.builder
-    buffer = annotation.copy(name="", data=annotation.data.copy(name=""))
-    buffer.span = buffer.data.span = builder.span
-    sizes = {var: builder.named_sizes.setdefault(var.name, var) for var in walk(buffer, Var) if var.name}
-    buffer = buffer.replace(
-        shape=tuple(substitute(size, sizes) for size in buffer.shape),
-        strides=tuple(substitute(stride, sizes) for stride in buffer.strides),
-    )
-    for size in sizes.values():
-        if size.name not in parser.names.outer and not parser.names.find(size.name):
-            parser.assigner.declare(size.name, size)
-    builder.variables.in_layouts -= set(sizes.values())  # The annotation is not the parameter's buffer.
-    buffer = builder.with_frozen_layout(buffer, is_parameter=True)
-    builder.param_buffers[buffer.data] = buffer
-    parser.assigner.declare(name, buffer)
-    return buffer.data
+    text = ast.unparse(parameter.annotation).lower() if parameter.annotation else ""
+    return "buffer" in text or "tensor" in text
 
 
 @overload
@@ -142,10 +114,16 @@ def prim_func(
     if func is None:
         return functools.partial(prim_func, private=private, check_well_formed=check_well_formed, root_block=root_block)
     try:
-        unparsed = UnparsedFunction(inspect_function(func, "prim_func"), private, check_well_formed, root_block)
-        return unparsed if is_decorated(unparsed.python.definition.owner, "ir_module") else _parse_alone(unparsed)
+        return read_function(func, Dialect.SCRIPT, private, check_well_formed, root_block)
     except TirError as error:
         raise error.with_traceback(None) from error.__cause__
+
+
+def read_function(
+    func: Callable[..., Any], dialect: Dialect, private: bool, check_well_formed: bool, root_block: bool
+) -> Any:
+    unparsed = UnparsedFunction(inspect_function(func, "prim_func"), private, check_well_formed, root_block, dialect)
+    return unparsed if is_decorated(unparsed.python.definition.owner, "ir_module") else _parse_alone(unparsed)
 
 
 @entry_point
@@ -157,37 +135,23 @@ def _parse_alone(unparsed: UnparsedFunction) -> PrimFunc:
 
 
 class Macro:
-    """Statements that are pasted where the macro is called. A last `return` gives the value of the call."""
+    """Statements that are pasted where the macro is called. A `return` gives the value of the call."""
 
-    def __init__(self, func: Callable[..., Any], is_hygienic: bool) -> None:
+    def __init__(self, func: Callable[..., Any], is_hygienic: bool, dialect: Dialect) -> None:
         self._python = inspect_function(func, "macro")
         self.__signature__ = inspect.signature(func)
-        self._is_hygienic = is_hygienic
+        self._is_hygienic, self._dialect = is_hygienic, dialect
         self.__doc__ = func.__doc__
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         builder, node = current("macro"), self._python.definition.node
-        if builder.macro_depth >= _MAX_MACRO_DEPTH:
-            raise TirError(f"macros are nested more than the limit of {_MAX_MACRO_DEPTH} deep, in `{node.name}`")
         bound = self.__signature__.bind(*args, **keywords)
         bound.apply_defaults()
-        caller, span = builder.caller_names, builder.span
-        outer = ChainMap({node.name: self}, self._python.names)  # type: ignore[arg-type]
-        names = Names(outer) if self._is_hygienic else Names(ChainMap(caller.outer, outer), caller.scopes)  # type: ignore[arg-type]
-        for name, value in bound.arguments.items():
-            names.bind(name, Binding(value))
-        parser = StatementParser(builder, self._python, names)
-        last = node.body[-1] if isinstance(node.body[-1], ast.Return) else None
-        body = node.body[:-1] if last else node.body
-        for early in (part for stmt in body for part in ast.walk(stmt) if isinstance(part, ast.Return)):
-            with parser.at(early):
-                raise TirError("a macro can return only in its last statement", hint="T.ret(...) leaves the function")
-        builder.caller_names, builder.macro_depth = names, builder.macro_depth + 1
-        with room_to_recurse, usual_limit:
-            parser.statements(body)
-            result = parser.evaluator.evaluate(last.value) if last and last.value else None
-        builder.caller_names, builder.macro_depth, builder.span = caller, builder.macro_depth - 1, span
-        return result
+        outer: Any = ChainMap({node.name: self}, self._python.names)  # type: ignore[arg-type]
+        scopes = () if self._is_hygienic else builder.caller_names.scopes
+        if not self._is_hygienic:
+            outer = ChainMap(builder.caller_names.outer, outer)  # type: ignore[arg-type]
+        return StatementParser(builder, self._python, Names(outer, scopes, self._dialect)).inline(bound.arguments)
 
 
 @overload
@@ -200,7 +164,12 @@ def macro(func: Callable[..., Any] | None = None, /, *, hygienic: bool = True) -
     Its free names mean what they mean where it is defined, or, without `hygienic`, where it is called.
     """
     __tracebackhide__ = True
+    return functools.partial(macro, hygienic=hygienic) if func is None else read_macro(func, hygienic, Dialect.SCRIPT)
+
+
+def read_macro(func: Callable[..., Any], is_hygienic: bool, dialect: Dialect) -> Any:
+    __tracebackhide__ = True
     try:
-        return functools.partial(macro, hygienic=hygienic) if func is None else Macro(func, hygienic)
+        return func if isinstance(func, NestedFunction) else Macro(func, is_hygienic, dialect)
     except TirError as error:
         raise error.with_traceback(None) from None

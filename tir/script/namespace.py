@@ -13,8 +13,8 @@ from tir.script.language.arithmetic import (
 )  # fmt: skip
 from tir.script.language.blocks import block, block_attr, init, reads, where, writes
 from tir.script.language.buffers import (
-    BufferLoad, address_of, alloc_buffer, allocate, allocate_const, buffer_store, const_buffer, decl_buffer,
-    handle_add_byte_offset, isnullptr, match_buffer, prefetch, realize, tvm_access_ptr, type_annotation,
+    BufferLoad, address_of, alloc_buffer, alloc_var, allocate, allocate_const, buffer_store, const_buffer, decl_buffer,
+    empty, handle_add_byte_offset, isnullptr, match_buffer, prefetch, realize, tvm_access_ptr, type_annotation,
 )  # fmt: skip
 from tir.script.language.control_flow import (
     Else, If, Range, Then, While, attr, device_region, env_thread, grid, iter_var, launch_thread, parallel, serial,
@@ -54,8 +54,8 @@ from tir.script.language.tiles import (
     tma_copy, use_swizzle, view, wait_wgmma, ws,
 )  # fmt: skip
 from tir.script.language.types import (
-    FloatImm, IntImm, SizeVar, StringImm, Var, const, index_map, infinity, max_value, meta_var, min_value, pinned,
-    target, var,
+    FloatImm, IntImm, SizeVar, StringImm, Var, const, dynamic, index_map, infinity, max_value, meta_var, min_value,
+    pinned, target, var,
 )  # fmt: skip
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ float32 = types.ScalarType("float32")
 float64 = types.ScalarType("float64")
 void = types.ScalarType("void")
 handle = types.PointerType("handle")
-Buffer = buffers.BufferType()
+Buffer = Tensor = buffers.BufferType()
 let = statements.LetForms()
 
 # Other spellings, from older and newer releases of TVM.
@@ -136,9 +136,10 @@ __all__ = [
 ]  # fmt: skip
 __all__ += ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "int4", "store_nibble", "tma_wait_complete", "uint4"]
 __all__ += math_ops.FUNCTIONS
+__all__ += ["Tensor", "alloc_var", "dynamic", "empty"]
 
 
-class _UnknownNameError(TirError, AttributeError):
+class UnknownNameError(TirError, AttributeError):
     """Python itself meets one in an annotation or a helper, where the parser cannot add a hint."""
 
 
@@ -150,7 +151,7 @@ def __getattr__(name: str) -> Any:
         return types.ScalarType(name)
     except TirError:
         hint = None if name.startswith("_") else did_you_mean(name, __dir__(), "T.")
-        raise _UnknownNameError(f"`T` has no `{name}`", hint=hint) from None
+        raise UnknownNameError(f"`T` has no `{name}`", hint=hint) from None
 
 
 def __dir__() -> list[str]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tir.errors import TirError
-from tir.ir import EQ, GE, GT, LE, LT, NE, Buffer, Compare, Expr, FloatImm, IntImm, ops
+from tir.ir import BOOL, EQ, GE, GT, INT32, LE, LT, NE, Buffer, Compare, Expr, FloatImm, IntImm, math_ops, ops
 from tir.ir.expr import Operators, require_same_type
+from tir.script.names import Dialect
 
 
 def is_symbolic(value: object) -> bool:
@@ -61,14 +62,23 @@ _COMPARISONS: dict[type[ast.AST], tuple[Callable[[Any, Any], Any], type[Compare]
 }
 
 
-def binary_operation(op: ast.operator, left: Any, right: Any) -> Any:
+def as_python(value: Any) -> Any:
+    """A constant that has the type which Python's own number would get, as that number."""
+    if isinstance(value, IntImm) and value.dtype in (INT32, BOOL):
+        return bool(value.value) if value.dtype is BOOL else value.value
+    return value
+
+
+def binary_operation(op: ast.operator, left: Any, right: Any, dialect: Dialect) -> Any:
     for operand in (left, right):
         if isinstance(operand, Buffer):
             ops.as_expr(operand)  # Refuses it, with a hint.
+    if dialect is Dialect.TILE and isinstance(op, ast.Div | ast.Pow) and (is_symbolic(left) or is_symbolic(right)):
+        return ops.truncdiv(left, right) if isinstance(op, ast.Div) else math_ops.pow(left, right)
     return _BINARY_OPERATORS[type(op)](left, right)
 
 
-def comparison(op: ast.cmpop, left: Any, right: Any) -> Any:
+def comparison(op: ast.cmpop, left: Any, right: Any, dialect: Dialect = Dialect.SCRIPT) -> Any:
     match op:
         case ast.Is():
             return _is_same(left, right)
@@ -83,7 +93,7 @@ def comparison(op: ast.cmpop, left: Any, right: Any) -> Any:
         return _compare_sequences(op, left, right)
     if not (is_symbolic(left) or is_symbolic(right)) or _is_no_number(left) or _is_no_number(right):
         return by_python(left, right)
-    if is_symbolic(left) and is_symbolic(right):
+    if is_symbolic(left) and is_symbolic(right) and dialect is not Dialect.TILE:
         a, b = ops.reconcile(left, right)
         if a.dtype.element is not b.dtype.element:
             require_same_type(f"the operands of `{kind.symbol}`", a, b)

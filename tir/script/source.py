@@ -95,6 +95,11 @@ def _parse_file(name: str, text: str) -> SourceTree:
     return SourceTree(source, parse_python(text, source))
 
 
+class Assignment(NamedTuple):
+    position: Position
+    within: tuple[ast.stmt, ...]  # The loops, branches and `with` statements around it.
+
+
 class PythonFunction(NamedTuple):
     """A decorated function, as the parser needs it."""
 
@@ -102,7 +107,11 @@ class PythonFunction(NamedTuple):
     definition: Definition
     names: Mapping[str, Any]  # What its free names meant when it was decorated.
     annotations: Mapping[str, Any]  # Those that Python has evaluated.
-    last_assignments: Mapping[str, Position]  # For each name, its last statement with `=` or `+=`.
+    assignments: Mapping[str, list[Assignment]]  # For each name, its statements with `=` or `+=`, in order.
+
+    def nested(self, node: ast.FunctionDef) -> "PythonFunction":
+        """A function that is defined in this one's body."""
+        return PythonFunction(self.tree, Definition(node, None), self.names, {}, _assignments(node))
 
 
 def inspect_function(func: Callable[..., Any], decorator: str) -> PythonFunction:
@@ -118,32 +127,42 @@ def inspect_function(func: Callable[..., Any], decorator: str) -> PythonFunction
     if definition is None or definition.node.name != func.__code__.co_name:
         raise no_source(func)
     try:
-        annotations = {name: value for name, value in func.__annotations__.items() if not isinstance(value, str)}
+        annotations = {name: value for name, value in func.__annotations__.items() if type(value) is not str}
     except NameError:  # From Python 3.14, annotations are evaluated here, and may name other parameters.
         annotations = {}
-    return PythonFunction(tree, definition, _visible_names(func), annotations, _last_assignments(definition.node))
+    return PythonFunction(tree, definition, _visible_names(func), annotations, _assignments(definition.node))
 
 
-def _last_assignments(function: ast.FunctionDef) -> dict[str, Position]:
-    found: dict[str, Position] = {}
-    pending = function.body[::-1]
+def own_statements(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, tuple[ast.stmt, ...]]]:
+    """Each statement with those around it, in order, but for the bodies of nested functions and classes."""
+    pending: list[tuple[ast.stmt, tuple[ast.stmt, ...]]] = [(stmt, ()) for stmt in reversed(function.body)]
     while pending:
-        stmt = pending.pop()
-        pending += reversed([*getattr(stmt, "body", ()), *getattr(stmt, "orelse", ())])
+        stmt, within = pending.pop()
+        yield stmt, within
+        if hasattr(stmt, "body") and not isinstance(stmt, ast.FunctionDef | ast.ClassDef):
+            within = (*within, stmt)
+            pending += ((each, within) for each in reversed([*stmt.body, *getattr(stmt, "orelse", ())]))
+
+
+def _assignments(function: ast.FunctionDef) -> dict[str, list[Assignment]]:
+    found: dict[str, list[Assignment]] = {}
+    for stmt, within in own_statements(function):
         if isinstance(stmt, ast.Assign | ast.AugAssign):
             targets = stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]
-            parts = (part for target in targets if not isinstance(target, ast.Subscript) for part in ast.walk(target))
-            found |= {part.id: (stmt.lineno, stmt.col_offset) for part in parts if isinstance(part, ast.Name)}
+            for part in (part for target in targets if type(target) is not ast.Subscript for part in ast.walk(target)):
+                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                    found.setdefault(part.id, []).append(Assignment((stmt.lineno, stmt.col_offset), within))
     return found
 
 
 def _visible_names(func: types.FunctionType) -> Mapping[str, Any]:
     closure: dict[str, Any] = {}
+    later: dict[str, types.CellType] = {}
     for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
         try:
             closure[name] = cell.cell_contents
         except ValueError:  # Not assigned yet, as the name of the class that is being defined.
-            continue
+            later[name] = cell
     # A name that only an annotation mentions is in no closure, but the frames that define the function have it.
     functions: list[dict[str, Any]] = []
     classes: list[dict[str, Any]] = []
@@ -154,4 +173,23 @@ def _visible_names(func: types.FunctionType) -> Mapping[str, Any]:
             if frame.f_locals is not func.__globals__:
                 (functions if code.co_flags & inspect.CO_OPTIMIZED else classes).append(dict(frame.f_locals))
         frame = frame.f_back
-    return ChainMap(closure, *functions, func.__globals__, *classes, vars(builtins))
+    return ChainMap(closure, *functions, _Cells(later), func.__globals__, *classes, vars(builtins))  # type: ignore[arg-type]
+
+
+class _Cells(Mapping[str, Any]):
+    """Variables of an enclosing function, which count once it has assigned them: one macro may call a later one."""
+
+    def __init__(self, cells: Mapping[str, types.CellType]) -> None:
+        self._cells = cells
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._cells if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -54,9 +54,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds / size:.{2 if seconds < 100 * size else 0}f} {unit}"
 
 
-def benchmark(function: Callable[..., Any], *args: Any, seconds: float = 0.2, reset: Call | None = None) -> Timing:
-    """Time `function(*args)` for about `seconds`, after a warm-up. It is a built module, or any other callable.
+def benchmark(
+    function: Callable[..., Any], *args: Any, seconds: float = 0.2, reset: Call | None = None,
+    warmup: float | None = None, samples: int = _MIN_SAMPLES,
+) -> Timing:  # fmt: skip
+    """Time `function(*args)` for about `seconds`, and at least `samples` times. It is a module, or any callable.
 
+    First it warms up for `warmup` seconds, or else for a fifth of `seconds`.
     With arrays on a GPU this is the device's time, with a cold L2 cache. Otherwise it is wall-clock time.
     `reset` runs before each call and is not timed: use it where a call changes what the next one reads.
     """
@@ -66,28 +70,33 @@ def benchmark(function: Callable[..., Any], *args: Any, seconds: float = 0.2, re
     if not (reset is None or callable(reset)):
         raise TirError(f"`reset` must be a function, not {reset!r}")
     check_seconds(seconds)
+    check_seconds(warmup or 0, "warmup")
+    if not isinstance(samples, numbers.Integral) or samples < 1:
+        raise TirError(f"`samples` must be a positive integer, not {samples!r}")
     is_for_gpu = isinstance(function, Module) and function.target.split()[0] == "cuda"
     with stream_of(describe_all(args), is_for_gpu) as gpu:
-        return Timing(tuple(clock_for(gpu).measure(function, args, seconds, reset)))
+        return Timing(tuple(clock_for(gpu).measure(function, args, seconds, reset, warmup, samples)))
 
 
-def check_seconds(seconds: float) -> None:
+def check_seconds(seconds: float, name: str = "seconds") -> None:
     if not isinstance(seconds, numbers.Real) or not 0 <= seconds < math.inf:
-        raise TirError(f"`seconds` must be a finite number that is not negative, not {seconds!r}")
+        raise TirError(f"`{name}` must be a finite number that is not negative, not {seconds!r}")
 
 
 class Clock:
     """Times calls on the host."""
 
     def measure(
-        self, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, reset: Call | None
-    ) -> list[float]:
+        self, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, reset: Call | None,
+        warmup: float | None = None, samples: int = _MIN_SAMPLES,
+    ) -> list[float]:  # fmt: skip
         self._start()
         # The first call may load code, start threads or touch pages, and tells nothing of the others.
         self._sample(function, args, 1, reset)
-        usual = min(self._repeat(lambda: self._sample(function, args, 1, reset), seconds * _WARM_UP_FRACTION, 1))
+        warmup = seconds * _WARM_UP_FRACTION if warmup is None else warmup
+        usual = min(self._repeat(lambda: self._sample(function, args, 1, reset), warmup, 1))
         calls = 1 if reset else math.ceil(_MIN_BATCH_SECONDS / max(usual, 1e-8))
-        return self._repeat(lambda: self._sample(function, args, calls, reset), seconds, _MIN_SAMPLES)
+        return self._repeat(lambda: self._sample(function, args, calls, reset), seconds, samples)
 
     @staticmethod
     def _repeat(sample: Callable[[], float], seconds: float, min_samples: int) -> list[float]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tir.codegen.build import build
-from tir.codegen.module import Module
+from tir.codegen.module import Module, written_by
 from tir.errors import TirError, entry_point
 from tir.ir import IRModule, PrimFunc, Target
 from tir.ir.function import as_module
@@ -21,6 +21,7 @@ from tir.recursion import usual_limit
 from tir.runtime.arguments import Array, describe_all, show
 from tir.runtime.cache import key_of, open_cache
 from tir.runtime.processor import get_num_threads, usable_cores
+from tir.runtime.workers import in_workers, worker_count
 from tir.schedule import Schedule
 from tir.tools.benchmark import Timing, check_seconds, clock_for
 from tir.tools.correctness import Reference, run_once
@@ -30,11 +31,13 @@ from tir.transforms.base import PassContext
 from tir.transforms.targets import TargetLike, resolve_target
 
 Program = PrimFunc | IRModule
+Check = Callable[[Module], object] | bool
 
 _ROUNDS = 3
 _PRUNE_RATIO = 2  # A candidate that is this many times slower than the best is timed no further.
 _ALIGNMENT = 16  # The most that a kernel asks of an array.
 _MAX_REASONS = 5
+_MIN_BUILDS_FOR_WORKERS = 8  # Fewer do not pay for starting Python in each.
 
 
 @dataclass(repr=False)
@@ -80,17 +83,20 @@ def tune(
     fast_math: bool = False,
     remember: bool = True,
     progress: bool | None = None,
+    check: Check = True,
 ) -> Tuned:
     """Build `make_func(**config)` for each configuration, and give the fastest on `args` of those that are right.
 
     `configs` is a list of dicts, a list of single values, or a dict of lists that stands for every combination.
-    Builds run on `executor`, or else on threads. A candidate is right if it leaves copies of the arrays as `reference`
-    does, or else as the first candidate that runs does, floats within `tolerance`. Each is timed for about `seconds`.
-    With `remember`, the outcome is kept in the disk cache. `progress` draws a bar; None does so on a terminal.
+    Builds run on `executor`, or else in parallel here. A candidate is right if it leaves copies of the arrays as
+    `reference` does, or else as the first candidate that runs does, floats within `tolerance`. `check` replaces that
+    comparison if it is a function, which raises AssertionError for a wrong module, and skips it if it is False.
+    Each is timed for about `seconds`. With `remember`, and no such function, the outcome is kept in the disk cache.
+    `progress` draws a bar; None does so on a terminal.
     """
     _check_options(make_func, args, executor, tolerance)
     check_seconds(seconds)
-    trials = [_make(make_func, config) for config in _expand(configs)]
+    trials = [_make(make_func, config) for config in expand_configs(configs)]
     reference = reference.mod if isinstance(reference, Schedule) else reference
     described = describe_all(args)
     with stream_of(described) as gpu:
@@ -98,14 +104,14 @@ def tune(
         first = next(trial.program for trial in trials if trial.program is not None)
         chosen = resolve_target(target or ("cuda" if gpu else None), as_module(first))
         tuner = _Tuner(trials, reference, tolerance, chosen, bool(fast_math), progress)
-        cache = open_cache() if remember and not PassContext.is_entered() else None
-        key = tuner.key(described, gpu)
+        cache = open_cache() if remember and not callable(check) and not PassContext.is_entered() else None
+        key = tuner.key(described, gpu, bool(check)) if cache else ""
         if cache and (record := cache.get(key)):
             tuner.recall(record)
             return tuner.winner(is_remembered=True)
         tuner.build_all(executor)
         copies = ArgumentCopies(args, gpu)
-        tuner.time_all(copies, tuner.check_all(copies), gpu, seconds)
+        tuner.time_all(copies, tuner.check_all(copies, check), gpu, seconds)
         if cache:
             cache.put(key, tuner.record())
         return tuner.winner(is_remembered=False)
@@ -123,7 +129,7 @@ def _check_options(make_func: object, args: object, executor: object, tolerance:
         raise TirError(f"`tolerance` must be a number that is not negative, not {tolerance!r}")
 
 
-def _expand(configs: Iterable[Any] | Mapping[str, Iterable[Any]]) -> list[Any]:
+def expand_configs(configs: Iterable[Any] | Mapping[str, Iterable[Any]]) -> list[Any]:
     def listed(values: Any, subject: str) -> list[Any]:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise TirError(f"{subject} must be a list, not {values!r}")
@@ -186,10 +192,10 @@ class _Tuner:
     progress: bool | None
     modules: dict[int, Module] = field(default_factory=dict)  # By position in `trials`, for those still in.
 
-    def key(self, arguments: Sequence[object], gpu: GpuStream | None) -> str:
+    def key(self, arguments: Sequence[object], gpu: GpuStream | None, is_checked: bool) -> str:
         programs = [self.reference, *(trial.program for trial in self.trials)]
         scripts = [None if each is None else as_module(each).script() for each in programs]
-        options = [self.target.to_dict(), self.fast_math, repr(self.tolerance)]
+        options = [self.target.to_dict(), self.fast_math, repr(self.tolerance), is_checked]
         device = gpu.name if gpu else get_num_threads()
         return key_of("tune", device, options, scripts, [_signature_of(each) for each in arguments])
 
@@ -199,6 +205,11 @@ class _Tuner:
         if PassContext.is_entered():  # It does not reach other threads or processes.
             items = self._bar("building", programs.items(), len(programs))
             built = {position: _build(program, self.target, self.fast_math) for position, program in items}
+        elif executor is None and len(programs) >= _MIN_BUILDS_FOR_WORKERS and worker_count() > 2:
+            # Threads would take turns at the passes, which are Python.
+            jobs = [(program, self.target, self.fast_math) for program in programs.values()]
+            outcomes = zip(programs, jobs, in_workers(_build, jobs, lambda: None), strict=True)
+            built = {position: _build(*job) if outcome is None else outcome for position, job, outcome in outcomes}
         else:
             built = self._build_on(executor, programs)
         for position, outcome in sorted(built.items()):
@@ -223,7 +234,7 @@ class _Tuner:
                 hint = "its workers need the same version of tir as this process"
                 raise TirError(f"the executor failed: {_explain(error)}", hint=hint) from error
 
-    def check_all(self, copies: ArgumentCopies) -> list[int]:
+    def check_all(self, copies: ArgumentCopies, check: Check) -> list[int]:
         """Reject those that fail or are wrong. Gives the positions of the arrays that the others change."""
         reference = None
         if self.reference is not None:
@@ -234,10 +245,21 @@ class _Tuner:
             trial = self.trials[position]
             assert trial.program is not None
             try:
+                if check is not True:
+                    for _ in range(2):  # A kernel's failed check is raised by the next call.
+                        copies.restore()
+                        module(*copies.args)
+                    changed.update(written_by(module))
+                    if callable(check):
+                        check(module)
+                    continue
                 reference = reference or Reference(as_module(trial.program), module, copies, self.tolerance)
                 actual = run_once(module, copies)
                 if self.target.device == "cuda":
-                    run_once(module, copies)  # A kernel's failed check is raised by the next call.
+                    run_once(module, copies)
+            except AssertionError as error:
+                self._reject(position, f"its answer differs: {error}")
+                continue
             except TirError as error:
                 self._reject(position, f"it fails: {error}")
                 continue

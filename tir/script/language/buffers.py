@@ -168,6 +168,25 @@ def alloc_buffer(
     return buffer
 
 
+def empty(shape: Any, dtype: Any = "float32") -> ir.Buffer:
+    """In a `tir.jit` function, an output that each call allocates, uninitialised, for the function to return."""
+    builder = current("empty")
+    if builder.call_site is None:
+        raise TirError("T.empty belongs in a function under @tir.jit", hint="T.alloc_buffer gives scratch memory")
+    buffer = _make_buffer(shape, dtype, is_parameter=True)
+    builder.call_site.outputs.append(buffer)
+    builder.param_buffers[buffer.data] = buffer
+    return buffer
+
+
+def alloc_var(dtype: Any, init: Any = None) -> ir.Buffer:
+    """A mutable scalar of each thread, which starts as `init` or zero. Assigning to its name stores, in a macro too."""
+    builder, buffer = current("alloc_var"), _make_buffer(1, dtype, scope="local")
+    builder.emit(ir.seq(ir.allocate(buffer), indexing.store(buffer, 0, 0 if init is None else init)))
+    builder.scalars[buffer] = None
+    return buffer
+
+
 def decl_buffer(
     shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, elem_offset: Any = None,
     scope: str = "global", align: int = 0, offset_factor: int = 0, buffer_type: str = "",

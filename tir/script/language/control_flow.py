@@ -241,7 +241,7 @@ def _branch(name: str) -> Scope:
         owner.branches[name] = body
         return seq()
 
-    return Scope(f"T.{name}", keep)
+    return Scope(f"T.{name}", keep, is_branch=True)
 
 
 def Then() -> Scope:
@@ -257,4 +257,4 @@ def Else() -> Scope:
 def While(condition: Any) -> Scope:
     """For `with`. The same as `while`."""
     loop = ir.While(ops.truth(condition), seq())
-    return Scope("a loop", lambda body: loop.replace(body=body))
+    return Scope("a loop", lambda body: loop.replace(body=body), is_branch=True)

@@ -45,14 +45,14 @@ class _KernelScope(Scope):
     attrs: dict[str, Any] = field(default_factory=dict)
 
 
-def _enclosing_kernel() -> _KernelScope | None:
+def _open_kernel() -> _KernelScope | None:
     builder = active_builder()
     return next((scope for scope in builder.scopes if isinstance(scope, _KernelScope)), None) if builder else None
 
 
-def _kernel(user: str) -> _KernelScope:
+def enclosing_kernel(user: str) -> _KernelScope:
     current(user)
-    if (scope := _enclosing_kernel()) is None:
+    if (scope := _open_kernel()) is None:
         raise TirError(f"T.{user} belongs in a tile kernel", hint="put it under `with T.Kernel(blocks) as block:`")
     return scope
 
@@ -91,7 +91,7 @@ def Kernel(
     """
     current("Kernel")
     counts = _constants("the number of threads", 128 if threads is None else threads)
-    if _enclosing_kernel() or len(blocks) > 3 or not 1 <= len(counts) <= 3:
+    if _open_kernel() or len(blocks) > 3 or not 1 <= len(counts) <= 3:
         raise TirError("a T.Kernel has up to three axes of blocks and of threads, and cannot stand in another")
     external.import_source(prelude)
 
@@ -121,26 +121,26 @@ def _binding(launches: list[LaunchThread], dim: int) -> Expr:
 
 def get_thread_binding(dim: int = 0) -> Expr:
     """This thread's index along an axis of its block."""
-    return _binding(_kernel("get_thread_binding").threads, dim)
+    return _binding(enclosing_kernel("get_thread_binding").threads, dim)
 
 
 def get_block_binding(dim: int = 0) -> Expr:
     """This block's index along an axis of the grid."""
-    return _binding(_kernel("get_block_binding").blocks, dim)
+    return _binding(enclosing_kernel("get_block_binding").blocks, dim)
 
 
-def _thread_number(user: str) -> Expr:
+def thread_number(user: str) -> Expr:
     number = ops.const(0, INT32)
-    for launch in reversed(_kernel(user).threads):
+    for launch in reversed(enclosing_kernel(user).threads):
         number = number * launch.extent + launch.var
     return number
 
 
 def ws(*groups: int) -> Scope:
     """For `with`: code for these warpgroups of 128 threads alone. An `if` on the thread's index does the same."""
-    warpgroup = _thread_number("ws") // _WARPGROUP
+    warpgroup = thread_number("ws") // _WARPGROUP
     branch = ir.If(ops.any_of(ops.equal(warpgroup, each) for each in groups), seq())
-    return Scope("T.ws", lambda body: branch.replace(then_body=body))
+    return Scope("T.ws", lambda body: branch.replace(then_body=body), is_branch=True)
 
 
 def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Expr:
@@ -158,7 +158,10 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
     if order not in ("row", "col", "column"):
         raise TirError(f'the order of a rasterization is "row" or "column", not {order!r}')
     if enable:
-        _kernel("use_swizzle").attrs[tiles.RASTERIZATION] = (*_constants("a panel's size", panel_size), order[:3])
+        enclosing_kernel("use_swizzle").attrs[tiles.RASTERIZATION] = (
+            *_constants("a panel's size", panel_size),
+            order[:3],
+        )
 
 
 # Loops.
@@ -169,7 +172,7 @@ def Parallel(*extents: Any, coalesced_width: int | None = None, annotations: Ann
 
     A sum, maximum or minimum into an element that several iterations have in common is a reduction.
     """
-    _kernel("Parallel")
+    enclosing_kernel("Parallel")
     if not extents:
         raise TirError("T.Parallel takes an extent for each of its loops")
     loops = [
@@ -213,7 +216,7 @@ def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: in
 
 def _allocate(user: str, shape: Any, dtype: Any, scope: str) -> Buffer:
     if scope != "local":
-        _kernel(user)
+        enclosing_kernel(user)
     buffer = ir.new_buffer("", dtype_of(dtype), _constants("the size of a tile", shape), scope)
     current(user).emit(ir.allocate(buffer))
     return buffer
@@ -266,7 +269,7 @@ class Layout:
 
 def annotate_layout(layouts: Mapping[Buffer, Any]) -> None:
     """Give global tensors a `T.Layout` for the whole of this kernel. For any other tile, a layout is a hint."""
-    _kernel("annotate_layout")
+    enclosing_kernel("annotate_layout")
     for buffer, layout in layouts.items():
         if not isinstance(buffer, Buffer):
             raise TirError(f"T.annotate_layout takes a dict from buffers to layouts, and `{buffer}` is no buffer")
@@ -331,7 +334,7 @@ def _paired(src: Any, dst: Any) -> tuple[BufferRegion, BufferRegion]:
 
 
 def _emit(user: str, op: Stmt) -> None:
-    _kernel(user)
+    enclosing_kernel(user)
     current(user).emit(op)
 
 
@@ -354,7 +357,7 @@ def tma_copy(
 
 def atomic_add_tile(dst: Any, src: Any, annotations: Annotations = None) -> bool:
     """Emit `T.atomic_add` of a tile, if that is what the operands are. In a parallel loop a slice is a vector."""
-    if not (_enclosing_kernel() and isinstance(src, Buffer | BufferRegion)):
+    if not (_open_kernel() and isinstance(src, Buffer | BufferRegion)):
         return False
     is_in_parallel = any(scope.is_parallel for scope in current("atomic_add").scopes)
     if isinstance(src, BufferRegion) and (is_in_parallel or src.buffer.scope() == "local"):
@@ -471,7 +474,7 @@ def alloc_barrier(arrive_count: Any) -> Buffer:
     counts, builder = _constants("the count of a barrier", arrive_count), current("alloc_barrier")
     barriers = _allocate("alloc_barrier", len(counts), "uint64", "shared.dyn")
     starts = [ir.Evaluate(ops.call(ptx.MBARRIER_INIT, _barrier(barriers[at]), each)) for at, each in enumerate(counts)]
-    builder.emit(ir.If(ops.equal(_thread_number("alloc_barrier"), 0), seq([each.at(builder.span) for each in starts])))
+    builder.emit(ir.If(ops.equal(thread_number("alloc_barrier"), 0), seq([each.at(builder.span) for each in starts])))
     builder.emit(ir.Evaluate(sync_threads()))
     return barriers
 

@@ -1,5 +1,6 @@
 """Types, constants and declarations."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -16,11 +17,13 @@ from tir.script.names import Pinned
 
 
 def dtype_of(value: Any) -> DType:
-    """A type from its name, from `T.float32` and the like, or from NumPy's."""
+    """A type from its name, from `T.float32` and the like, or from NumPy's or torch's."""
     if isinstance(value, ScalarType):
         return value.dtype
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return DType(np.dtype(value).name)
+    if type(value).__module__ == "torch":
+        return DType(str(value).removeprefix("torch."))
     if isinstance(value, Expr):
         hint = "the type comes first in T.Cast(dtype, value), and last in T.cast(value, dtype)"
         raise TirError(f"expected a type, but got `{value}`", hint=hint)
@@ -103,9 +106,39 @@ def FloatImm(dtype: Any, value: float) -> Expr:
     return ScalarType(dtype_of(dtype))(value)
 
 
-def const(value: Any, dtype: Any = None) -> Expr:
-    """A constant of the type `dtype`, or else of the type that a bare number has."""
+def const(value: Any, dtype: Any = None) -> Any:
+    """A constant of the type `dtype`, or else of the type that a bare number has.
+
+    In a `tir.jit` function, `m, n = T.const("m, n")` gives sizes that are read off the arguments, as Python integers.
+    """
+    if isinstance(value, str) and (dtype is None or dtype_of(dtype).is_integer):
+        builder = active_builder()
+        if builder is None or builder.call_site is None:
+            message = f'T.const("{value}") reads sizes off the arguments of a call, so it belongs in a jit function'
+            raise TirError(message, hint="T.dynamic gives a size that is bound at launch")
+        return _one_or_all([builder.call_site.constant(name) for name in _names_in(value)])
     return ops.as_expr(value) if dtype is None else ScalarType(dtype_of(dtype))(value)
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """A size that is read off the arrays at each launch, or with "m, n" several. One name is always one size."""
+    return _one_or_all([_declare(_named_size(each, dtype_of(dtype))) for each in _names_in(name)])
+
+
+@functools.cache
+def _named_size(name: str, dtype: DType) -> ir.Var:
+    return ir.Var(name, dtype, is_size=True)
+
+
+def _names_in(text: str) -> list[str]:
+    names = str(text).replace(",", " ").split()
+    if not names:
+        raise TirError(f'expected the names of sizes, such as "m, n", but got {text!r}')
+    return names
+
+
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
 
 
 def StringImm(value: str) -> Expr:
@@ -140,6 +173,10 @@ class MetaValue:
 def meta_var(value: Any) -> Any:
     """Give a name to a Python value or an expression without making a variable: each use pastes it."""
     return MetaValue(value)
+
+
+class ByReference:
+    """Annotates a macro's parameter that takes an element, so that assigning to the parameter stores."""
 
 
 class LetAnnotation:

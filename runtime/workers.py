@@ -1,4 +1,4 @@
-"""Calls in other processes, for building a fusion's kernels in parallel.
+"""Calls in other processes, for building a fusion's kernels or a tuner's candidates in parallel.
 
 `multiprocessing` would run the user's script again, or fork a process that uses CUDA. loky does neither, but it takes
 0.46 s of CPU time to start two workers and its resource trackers, where this takes 0.07 s, and it cannot start from a

@@ -1,0 +1,86 @@
+"""The operations on scalars whose signature or meaning differs from script's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tir.ir import Buffer, BufferLoad, BufferRegion, Expr, Ramp, indexing, literals, ops
+from tir.script import namespace as T
+from tir.script.operators import as_python
+
+
+def _for_python_too(operation: Callable[..., Expr]) -> Callable[..., Any]:
+    """Host code does arithmetic on sizes with these."""
+
+    @functools.wraps(operation)
+    def apply(*args: Any, **keywords: Any) -> Any:
+        return as_python(operation(*args, **keywords))
+
+    return apply
+
+
+ceildiv, floordiv, floormod = map(_for_python_too, (T.ceildiv, T.floordiv, T.floormod))
+
+
+def _extremum(on_floats: Callable[..., Expr], on_others: Callable[..., Expr], operands: tuple[Any, ...]) -> Any:
+    is_float = any(ops.as_expr(each).dtype.is_float for each in operands) and not all(map(literals.is_bare, operands))
+    return as_python(functools.reduce(on_floats if is_float else on_others, operands))
+
+
+def min(a: Any, b: Any, *more: Any) -> Any:
+    """The least value. As in CUDA, it passes over NaN."""
+    return _extremum(T.fmin, T.min, (a, b, *more))
+
+
+def max(a: Any, b: Any, *more: Any) -> Any:
+    """The greatest value. As in CUDA, it passes over NaN."""
+    return _extremum(T.fmax, T.max, (a, b, *more))
+
+
+def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
+    return min(max(dst, min_val), max_val)
+
+
+def Cast(dtype: Any, value: Any) -> Expr:
+    return T.cast(value, dtype)
+
+
+def reinterpret(*args: Any, **keywords: Any) -> Expr:
+    """The bits of a value as another type of the same size. The type may come first or last."""
+    return T.reinterpret(*sorted(args, key=lambda each: isinstance(each, Expr | int | float)), **keywords)
+
+
+def vector_at(element: Any, lanes: int) -> Expr:
+    """The vector of the elements from this one on. Any other value stays as it is."""
+    if not isinstance(element, BufferLoad | Buffer):
+        return ops.as_expr(element)
+    region = indexing.as_region(element)
+    *outer, last = (axis.start for axis in region.ranges)
+    return BufferLoad(region.buffer, (*outer, Ramp(last, ops.like(last, 1), lanes)))
+
+
+def dp4a(A: Any, B: Any, C: Any) -> None:
+    """Add to the element `C` the dot product of the four 8-bit integers from the elements `A` and `B` on."""
+    place = indexing.as_region(C)
+    indices = tuple(axis.start for axis in place.ranges)
+    total = T.dp4a(vector_at(A, 4), vector_at(B, 4), BufferLoad(place.buffer, indices))
+    T.buffer_store(place.buffer, total, indices)
+
+
+def _over_elements(join: Callable[..., Expr], buffer: Buffer | BufferRegion) -> Any:
+    region, result = indexing.as_region(buffer), T.alloc_var("bool", join is T.all)
+    with T.grid(*(axis.extent for axis in region.ranges)) as steps:
+        offsets = steps if isinstance(steps, list) else [steps]
+        element = BufferLoad(region.buffer, tuple(a.start + i for a, i in zip(region.ranges, offsets, strict=True)))
+        T.buffer_store(result, join(result[0], T.cast(element, "bool")), 0)
+    return result[0]
+
+
+def any_of(buffer: Buffer | BufferRegion) -> Any:
+    """Whether some element is not zero."""
+    return _over_elements(T.any, buffer)
+
+
+def all_of(buffer: Buffer | BufferRegion) -> Any:
+    """Whether no element is zero."""
+    return _over_elements(T.all, buffer)

@@ -1,0 +1,102 @@
+"""TileLang's other modules, which only give further names to what the package has, or which tir lacks."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tir import ir
+from tir.errors import TirError
+from tir.tile import emitter, host, kernels, language, profiler, tensors, testing
+from tir.tile.language import dtypes, hints
+from tir.tile.options import PassConfigKey
+
+_PACKAGE = "tir.tile"
+
+
+def _taken(source: object, names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+_FP8 = _taken(dtypes, "determine_fp8_type determine_torch_fp8_type")
+_TENSORS = _taken(tensors, "TensorSupplyType get_tensor_supply torch_assert_close") | _taken(dtypes, "map_torch_type")
+_LAYOUTS = _taken(language, "Fragment Layout") | dict.fromkeys(
+    ("make_swizzled_layout", "make_wgmma_swizzled_layout", "make_linear_layout"), hints.layout_hint
+)
+_EMITTER = _taken(emitter, "TensorCoreIntrinEmitter")
+_INTRINSICS = {**_EMITTER, "get_swizzle_layout": lambda row, column, *rest: (row, column)}
+_MMA_LAYOUTS = {"make_mma_swizzle_layout": hints.layout_hint}
+_NODES = {
+    **_taken(ir, "Buffer PrimFunc Var"),
+    **_taken(language, "Cast FloatImm IntImm Max Min PrimExpr Select call_extern const if_then_else reinterpret"),
+}
+
+_MODULES: dict[str, dict[str, Any]] = {
+    "cache": _taken(host, "disable_cache enable_cache"),
+    "carver.arch.driver": _taken(host, "get_num_sms"),
+    "carver.roller.rasterization": {},
+    "carver.template": {},
+    "contrib.nvcc": _taken(host, "get_target_compute_version parse_compute_version"),
+    "cuda.intrinsics": _INTRINSICS | _MMA_LAYOUTS,
+    "cuda.intrinsics.layout.mma_layout": _INTRINSICS | _MMA_LAYOUTS,
+    "cuda.intrinsics.macro.mma_macro_generator": _EMITTER,
+    "engine.callback": {},
+    "engine.param": _taken(tensors, "KernelParam"),
+    "env": {},
+    "intrinsics": _INTRINSICS | _MMA_LAYOUTS,
+    "intrinsics.mma_macro_generator": _EMITTER,
+    "jit": _taken(kernels, "JITKernel compile jit"),
+    "language.fp8": _FP8,
+    "layout": _LAYOUTS,
+    "math": _taken(host, "cdiv next_power_of_2"),
+    "profiler.bench": _taken(profiler, "do_bench"),
+    "tileop.base": _taken(language, "GemmWarpPolicy"),
+    "tools": {},
+    "transform": {"PassConfigKey": PassConfigKey, "simplify_prim_func": lambda function: function},
+    "tvm": {"DataType": dtypes.dtype, "testing": testing},
+    "tvm.target": {"Target": ir.Target.of},
+    "tvm.tir": _NODES,
+    "tvm.tirx": _NODES,
+    "utils": _FP8 | _TENSORS,
+    "utils.tensor": _TENSORS,
+}
+# Any name can be imported from these, so that a program runs as long as it does not use one that is missing.
+_INCOMPLETE = ("carver", "cuda", "engine", "intrinsics", "layout", "tools")
+
+
+class _Absent(type):
+    def __call__(cls, *args: Any, **keywords: Any) -> NoReturn:
+        raise TirError(f"tir has no `{cls.__qualname__}`", hint="docs/coming-from-tilelang.md lists what is missing")
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls()
+
+
+def _fallback(path: str) -> Callable[[str], Any]:
+    def find(name: str) -> Any:
+        if (path, name) == ("env", "TILELANG_CACHE_DIR"):
+            return host.cache_folder()
+        if name.startswith("_") or not path.startswith(_INCOMPLETE):
+            raise AttributeError(f"module '{_PACKAGE}.{path}' has no attribute {name!r}")
+        return _Absent(name, (), {"__qualname__": f"{path}.{name}"})
+
+    return find
+
+
+def _module(path: str) -> Any:
+    name = f"{_PACKAGE}.{path}".rstrip(".")
+    if name not in sys.modules:
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+        vars(module)["__getattr__"] = _fallback(path)
+        parent, _, last = path.rpartition(".")
+        vars(_module(parent)).setdefault(last, module)  # `jit` stays the function.
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def install() -> None:
+    for path, names in _MODULES.items():
+        vars(_module(path)).update(names)

@@ -1,0 +1,92 @@
+"""What of an argument selects a specialisation. Each type has a reader, which is native code where it can be."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from tir.errors import TirError
+from tir.ir import Expr
+from tir.runtime import torch_tensors
+from tir.runtime.arguments import cupy_type
+
+Reader = Callable[[Any], Any]
+
+
+class Missing:
+    """The type of an argument that is left out."""
+
+
+MISSING = Missing()
+UNKEYED = Missing()  # The key of what must take the slow path on every call.
+
+
+class Readers(dict[type, Reader]):
+    """`readers[type(x)](x)` is the key of `x`. It tells 1 from True and from 1.0, which Python takes for equal."""
+
+    def __init__(
+        self, arrays: Literal["values", "shape", "strides"], numbers: Literal["values", "integers", "types"]
+    ) -> None:
+        self[type(None)] = self[Missing] = type
+        self._arrays, self._numbers = arrays, numbers
+
+    def __missing__(self, kind: type) -> Reader:
+        return self.setdefault(kind, self._array_reader(kind) or self._value_reader(kind))
+
+    def _array_reader(self, kind: type) -> Reader | None:
+        if issubclass(kind, torch_tensors.tensor_type()):
+            torch = sys.modules["torch"]
+            if kind not in (torch.Tensor, torch.nn.Parameter):
+                return _unkeyed  # It may be a fake tensor.
+            layout, strides = operator.attrgetter("shape", "dtype", "device"), operator.methodcaller("stride")
+        elif issubclass(kind, np.ndarray):
+            layout, strides = operator.attrgetter("shape", "dtype"), operator.attrgetter("strides")  # type: ignore[assignment]
+        elif issubclass(kind, cupy_type()):
+            layout, strides = operator.attrgetter("shape", "dtype", "data.device_id"), operator.attrgetter("strides")  # type: ignore[assignment]
+        else:
+            return _unkeyed if hasattr(kind, "__dlpack__") else None
+        if self._arrays == "values":
+            return lambda array: (layout(array), key_of_value(array.tolist()))
+        return layout if self._arrays == "shape" else lambda array: (layout(array), strides(array))
+
+    def _value_reader(self, kind: type) -> Reader:
+        is_integer = issubclass(kind, int | np.integer)
+        if kind.__module__ == "torch" and kind.__name__.startswith("Sym"):
+            return _unkeyed
+        if self._numbers == "types" or (self._numbers == "integers" and not is_integer):
+            return type
+        if kind in _BUILT_IN:
+            return _BUILT_IN[kind]
+        if issubclass(kind, list | tuple):
+            return lambda items: (kind, *map(key_of_value, items))
+        if issubclass(kind, dict):
+            return lambda items: (kind, *map(key_of_value, items.items()))
+        if issubclass(kind, set):
+            return lambda items: (kind, frozenset(map(key_of_value, items)))
+        if issubclass(kind, Expr):
+            return lambda expr: (kind, expr.dtype, repr(expr))
+        return _by_fields if kind.__hash__ is None else lambda value: (kind, value)
+
+
+_BUILT_IN: dict[type, Reader] = {int: operator.pos, bool: repr, float: float.hex, str: repr}
+
+readers = functools.cache(Readers)
+_VALUES = readers("values", "values")
+
+
+def key_of_value(value: Any) -> Any:
+    return _VALUES[type(value)](value)
+
+
+def _unkeyed(value: Any) -> Any:
+    return UNKEYED
+
+
+def _by_fields(value: Any) -> Any:
+    if not hasattr(value, "__dict__"):
+        hint = "pass numbers, strings, or lists, tuples, dicts and dataclasses of these"
+        raise TirError(f"a {type(value).__name__} cannot specialise a jit function, as it has no hash", hint=hint)
+    return type(value), key_of_value(vars(value))
