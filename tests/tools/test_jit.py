@@ -122,6 +122,26 @@ def test_arrays_without_annotations_optional_arrays_and_writing_in_place():
     assert add(np.zeros(2, "int8")).tolist() == [1, 1]
 
 
+def test_a_number_is_a_variable_only_if_something_assigns_to_it_at_run_time():
+    @tir.jit
+    def count(is_wide):
+        width, calls = 1, 0
+        if is_wide:
+            width = 2
+
+        def note():
+            nonlocal calls
+            calls += 1
+
+        Y = T.empty([1] * width, "int32")
+        for i in range(3):
+            note()
+        Y[(0,) * width] = calls
+        return Y
+
+    assert (count(False).tolist(), count(True).tolist()) == ([3], [[3]])
+
+
 def test_a_scalar_may_size_an_output_and_strides_may_be_constants():
     @tir.jit
     def head(X, count: T.int32):
@@ -179,6 +199,7 @@ def test_keywords_stand_in_for_the_arrays_of_compile_and_get_tir():
         (lambda: split(2)(), "missing its argument `Offsets`"),
         (lambda: split(2)(floats(2)), r"`Low` would have the shape \(-1,\)"),
         (lambda: split(bytearray()), "has no hash"),
+        (lambda: split(floats(99, 99)), "pass a factory the sizes"),
         (lambda: tir.jit(lambda: 3)(), "returns no program, but a value of type int"),
         (lambda: tir.jit(split(2).func, out_idx=3), "has 3 parameters"),
         (lambda: tir.jit(row_sums.__wrapped__, out_idx=0), "cannot have `out_idx`"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -239,3 +240,18 @@ def test_copies_on_a_device_keep_strides_alignments_and_overlaps():
     assert (values[0].tolist(), values[1].tolist(), changed) == ([1, 2, 0, 4, 5, 6, 7, 8], [15, 12, 9, 6, 0], [0, 1])
     space.restore([1])
     assert space.read()[1] == [] and whole.tolist() == list(range(20))
+
+
+def test_many_candidates_are_built_in_worker_processes_and_a_function_may_check_them(monkeypatch):
+    def make(value):
+        return tir.script.from_source(f"@T.prim_func\ndef main(A: T.Buffer(1, 'int32')):\n    A[0] = {value}")
+
+    def check(module):
+        module(out := np.zeros(1, "int32"))
+        assert out[0] == 5, "it is not 5"
+
+    tuner = sys.modules["tir.tools.tune"]
+    monkeypatch.setattr(tuner, "worker_count", lambda: 3)
+    monkeypatch.setattr(tuner, "build", None)  # Only another process can build.
+    tuned = tir.tune(make, range(8), [np.zeros(1, "int32")], check=check, seconds=0)
+    assert tuned.config == 5 and "it is not 5" in tuned.trials[0].rejection

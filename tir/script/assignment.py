@@ -8,8 +8,8 @@ import numpy as np
 
 from tir.errors import TirError
 from tir.ir import (
-    BOOL, FLOAT32, HANDLE, INT32, AddressOf, Bind, Buffer, BufferLoad, Call, DeclBuffer, Expr, FloatImm, IntImm, Node,
-    Var, indexing, intrinsics, literals, ops, ptx, seq, walk,
+    BOOL, FLOAT32, HANDLE, INT32, AddressOf, Bind, Buffer, BufferLoad, BufferRegion, Call, DeclBuffer, Expr, FloatImm,
+    IntImm, Node, Var, indexing, intrinsics, literals, ops, ptx, seq, walk,
 )  # fmt: skip
 from tir.script.builder import Builder
 from tir.script.evaluator import Evaluator, unpack
@@ -30,6 +30,12 @@ def _holds_node(value: object) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(_holds_node, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Node)
+
+
+def _are_same(a: object, b: object) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_are_same, a, b))
+    return a is b or (isinstance(a, int | float | str) and isinstance(b, int | float | str) and a == b)
 
 
 def variable_of_type(annotation: Any) -> Var:
@@ -98,10 +104,8 @@ class Assigner:
             outer = self._names.find(name)
             if not _holds_node(inner.value) and not (is_conditional and outer):
                 self._names.bind(name, inner)
-            elif outer and _is_value(outer.value) and _is_value(inner.value):
-                is_same = not _holds_node([inner.value, outer.value]) and inner.value == outer.value
-                if inner.is_lost or not (is_same or inner.value is outer.value):
-                    self._names.bind(name, outer._replace(is_rebound=True, is_lost=True))
+            elif outer and (inner.is_lost or not _are_same(inner.value, outer.value)):
+                self._names.bind(name, outer._replace(is_rebound=True, is_lost=True))
 
     def declare_all(self, target: ast.expr, value: Any, is_pasted: bool = False) -> None:
         """Bind the target of a `for` or an `as`. If it `is_pasted`, the value is a Python sequence's item."""
@@ -126,7 +130,9 @@ class Assigner:
                 owner = self._evaluator.owner(target.value)
                 self._store(target, owner, self._evaluator.key(owner, target.slice), item)
             elif isinstance(target, ast.Attribute):
-                setattr(self._python_owner(target, self._evaluate(target.value)), target.attr, self._kept(item))
+                setattr(
+                    self._python_owner(target, self._evaluate(target.value)), target.attr, self.snapshot_items(item)
+                )
             elif not isinstance(target, ast.Name):
                 raise TirError(f"cannot assign to `{ast.unparse(target)}`", hint="assign to a name or an element")
             elif is_meta or isinstance(item, MetaValue):
@@ -145,9 +151,11 @@ class Assigner:
 
     def _store(self, target: ast.Subscript, owner: Any, key: Any, value: Any) -> None:
         if isinstance(owner, Buffer):
+            if self._is_tile and owner.dtype.is_float and not isinstance(value, BufferRegion):
+                value = ops.cast(owner.dtype.with_lanes(ops.as_expr(value).dtype.lanes), value)  # -1e9 may become -inf.
             self._builder.emit(indexing.store(owner, key, value))
         else:
-            self._python_owner(target, owner)[key] = self._kept(value)
+            self._python_owner(target, owner)[key] = self.snapshot_items(value)
 
     def _python_owner(self, target: ast.Subscript | ast.Attribute, owner: Any) -> Any:
         """A Python object that is to be changed."""
@@ -161,21 +169,18 @@ class Assigner:
             raise TirError(message, hint="keep what changes in scalars or in a buffer")
         return owner
 
-    def _kept(self, value: Any) -> Any:
-        return self._snapshot_items([value])[0]
-
     def _snapshot(self, value: Any) -> Any:
         if not is_symbolic(value) or (isinstance(value, Var) and (not value.name or value.dtype.is_handle)):
             return value
         return self._builder.let("value", value)
 
-    def _snapshot_items(self, value: Any) -> Any:
+    def snapshot_items(self, value: Any) -> Any:
         """As in Python, a list, a tuple or a dict that is given a name holds the values that its items have now."""
         if type(value) is dict:
             items = list(value.values())
-            return value if (kept := self._snapshot_items(items)) is items else dict(zip(value, kept, strict=True))
+            return value if (kept := self.snapshot_items(items)) is items else dict(zip(value, kept, strict=True))
         if type(value) in (list, tuple):
-            kept = [self._snapshot_items(item) for item in value]
+            kept = [self.snapshot_items(item) for item in value]
             return value if all(new is old for new, old in zip(kept, value, strict=True)) else type(value)(kept)
         if not isinstance(value, Expr) or value.dtype.is_handle or not value.dtype.bits:
             return value
@@ -199,7 +204,7 @@ class Assigner:
         return bool(known and known.is_variable) or any(
             not (isinstance(stmt, ast.If) and self._is_python(stmt.test))
             for stmt in later
-            if span and stmt.lineno > span.line
+            if span and (stmt.lineno > span.line or isinstance(stmt, ast.FunctionDef))
         )
 
     def _is_python(self, test: ast.expr) -> bool:
@@ -216,7 +221,7 @@ class Assigner:
             value = var
         elif not (isinstance(value, Var) or self._is_static(value)):
             value = self._builder.let("", value)
-        self.declare(name, self._snapshot_items(value))
+        self.declare(name, self.snapshot_items(value))
         self._names.bind(name, self._names.scopes[-1][name]._replace(is_rebound=True))
 
     def _assign_name(self, name: str, value: Any) -> None:
@@ -238,7 +243,7 @@ class Assigner:
         if not (is_new_symbol or isinstance(value, Buffer)):
             self._refuse_lost_assignment(name, value)
         if is_new_symbol or not _is_value(value):
-            self.declare(name, self._snapshot_items(value) if isinstance(value, list | tuple | dict) else value)
+            self.declare(name, self.snapshot_items(value) if isinstance(value, list | tuple | dict) else value)
             return
         expr, known = ops.as_expr(value), self._names.find(name)
         if known and known.is_variable and not expr.dtype.is_handle:
@@ -298,7 +303,7 @@ class Assigner:
             if isinstance(value, MetaValue):
                 self.assign([ast.Name(name)], value)
             else:
-                self.declare(name, self._snapshot_items(value))
+                self.declare(name, self.snapshot_items(value))
             return
         var = variable_of_type(annotation)
         literals.require_fit(var.dtype, value)

@@ -56,7 +56,7 @@ class EagerFunction:
 
     def _value_of(self, node: ast.expr) -> Any:
         """Or None, as for a type that is imported for type checkers alone."""
-        with contextlib.suppress(NameError, AttributeError):
+        with contextlib.suppress(NameError, AttributeError, TypeError):
             return eval(compile(ast.Expression(node), self.python.tree.source.name, "eval"), {}, self.python.names)
         return None
 

@@ -112,7 +112,8 @@ class Evaluator:
         owner = self.owner(node.value)
         if isinstance(owner, Expr | BufferRegion):
             raise TirError(f"`{ast.unparse(node.value)}` is not a buffer", hint="index all axes at once, as in A[i, j]")
-        return operators.subscript(owner, self.key(owner, node.slice))
+        item = operators.subscript(owner, self.key(owner, node.slice))
+        return item if self.names.dialect is Dialect.SCRIPT else operators.as_python(item)  # As `A.shape[0]`.
 
     def _slice(self, node: ast.Slice) -> slice:
         return slice(*[part and self.evaluate(part) for part in (node.lower, node.upper, node.step)])
@@ -131,7 +132,10 @@ class Evaluator:
             if is_symbolic(result):
                 so_far = self._condition(result)
                 value = so_far.evaluate_if(is_and, self.evaluate, operand)
-                result = (ops.logical_and if is_and else ops.logical_or)(so_far.value, value)
+                sides = [
+                    ops.truth(side) if self.names.dialect is Dialect.TILE else side for side in (so_far.value, value)
+                ]
+                result = (ops.logical_and if is_and else ops.logical_or)(*sides)
             elif bool(result) == is_and:
                 result = self.test(operand)
         return result

@@ -147,7 +147,10 @@ def own_statements(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, tuple[
 def _assignments(function: ast.FunctionDef) -> dict[str, list[Assignment]]:
     found: dict[str, list[Assignment]] = {}
     for stmt, within in own_statements(function):
-        if isinstance(stmt, ast.Assign | ast.AugAssign):
+        if isinstance(stmt, ast.FunctionDef):  # It may be called until the end.
+            for name in (name for part in ast.walk(stmt) if isinstance(part, ast.Nonlocal) for name in part.names):
+                found.setdefault(name, []).append(Assignment((sys.maxsize, 0), (stmt,)))
+        elif isinstance(stmt, ast.Assign | ast.AugAssign):
             targets = stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]
             for part in (part for target in targets if type(target) is not ast.Subscript for part in ast.walk(target)):
                 if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):

@@ -256,7 +256,7 @@ class StatementParser:
                 hint = "loop over range, T.grid, T.serial, T.parallel, T.vectorized, T.unroll or T.thread_binding"
                 raise TirError(f"cannot loop over `{ast.unparse(node.iter)}`", hint=hint)
         if is_python:
-            self._python_loop(node, loops)
+            self._python_loop(node, self.assigner.snapshot_items(loops))
             return
         self._refuse_else(node)
         self.builder.open(loops)

@@ -21,6 +21,8 @@ __all__ = [
     "set_log_level", "testing",
 ]  # fmt: skip
 
+__version__ = "0.1.13"  # The release of TileLang whose names these are.
+
 modules.install()
 
 if TYPE_CHECKING:

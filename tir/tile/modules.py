@@ -1,9 +1,11 @@
 """TileLang's other modules, which only give further names to what the package has, or which tir lacks."""
 
-import importlib.machinery
+import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, NoReturn
 
 from tir import ir
@@ -35,13 +37,10 @@ _NODES = {
 _MODULES: dict[str, dict[str, Any]] = {
     "cache": _taken(host, "disable_cache enable_cache"),
     "carver.arch.driver": _taken(host, "get_num_sms"),
-    "carver.roller.rasterization": {},
-    "carver.template": {},
     "contrib.nvcc": _taken(host, "get_target_compute_version parse_compute_version"),
     "cuda.intrinsics": _INTRINSICS | _MMA_LAYOUTS,
     "cuda.intrinsics.layout.mma_layout": _INTRINSICS | _MMA_LAYOUTS,
     "cuda.intrinsics.macro.mma_macro_generator": _EMITTER,
-    "engine.callback": {},
     "engine.param": _taken(tensors, "KernelParam"),
     "env": {},
     "intrinsics": _INTRINSICS | _MMA_LAYOUTS,
@@ -52,7 +51,6 @@ _MODULES: dict[str, dict[str, Any]] = {
     "math": _taken(host, "cdiv next_power_of_2"),
     "profiler.bench": _taken(profiler, "do_bench"),
     "tileop.base": _taken(language, "GemmWarpPolicy"),
-    "tools": {},
     "transform": {"PassConfigKey": PassConfigKey, "simplify_prim_func": lambda function: function},
     "tvm": {"DataType": dtypes.dtype, "testing": testing},
     "tvm.target": {"Target": ir.Target.of},
@@ -61,8 +59,12 @@ _MODULES: dict[str, dict[str, Any]] = {
     "utils": _FP8 | _TENSORS,
     "utils.tensor": _TENSORS,
 }
-# Any name can be imported from these, so that a program runs as long as it does not use one that is missing.
-_INCOMPLETE = ("carver", "cuda", "engine", "intrinsics", "layout", "tools")
+# Any module or name can be imported from these, so that a program runs as long as it uses none that is missing.
+_INCOMPLETE = ("carver", "contrib", "cuda", "engine", "intrinsics", "layout", "quantize", "rocm", "tools", "utils")
+
+
+def _is_incomplete(path: str) -> bool:
+    return path.partition(".")[0] in _INCOMPLETE
 
 
 class _Absent(type):
@@ -79,18 +81,30 @@ def _fallback(path: str) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if (path, name) == ("env", "TILELANG_CACHE_DIR"):
             return host.cache_folder()
-        if name.startswith("_") or not path.startswith(_INCOMPLETE):
+        if name.startswith("_") or not _is_incomplete(path):
             raise AttributeError(f"module '{_PACKAGE}.{path}' has no attribute {name!r}")
         return _Absent(name, (), {"__qualname__": f"{path}.{name}"})
 
     return find
 
 
-def _module(path: str) -> Any:
+def _spec(name: str) -> ModuleSpec:
+    return ModuleSpec(name, _Importer(), is_package=True)
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, rest = fullname.partition(f"{_PACKAGE}.")
+        return _spec(fullname) if not package and _is_incomplete(rest) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = _fallback(module.__name__.removeprefix(f"{_PACKAGE}."))
+
+
+def _module(path: str) -> ModuleType:
     name = f"{_PACKAGE}.{path}".rstrip(".")
     if name not in sys.modules:
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
-        vars(module)["__getattr__"] = _fallback(path)
+        _Importer().exec_module(module := importlib.util.module_from_spec(_spec(name)))
         parent, _, last = path.rpartition(".")
         vars(_module(parent)).setdefault(last, module)  # `jit` stays the function.
         sys.modules[name] = module
@@ -100,3 +114,4 @@ def _module(path: str) -> Any:
 def install() -> None:
     for path, names in _MODULES.items():
         vars(_module(path)).update(names)
+    sys.meta_path.append(_Importer())

@@ -12,6 +12,7 @@ from tir.script.names import Dialect
 from tir.tile.language import dtypes, hints, memory
 from tir.tile.language.dtypes import dtype
 from tir.tile.language.memory import access_ptr, alloc_global, alloc_reducer, alloc_var, empty, make_tensor
+from tir.tile.language.random import rng_init, rng_rand
 from tir.tile.language.scalars import (
     Cast, all_of, any_of, ceildiv, clamp, dp4a, floordiv, floormod, max, min, reinterpret,
 )  # fmt: skip
@@ -49,6 +50,10 @@ Ref = _ByReference()
 Fragment = hints.LayoutHint
 Layout = _script.Layout
 
+Kernel = hints.accepting(_script.Kernel, "is_cpu")
+Parallel = hints.accepting(_script.Parallel, "loop_layout", "prefer_async")
+copy = hints.accepting(_script.copy, "loop_layout", "prefer_instruction")
+
 cdiv = ceildiv
 symbolic = _script.dynamic
 Serial = serial
@@ -74,6 +79,7 @@ reduce_abssum, reduce_bitand, reduce_bitor, reduce_bitxor = (
 finalize_reducer = disable_warp_group_reg_alloc = no_set_max_nreg = hints.ignored
 annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = hints.ignored
 annotate_l2_hit_ratio = annotate_restrict_buffers = annotate_min_blocks_per_sm = hints.ignored
+pdl_trigger = pdl_sync = hints.ignored  # Such a kernel starts only when the one before it has ended.
 
 __all__ = [
     "Cast", "Fragment", "FragmentBuffer", "Layout", "LocalBuffer", "Ref", "Serial", "SharedBuffer", "StridedTensor",
@@ -86,6 +92,7 @@ __all__ = [
     "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_warp", "thread_binding", "unroll",
     "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "wgmma_gemm",
 ]  # fmt: skip
+__all__ += ["rng_init", "rng_rand"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """What tells TileLang how to compile, and changes no result. tir makes these choices itself."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -12,6 +14,16 @@ class LayoutHint:
 
 def layout_hint(*args: Any, **keywords: Any) -> LayoutHint:
     return LayoutHint()
+
+
+def accepting(function: Callable[..., Any], *hints: str) -> Callable[..., Any]:
+    """`function`, which also takes these keywords and ignores them."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **{name: value for name, value in keywords.items() if name not in hints})
+
+    return call
 
 
 def ignored(*args: Any, **keywords: Any) -> None:

@@ -22,7 +22,7 @@ def _tir_key({names}):
 def _tir_call({positional} *_tir_more, {keyword_only} **_tir_extra):
     try:
         _tir_launch = None if _tir_more or _tir_extra else _tir_launches[{key}]
-    except _tir_errors:
+    except _tir_errors:  # The slow path names whatever is wrong.
         _tir_launch = None
     if _tir_launch is None:
         return _tir_miss(({names}), _tir_more, _tir_extra)
@@ -52,7 +52,7 @@ class Dispatcher:
         )
         self._globals: dict[str, Any] = {
             "_tir_launches": self._launches, "_tir_miss": self._missed, "_tir_missing": MISSING, "_tir_type": type,
-            "_tir_errors": (KeyError, TypeError), "_tir_static": static, "_tir_run_time": readers("shape", "types"),
+            "_tir_errors": Exception, "_tir_static": static, "_tir_run_time": readers("shape", "types"),
         }  # fmt: skip
         exec(_compiled(text), self._globals)
         self.call: Callable[..., Any] = self._globals["_tir_call"]

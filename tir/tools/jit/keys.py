@@ -1,6 +1,7 @@
 """What of an argument selects a specialisation. Each type has a reader, which is native code where it can be."""
 
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from tir.runtime import torch_tensors
 from tir.runtime.arguments import cupy_type
 
 Reader = Callable[[Any], Any]
+
+_MAX_ELEMENTS = 4096
 
 
 class Missing:
@@ -37,6 +40,8 @@ class Readers(dict[type, Reader]):
         return self.setdefault(kind, self._array_reader(kind) or self._value_reader(kind))
 
     def _array_reader(self, kind: type) -> Reader | None:
+        if self._arrays == "values":
+            return _by_elements if hasattr(kind, "__dlpack__") else None
         if issubclass(kind, torch_tensors.tensor_type()):
             torch = sys.modules["torch"]
             if kind not in (torch.Tensor, torch.nn.Parameter):
@@ -48,8 +53,6 @@ class Readers(dict[type, Reader]):
             layout, strides = operator.attrgetter("shape", "dtype", "data.device_id"), operator.attrgetter("strides")  # type: ignore[assignment]
         else:
             return _unkeyed if hasattr(kind, "__dlpack__") else None
-        if self._arrays == "values":
-            return lambda array: (layout(array), key_of_value(array.tolist()))
         return layout if self._arrays == "shape" else lambda array: (layout(array), strides(array))
 
     def _value_reader(self, kind: type) -> Reader:
@@ -83,6 +86,14 @@ def key_of_value(value: Any) -> Any:
 
 def _unkeyed(value: Any) -> Any:
     return UNKEYED
+
+
+def _by_elements(array: Any) -> Any:
+    """A factory may read anything of an array, such as a list of sizes."""
+    if not hasattr(array, "tolist") or math.prod(array.shape) > _MAX_ELEMENTS:
+        message = f"an array that specialises a function counts by its elements, and so can have up to {_MAX_ELEMENTS}"
+        raise TirError(message, hint="pass a factory the sizes, and its kernel the arrays")
+    return type(array), str(array.dtype), tuple(array.shape), key_of_value(array.tolist())
 
 
 def _by_fields(value: Any) -> Any:
