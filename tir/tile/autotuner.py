@@ -99,6 +99,12 @@ class _TunedFunction(TileFunction):
     def _candidates(self, given: Mapping[str, Any], more: Sequence[Any], extra: Mapping[str, Any]) -> list[Config]:
         if not callable(self._configs):
             return super()._candidates(given, more, extra)
+        wanted = inspect.signature(self._configs).parameters
+        names = [name for name, each in wanted.items() if each.kind is not each.VAR_KEYWORD]
+        if all(name in self._dispatcher.names or name in extra for name in names):  # It need not take them all.
+            known = {**self._defaults, **given, **extra}
+            passed = [*names, *given, *extra] if len(names) < len(wanted) else names
+            return as_configs(self._configs(**{name: known[name] for name in passed if name in known}))
         bound = inspect.BoundArguments(self._signature, dict(given))
         return as_configs(self._configs(*bound.args, *more, **bound.kwargs, **extra))
 

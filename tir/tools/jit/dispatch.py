@@ -53,6 +53,7 @@ class Dispatcher:
         self._globals: dict[str, Any] = {
             "_tir_launches": self._launches, "_tir_miss": self._missed, "_tir_missing": MISSING, "_tir_type": type,
             "_tir_errors": Exception, "_tir_static": static, "_tir_run_time": readers("shape", "types"),
+            "__tracebackhide__": True,
         }  # fmt: skip
         exec(_compiled(text), self._globals)
         self.call: Callable[..., Any] = self._globals["_tir_call"]
