@@ -194,7 +194,7 @@ class ExpressionCompiler:
             return locations
 
         is_scalar = not width and buffer.dtype.lanes == 1 and all(index.dtype.lanes == 1 for index in indices)
-        return find_scalar if is_scalar else find
+        return find_scalar if is_scalar and not element.is_packed else find
 
 
 def _as_written(index: Expr, extent: Expr) -> Expr:
