@@ -36,6 +36,13 @@ if TYPE_CHECKING:
     from tir.transforms.storage_rewrite import StorageRewrite
     from tir.transforms.targets import BindTarget
     from tir.transforms.thread_sync import ThreadSync
+    from tir.transforms.tile.gemm_waits import PlaceGemmWaits
+    from tir.transforms.tile.infer_layouts import InferLayouts
+    from tir.transforms.tile.legalize import LegalizeTileOps
+    from tir.transforms.tile.lower import LowerTileOps
+    from tir.transforms.tile.pipeline_loops import PipelineLoops
+    from tir.transforms.tile.shared_memory import PlanSharedMemory
+    from tir.transforms.tile.specialize_warps import SpecializeWarps
     from tir.transforms.unify_thread_binding import UnifyThreadBinding
     from tir.transforms.unroll_loop import UnrollLoop
     from tir.transforms.unswitch_loops import HoistChecks, HoistIfThenElse
@@ -46,15 +53,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AnnotateDeviceRegions", "AnnotateOverlap", "AutoSchedule", "BindTarget", "CommonSubexprElimTIR",
-    "CompactBufferAllocation", "ConvertSSA", "FlattenBuffer", "HoistChecks", "HoistIfThenElse", "InjectVirtualThread",
-    "InlinePrivateFunctions", "InsertChecks", "InsertViewChecks", "LegalizeHalfPrecision", "LowerCrossThreadReduction",
-    "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock", "LowerIntrin", "LowerMatchBuffer",
-    "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce", "LowerWarpMemory", "MakePackedAPI",
-    "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles", "PassContext",
-    "PlanAndUpdateBufferAllocationLocation", "RemoveNoOp", "Rewriter", "RoundSharedProducts", "Sequential",
-    "SerializeDependentLoops", "Simplify", "SpecializeKernels", "SplitHostDevice", "StorageRewrite", "ThreadSync",
-    "UnifyThreadBinding", "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized",
-    "VerifyMemory", "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
+    "CompactBufferAllocation", "ConvertSSA", "FlattenBuffer", "HoistChecks", "HoistIfThenElse", "InferLayouts",
+    "InjectVirtualThread", "InlinePrivateFunctions", "InsertChecks", "InsertViewChecks", "LegalizeHalfPrecision",
+    "LegalizeTileOps", "LowerCrossThreadReduction", "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock",
+    "LowerIntrin", "LowerMatchBuffer", "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce",
+    "LowerTileOps", "LowerWarpMemory", "MakePackedAPI", "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles",
+    "PassContext", "PipelineLoops", "PlaceGemmWaits", "PlanAndUpdateBufferAllocationLocation", "PlanSharedMemory",
+    "RemoveNoOp", "Rewriter", "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify",
+    "SpecializeKernels", "SpecializeWarps", "SplitHostDevice", "StorageRewrite", "ThreadSync", "UnifyThreadBinding",
+    "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized", "VerifyMemory",
+    "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
 ]  # fmt: skip
 
 # A build that the disk cache answers needs `base` and `targets` alone, so the passes load on first use.

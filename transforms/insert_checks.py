@@ -9,16 +9,20 @@ from tir.analysis.calls import is_only_called_from_python
 from tir.analysis.contexts import ContextRewriter
 from tir.analysis.pointers import PointerTargets, memory_span, operand_extents, untyped
 from tir.analysis.reachability import FunctionFacts, Goal, decide
+from tir.analysis.symbols import free_symbols
+from tir.analysis.tile_kernels import TileKernel
 from tir.arith import Analyzer, simplify
 from tir.arith.constraints import ZERO, Constraints, may_be_taken_exact
 from tir.arith.elimination import AnyOf, Formula
 from tir.ir import (
-    INT32, INT64, AddressOf, AllReduce, Bind, Block, BufferLoad, BufferStore, Call, CheckArgument, Choice, DeclBuffer,
-    Division, Expr, FunctionCall, IRModule, IntImm, Let, MatchBuffer, Node, PrimFunc, Ramp, Rewriter, Select, Stmt,
-    Storage, Target, Var, indexing, intrinsics, ops, ptx, rewrite, seq, substitute, walk,
+    INT32, INT64, AddressOf, AllReduce, Bind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, Call, CheckArgument,
+    Choice, DeclBuffer, DeviceRegion, Division, Evaluate, Expr, FunctionCall, IntImm, IRModule, Let, MatchBuffer, Node,
+    PrimFunc, Ramp, Rewriter, Select, Stmt, Storage, Target, Var, indexing, intrinsics, ops, ptx, rewrite, seq,
+    substitute, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_DIVISOR, CHECK_INDEX, without_checks
 from tir.ir.function import IN_BOUNDS, PACKED_PARAMS
+from tir.ir.tiles import is_tile_kernel
 from tir.runtime.signature import escaped
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import flat_position, is_flat
@@ -139,6 +143,7 @@ class _Inserter(ContextRewriter):
         self._views = {declaration.buffer for declaration in walk(func, DeclBuffer)}
         self._targets = PointerTargets(func, func.buffers if is_entry else ())
         self._tensor_maps: dict[Var, Call] = {}
+        self._is_in_tile_kernel = False
         self._lets: dict[Var, Expr] = {}
         # What the call knows, each in terms of the function's own parameters.
         self._parameters: dict[Var, Expr] = {var: var for var in (*func.params, *func.sizes)}
@@ -238,6 +243,8 @@ class _Inserter(ContextRewriter):
 
     def _access(self, old: Access, count: Expr) -> Access:
         new, buffer = self.visit_children(old), old.buffer
+        if self._is_in_tile_kernel and buffer.scope() == "global":
+            return new
         if buffer in self._views or not self._stays_in_a_row(old, count):
             return self._in_memory(old, new, count)
         indices = []
@@ -277,6 +284,44 @@ class _Inserter(ContextRewriter):
             self.declarations.append(DeclBuffer(view := view.replace(axis_separators=())).at(old))
         index = checked if ops.constant_value(shift) == 0 else indexing.shifted(checked, -shift)
         return new.replace(buffer=view, indices=(index,))
+
+    def visit_device_region(self, region: DeviceRegion) -> Stmt:
+        """A tile kernel keeps its accesses within the shapes of global tensors. A view's shape must fit its memory."""
+        if not is_tile_kernel(region):
+            return self.visit_children(region)
+        outer = [each for each in free_symbols(region) if isinstance(each, Buffer)]
+        checks = [self._view_check(each, region) for each in outer]
+        self._is_in_tile_kernel = True
+        region = self.visit_children(region)
+        self._is_in_tile_kernel = False
+        if any(each.has_effect or each.contains(Call) for each in checks):
+            kernel = TileKernel.of(region)
+            return kernel.with_body(seq(checks, kernel.body)).joined()
+        return region
+
+    def visit_decl_buffer(self, view: DeclBuffer) -> Stmt:
+        return seq(view, self._view_check(view.buffer, view)) if self._is_in_tile_kernel else view
+
+    def _view_check(self, view: Buffer, at: Node) -> Stmt:
+        target = self._targets.of_pointer(view.data) if view in self._views and view.scope() == "global" else None
+        if target is None:
+            return seq()
+        first, extent = (simplify(each, self.analyzer) for each in memory_span(target, view.dtype))
+        count = simplify(indexing.flat_size(view), self.analyzer)
+        checked = self._checked(first, first, extent, count, f"the memory of `{target.owner.name}`", at)
+        return seq() if checked is first else Evaluate(checked).at(at)
+
+    def visit_buffer_region(self, old: BufferRegion) -> Node:
+        new, buffer = self.visit_children(old), old.buffer
+        if not self._is_in_tile_kernel or buffer.scope() == "global":
+            return new
+        ranges = [
+            own.replace(
+                start=self._checked(each.start, own.start, size, each.extent, f"axis {axis} of `{buffer.name}`", old)
+            )
+            for axis, (each, own, size) in enumerate(zip(old.ranges, new.ranges, buffer.shape, strict=True))
+        ]
+        return new.replace(ranges=tuple(ranges))
 
     def visit_call(self, call: Call) -> Expr:
         extents = operand_extents(call, self._tensor_maps) if call.contains(AddressOf) else {}

@@ -16,7 +16,10 @@ GuardedForm = Callable[[Stmt, Expr], Stmt]
 
 
 def lift_barriers(
-    kernel: Seq, barriers: Container[Stmt], when_guarded: GuardedForm = lambda barrier, guard: barrier
+    kernel: Seq,
+    barriers: Container[Stmt],
+    when_guarded: GuardedForm = lambda barrier, guard: barrier,
+    around: Uniformity | None = None,
 ) -> Seq:
     """Make every thread reach each of `barriers`, by guarding the statements around it instead.
 
@@ -24,8 +27,13 @@ def lift_barriers(
         first()              barrier()
         barrier()            if t < 40: second()
         second()
+
+    For a part of a kernel, `around` knows the variables that are defined outside it.
     """
-    return _Lifter(kernel, barriers, when_guarded).sequence(kernel, _ALWAYS)
+    # The analysis trusts a branch that has a barrier in it, so it is not shown those that are in question.
+    return _Lifter(Uniformity(kernel, ignoring=barriers, around=around), barriers, when_guarded).sequence(
+        kernel, _ALWAYS
+    )
 
 
 def _if_taken(guard: Expr, value: Expr) -> Expr:
@@ -36,10 +44,8 @@ def _if_taken(guard: Expr, value: Expr) -> Expr:
 
 
 class _Lifter:
-    def __init__(self, kernel: Seq, barriers: Container[Stmt], when_guarded: GuardedForm) -> None:
-        self._barriers, self._when_guarded = barriers, when_guarded
-        # The analysis trusts a branch that has a barrier in it, so it is not shown those that are in question.
-        self._uniformity = Uniformity(kernel, ignoring=barriers)
+    def __init__(self, uniformity: Uniformity, barriers: Container[Stmt], when_guarded: GuardedForm) -> None:
+        self._uniformity, self._barriers, self._when_guarded = uniformity, barriers, when_guarded
         self._guarded: set[Var] = set()  # Lets whose value idle threads don't compute.
 
     def _has_barrier(self, stmt: Stmt) -> bool:

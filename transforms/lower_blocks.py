@@ -13,6 +13,7 @@ from tir.ir import (
     serial_loop, walk,
 )  # fmt: skip
 from tir.ir.node import Attributes, nodes_in
+from tir.ir.tiles import COLLECTIVE, THREAD_GROUP
 from tir.transforms.base import prim_func_pass
 
 # The subject of this attribute is the global pointers through which the threads of a block communicate.
@@ -190,7 +191,7 @@ class _BlockLowerer(Rewriter):
         return body if ops.constant_value(predicate) == 1 else If(predicate, body)
 
     def visit_attr(self, attr: Attr) -> Stmt:
-        return self.visit_children(attr) if attr.key == ORDERED else self.visit(attr.body)
+        return self.visit_children(attr) if attr.key in (ORDERED, COLLECTIVE, THREAD_GROUP) else self.visit(attr.body)
 
     def visit_for(self, loop: For) -> Stmt:
         loop = self.visit_children(loop.replace(annotations=plain_attributes(loop.annotations)))

@@ -34,6 +34,13 @@ from tir.transforms.split_host_device import AnnotateDeviceRegions, ConvertSSA, 
 from tir.transforms.storage_rewrite import StorageRewrite
 from tir.transforms.targets import BindTarget, TargetLike, resolve_target
 from tir.transforms.thread_sync import ThreadSync
+from tir.transforms.tile.gemm_waits import PlaceGemmWaits
+from tir.transforms.tile.infer_layouts import InferLayouts
+from tir.transforms.tile.legalize import LegalizeTileOps
+from tir.transforms.tile.lower import LowerTileOps
+from tir.transforms.tile.pipeline_loops import PipelineLoops
+from tir.transforms.tile.shared_memory import PlanSharedMemory
+from tir.transforms.tile.specialize_warps import SpecializeWarps
 from tir.transforms.unify_thread_binding import UnifyThreadBinding
 from tir.transforms.unroll_loop import UnrollLoop
 from tir.transforms.unswitch_loops import HoistChecks, HoistIfThenElse
@@ -56,6 +63,14 @@ def default_pipeline(target: TargetLike) -> Sequential:
             VerifyBounds(),
             VerifyInitialized(),
             AutoSchedule(),
+            # From tiles to threads.
+            LegalizeTileOps(),
+            InferLayouts(),
+            SpecializeWarps(),
+            PipelineLoops(),
+            PlaceGemmWaits(),
+            PlanSharedMemory(),
+            LowerTileOps(),
             RoundSharedProducts(),
             # From blocks to plain loops.
             LowerCrossThreadReduction(),

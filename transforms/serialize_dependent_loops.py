@@ -16,6 +16,7 @@ from tir.ir import (
 from tir.ir.equality import ValueNumbering
 from tir.ir.function import IN_BOUNDS, RULES
 from tir.ir.intrinsics import ORDERED_ACCESSES
+from tir.ir.stmt import INDEPENDENT
 from tir.transforms.base import prim_func_pass
 
 # Past this many distinct pairs of accesses to one buffer, the loop is serial without a proof.
@@ -37,7 +38,7 @@ def SerializeDependentLoops(func: PrimFunc, mod: IRModule) -> PrimFunc:
     accesses = [] if is_trusted else find_accesses(func.body, mod)
 
     def checked(loop: For) -> Stmt:
-        if loop.kind is not ForKind.PARALLEL:
+        if loop.kind is not ForKind.PARALLEL or loop.annotations.get(INDEPENDENT):
             return loop
         own = [each for each in accesses if any(fact.var is loop.var for fact in loops_of(each.context))]
         is_serial = may_end_early(loop) or (not is_trusted and _may_carry_dependence(loop, own, func.buffers, mod))

@@ -12,6 +12,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.buffer import DEFAULT_ALIGNMENT
 from tir.ir.target import Gpu, gpu_of
+from tir.ir.tiles import SHARED_OFFSET
 from tir.transforms.base import prim_func_pass
 from tir.transforms.kernels import join_launches, launches_of_several, rewrite_kernels, split_launches
 from tir.transforms.unify_thread_binding import unify_threads
@@ -140,7 +141,9 @@ def _static_sizes(sizes: Mapping[Allocate, Expr], gpu: Gpu) -> dict[Allocate, in
     static = {
         each: count
         for each, size in sizes.items()
-        if each.buffer.scope() == "shared" and (count := ops.constant_value(size)) is not None
+        if each.buffer.scope() == "shared"
+        and SHARED_OFFSET not in each.annotations
+        and (count := ops.constant_value(size)) is not None
     }
     total = sum(count + -count % alignment_in_kernel(each, gpu) for each, count in static.items())
     return static if total <= gpu.max_static_shared_bytes else {}
@@ -149,8 +152,12 @@ def _static_sizes(sizes: Mapping[Allocate, Expr], gpu: Gpu) -> dict[Allocate, in
 def _offsets(sizes: Mapping[Allocate, Expr], gpu: Gpu) -> tuple[dict[Allocate, Expr], Expr]:
     """Where each starts, and where the last ends. Constant sizes come first, and so have constant offsets."""
     offsets: dict[Allocate, Expr] = {}
-    end = ops.const(0, INT64)
-    for each in sorted(sizes, key=lambda each: ops.constant_value(sizes[each]) is None):
+    planned = {each: each.annotations[SHARED_OFFSET] for each in sizes if SHARED_OFFSET in each.annotations}
+    offsets |= {each: ops.const(start, INT64) for each, (start, _) in planned.items()}
+    end = ops.const(max((stop for _, stop in planned.values()), default=0), INT64)
+    for each in sorted(
+        (each for each in sizes if each not in planned), key=lambda each: ops.constant_value(sizes[each]) is None
+    ):
         alignment = alignment_in_kernel(each, gpu)
         offsets[each] = simplify(ops.ceildiv(end, alignment) * alignment)
         end = offsets[each] + sizes[each]

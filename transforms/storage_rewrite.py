@@ -11,6 +11,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.buffer import DEFAULT_ALIGNMENT
 from tir.ir.function import OWN_BARRIERS, as_attribute
+from tir.ir.tiles import SHARED_OFFSET
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import is_flat
 
@@ -44,15 +45,16 @@ class _Slot:
     busy_until: int
 
 
-def _is_candidate(buffer: Buffer) -> bool:
-    if buffer.scope() == "local" or not is_flat(buffer):
+def _is_candidate(allocation: Allocate) -> bool:
+    buffer = allocation.buffer
+    if buffer.scope() == "local" or SHARED_OFFSET in allocation.annotations or not is_flat(buffer):
         return False
     count = ops.constant_value(buffer.shape[0])
     return buffer.scope() == "global" or count is None or count * buffer.dtype.bytes >= _MIN_SHARED_BYTES
 
 
 def _reuse(body: Seq) -> Seq:
-    positions = {stmt: at for at, stmt in enumerate(body) if isinstance(stmt, Allocate) and _is_candidate(stmt.buffer)}
+    positions = {stmt: at for at, stmt in enumerate(body) if isinstance(stmt, Allocate) and _is_candidate(stmt)}
     reusers = _plan_reuse(body, positions) if len(positions) > 1 else {}
     if not reusers:
         return body

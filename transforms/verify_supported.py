@@ -12,6 +12,7 @@ from tir.ir import (
 from tir.ir.function import UNFINISHED
 from tir.ir.intrinsics import Intrinsic
 from tir.ir.target import gpu_of
+from tir.ir.tiles import FRAGMENT, PORTABLE_OPS, is_tile_kernel
 from tir.transforms.base import module_pass
 
 _SCOPES = ("global", "local", *SHARED_SCOPES, WARP_SCOPE)
@@ -77,7 +78,7 @@ class _Checker(Visitor):
         self._func, self._on_device, self._sources = func, on_device, sources
         self._is_for_cpu = func.target is not None and not func.target.is_gpu
         self._site: Node = func
-        self._in_region = False
+        self._in_region = self._in_tile_kernel = False
         if func.is_kernel and self._is_for_cpu:
             raise TirError(f'`{func.name}` is a GPU kernel, and the target is "llvm"', func, _USE_SIMULATOR)
 
@@ -87,11 +88,11 @@ class _Checker(Visitor):
     def visit_node(self, node: Node) -> None:
         if isinstance(node, Buffer):
             return
-        outer = self._site, self._in_region
+        outer = self._site, self._in_region, self._in_tile_kernel
         self._site = node if node.span and node.child_fields else self._site
         self._check(node)
         self.visit_children(node)
-        self._site, self._in_region = outer
+        self._site, self._in_region, self._in_tile_kernel = outer
 
     def define(self, symbol: Symbol, binder: Node) -> None:
         if not symbol.dtype.is_computable:
@@ -102,7 +103,11 @@ class _Checker(Visitor):
             raise TirError(f"no target can keep pointers in a buffer, as `{symbol.name}` does", symbol)
         # A CPU has one kind of memory, which serves for every scope.
         is_gpu_storage = isinstance(binder, Storage) and not self._is_for_cpu
-        if isinstance(symbol, Buffer) and is_gpu_storage and symbol.scope() not in _SCOPES:
+        if (
+            isinstance(symbol, Buffer)
+            and is_gpu_storage
+            and symbol.scope() not in (*_SCOPES, *[FRAGMENT] * self._in_tile_kernel)
+        ):
             hint = f"the scopes are {', '.join(_SCOPES)}"
             raise TirError(f'a kernel cannot have the scope "{symbol.scope()}" of `{symbol.name}`', binder, hint)
         super().define(symbol, binder)
@@ -116,6 +121,8 @@ class _Checker(Visitor):
             raise TirError(f"`{name}` holds {dtype}, so it can have no elem_offset and no odd number of lanes", symbol)
 
     def _check_hardware(self, op: Intrinsic, feature: str, is_device_code: bool) -> None:
+        if self._in_tile_kernel and op in PORTABLE_OPS:
+            return
         if self._is_for_cpu:
             raise self._refuse(f'T.{op.name} needs a GPU, and the target is "llvm"', _USE_SIMULATOR)
         if op.is_for_host and is_device_code:
@@ -141,18 +148,21 @@ class _Checker(Visitor):
             if node.op is mma.MMA and ptx.type_of(node.args[1]) in ptx.FLOAT8S:
                 gpu_of(self._func.target).require("fp8_mma", "T.mma on float8", self._site)
         needs_threads = isinstance(node, AllReduce) or (isinstance(node, Call) and node.op in _NEED_THREADS)
+        if needs_threads and self._in_tile_kernel and self._is_for_cpu:
+            raise self._refuse('the target "llvm" has no warps to exchange values in', _USE_SIMULATOR)
         if needs_threads and not is_device_code:
             name = node.op.name if isinstance(node, Call) else "tvm_thread_allreduce"
             raise self._refuse(f"T.{name} works across GPU threads, and is outside any thread binding", _USE_THREADS)
         if isinstance(node, Return) and node.value is not None and self._in_region and not self._func.is_kernel:
             raise self._refuse("a kernel cannot return a value", "store it in a buffer")
         if isinstance(node, For | LaunchThread | DeviceRegion) and starts_kernel(node):
+            self._in_tile_kernel |= is_tile_kernel(node)
             self._check_kernel(node)
             self._in_region = True
 
     def _check_kernel(self, start: For | LaunchThread | DeviceRegion) -> None:
         name, what = self._func.name, f"a thread binding to {start.axis}" if binds_thread(start) else "a device region"
-        if self._is_for_cpu:
+        if self._is_for_cpu and not self._in_tile_kernel:
             raise self._refuse(f'`{name}` has {what}, and the target "llvm" has no GPU threads', _USE_SIMULATOR)
         if self._on_device and not self._func.is_kernel:
             hint = "pass it the thread's index"

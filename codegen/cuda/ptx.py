@@ -92,6 +92,12 @@ __device__ inline void mbarrier_init(void* barrier, int count) {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
         inputs=f'{BARRIER_INPUT}, "r"(bytes)',
     ),
+    "mbarrier_expect_bytes": asm_function(
+        "mbarrier_expect_bytes",
+        "void* barrier, int bytes",
+        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;",
+        inputs=f'{BARRIER_INPUT}, "r"(bytes)',
+    ),
     "mbarrier_wait": """
 __device__ inline void mbarrier_wait(void* barrier, int parity) {
   asm volatile("{ .reg .pred is_over; again:\\n"
@@ -333,8 +339,9 @@ def _call_setmaxnreg(call: Call, _: str, count: str) -> str:
 HANDLERS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(
         """exp2_approx reciprocal_approx prefetch_l2 elect sync_grid
-        mbarrier_init mbarrier_arrive mbarrier_arrive_in mbarrier_expect mbarrier_wait named_barrier
-        named_barrier_arrive cluster_sync cluster_rank fence_proxy_async tma_commit wgmma_fence wgmma_commit""".split(),
+        mbarrier_init mbarrier_arrive mbarrier_arrive_in mbarrier_expect mbarrier_expect_bytes mbarrier_wait
+        named_barrier named_barrier_arrive cluster_sync cluster_rank fence_proxy_async
+        tma_commit wgmma_fence wgmma_commit""".split(),
         _plain,
     ),
     **dict.fromkeys(

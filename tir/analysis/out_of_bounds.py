@@ -11,10 +11,11 @@ from tir.analysis.pointers import PointerTargets, is_compact, size_in_bytes
 from tir.analysis.symbols import stepped_variable, variables
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    And, Buffer, DeclBuffer, Expr, FloorMod, For, LaunchThread, Or, PrimFunc, Select, Seq, Var, While, ops, substitute,
-    walk,
+    And, Buffer, DeclBuffer, DeviceRegion, Expr, FloorMod, For, LaunchThread, Or, PrimFunc, Select, Seq, Var, While,
+    ops, substitute, walk,
 )  # fmt: skip
 from tir.ir.function import GLOBAL_SYMBOL
+from tir.ir.tiles import is_tile_kernel
 
 
 class Overrun(NamedTuple):
@@ -100,6 +101,16 @@ class StrictAccessFinder(AccessFinder):
             if may_skip_what_follows(stmt):
                 self.context += (unknown_guard(),)
         self.context = outer
+
+    def visit_device_region(self, region: DeviceRegion) -> None:
+        """A tile kernel makes a global access only if it is in bounds."""
+        first = len(self.accesses)
+        self.visit_children(region)
+        if is_tile_kernel(region):
+            self.accesses[first:] = [
+                each._replace(context=(*each.context, unknown_guard())) if each.root.scope == "global" else each
+                for each in self.accesses[first:]
+            ]
 
     def visit_while(self, loop: While) -> None:
         self.visit(loop.condition)

@@ -1,5 +1,6 @@
 """The parts of a tile kernel, and which of its threads run each statement."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,14 +9,15 @@ import numpy as np
 from tir.analysis.accesses import Access, AccessFinder, note_let
 from tir.analysis.launch import binds_thread
 from tir.analysis.symbols import variables
+from tir.analysis.uniformity import Uniformity
 from tir.arith import Analyzer, FactRewriter
 from tir.arith.tabulate import Table, tabulate
 from tir.errors import TirError
 from tir.ir import (
-    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, Call, DeviceRegion, Expr, For, If, LaunchThread, Node, PrimFunc, Seq,
-    Stmt, Var, intrinsics, ops, ptx, seq, substitute, walk,
+    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, If, LaunchThread,
+    Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, seq, substitute, walk,
 )  # fmt: skip
-from tir.ir.tiles import THREAD_GROUP, TileOp, is_parallel, is_tile_kernel
+from tir.ir.tiles import THREAD_GROUP, TileOp, is_fragment, is_parallel, is_tile_kernel
 
 
 class TileKernel(NamedTuple):
@@ -53,6 +55,23 @@ class TileKernel(NamedTuple):
         shape = [ops.constant_value(each.extent) or 1 for each in self.threads]
         columns = np.unravel_index(np.array(group), shape, order="F")
         return {launch.var: column for launch, column in zip(self.threads, columns, strict=True)}
+
+    def scalar_accesses(self) -> list[tuple[BufferLoad | BufferStore, bool]]:
+        """The accesses of fragments outside tile operations, each with whether all threads make it alike."""
+        found: list[tuple[BufferLoad | BufferStore, bool]] = []
+        uniformity = functools.cache(lambda: Uniformity(self.joined(), within_groups=True))
+
+        def search(node: Node, controls: tuple[If | For | While, ...]) -> None:
+            if isinstance(node, BufferLoad | BufferStore) and is_fragment(node.buffer):
+                operands = (*node.indices, *([node.value] if isinstance(node, BufferStore) else []))
+                is_alike = all(map(uniformity().is_uniform, operands)) and not any(map(uniformity().diverges, controls))
+                found.append((node, is_alike))
+            if node.contains(BufferLoad, BufferStore) and not is_parallel(node):
+                for child in node._children():
+                    search(child, (*controls, node) if isinstance(node, If | For | While) else controls)
+
+        search(self.body, ())
+        return found
 
     def with_body(self, body: Stmt) -> "TileKernel":
         return self._replace(body=seq(body))

@@ -94,9 +94,17 @@ def canonical(kernel: TileKernel) -> TileKernel:
     operation are marked, and a fragment that separate groups of threads use is one fragment for each.
     """
     own = {each.data: "local" for each in walk(kernel.body, Allocate) if each.buffer.scope() == "global"}
+    own |= dict.fromkeys(_scalar_fragments(kernel), "local")
     kernel = _Canonicalizer(kernel.with_body(with_scope(kernel.body, own)), knows_groups=False).run()
     kernel = _Canonicalizer(mark_thread_groups(kernel), knows_groups=True).run()
     return _with_fragments_for_each_group(kernel)
+
+
+def _scalar_fragments(kernel: TileKernel) -> set[Var]:
+    """A fragment that is at most filled as a tile, and otherwise used by scalar code, is each thread's own."""
+    users = [each for each in walk(kernel.body, TileOp, For) if is_parallel(each) or not isinstance(each, For | Fill)]
+    shared = {buffer.data for each in users for buffer in walk(each, Buffer)}
+    return {access.buffer.data for access, _ in kernel.scalar_accesses()} - shared
 
 
 class _Canonicalizer(GroupRewriter):
@@ -421,22 +429,3 @@ class _Guards(FactRewriter):
 def expanded(body: Seq, *kept: type[TileOp]) -> Seq:
     """With each tile operation in its plain form, but for those of the `kept` classes."""
     return rewrite(body, {TileOp: lambda op: op if isinstance(op, kept) else op.plain()})
-
-
-def with_operands_named(op: TileOp) -> Stmt:
-    """Its corners and its value are evaluated once, before it writes anything."""
-    lets: list[Stmt] = []
-
-    def named(value: Expr) -> Expr:
-        if value.is_pure:
-            return value
-        lets.append(Bind(var := Var("operand", value.dtype), value).at(op))
-        return var
-
-    changes: dict[str, object] = {"value": named(op.value)} if isinstance(op, Fill) else {}
-    changes |= {"clear": named(op.clear)} if isinstance(op, Gemm) else {}
-    for name, _, _ in op.child_fields:
-        if isinstance(region := getattr(op, name), BufferRegion):
-            ranges = tuple(each.replace(start=named(each.start)) for each in region.ranges)
-            changes[name] = region.replace(ranges=ranges)
-    return seq(lets, op.replace(**changes)) if lets else op

@@ -31,9 +31,16 @@ class Uniformity(Visitor):
     So is one with a lowered tile operation. With `within_groups`, only the threads of one group are compared.
     """
 
-    def __init__(self, kernel: Stmt, ignoring: Container[Stmt] = (), within_groups: bool = False) -> None:
+    def __init__(
+        self,
+        kernel: Stmt,
+        ignoring: Container[Stmt] = (),
+        within_groups: bool = False,
+        around: "Uniformity | None" = None,
+    ) -> None:
         self._ignored, self._within_groups = ignoring, within_groups
         self._varying: set[Var | Stmt] = set()  # Variables, pointers to local memory, and divergent loops.
+        self._varying.update(around._varying if around else ())
         self._loops: list[For | While] = []
         self._is_divergent = False
         for access in find_accesses(kernel, inlines_lets=False):

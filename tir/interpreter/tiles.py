@@ -7,12 +7,13 @@ import numpy as np
 
 from tir.analysis.tile_kernels import GroupRewriter, TileKernel, rewrite_tile_kernels
 from tir.analysis.tile_semantics import Nest, canonical, expanded, guarded, with_scope
+from tir.analysis.uniformity import is_barrier
 from tir.arith import Analyzer
 from tir.interpreter import access
 from tir.interpreter.expressions import ExpressionCompiler
 from tir.interpreter.memory import Numbers
 from tir.interpreter.threads import Threads
-from tir.ir import FLOAT64, INT64, Allocate, BufferLoad, For, PrimFunc, Stmt, Var, ops, walk
+from tir.ir import FLOAT64, INT64, Allocate, BufferLoad, Call, Evaluate, For, PrimFunc, Stmt, Var, ops, ptx, seq, walk
 from tir.ir.tiles import Gemm, is_fragment, is_parallel
 
 
@@ -29,6 +30,11 @@ def _in_lock_step(kernel: TileKernel, analyzer: Analyzer) -> Stmt:
 
 
 class _LoopSharer(GroupRewriter):
+    def visit_evaluate(self, stmt: Evaluate) -> Stmt:
+        """Threads in lock-step need no barrier of their group, and have no registers to share out."""
+        is_idle = isinstance(stmt.value, Call) and stmt.value.op is ptx.SETMAXNREG
+        return seq() if is_idle or (is_barrier(stmt.value) and self.group != self.kernel.everyone) else stmt
+
     def visit_for(self, loop: For) -> Stmt:
         return Nest.of(loop).shared_among(self.rank, len(self.group)) if is_parallel(loop) else super().visit_for(loop)
 

@@ -193,6 +193,7 @@ MBARRIER_INIT = declare("mbarrier_init", "mbarrier", _BARRIER, value("the count"
 MBARRIER_ARRIVE = declare("mbarrier_arrive", "mbarrier", _BARRIER)
 MBARRIER_ARRIVE_IN = declare("mbarrier_arrive_in", "clusters", _BARRIER, value("the block's rank"))
 MBARRIER_EXPECT = declare("mbarrier_expect", "tma", _BARRIER, value("the number of bytes"))
+MBARRIER_EXPECT_BYTES = declare("mbarrier_expect_bytes", "tma", _BARRIER, value("the number of bytes"))
 MBARRIER_WAIT = declare("mbarrier_wait", "mbarrier", _BARRIER, value("the parity"))
 _NAMED = value("the barrier's number"), constant("the number of threads", range(32, 1025, 32), "a multiple of 32")
 NAMED_BARRIER = declare("named_barrier", "named_barriers", *_NAMED)

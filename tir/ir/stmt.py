@@ -219,6 +219,8 @@ class ForKind(enum.StrEnum):
 UNROLL_LATE = "pragma_unroll"
 # That of a loop that the back end is neither to unroll nor to vectorize, as it otherwise does with simple ones.
 KEEP_ROLLED = "tir.keep_rolled"
+# That of a parallel loop over the blocks of a kernel, which are independent by definition.
+INDEPENDENT = "tir.independent"
 
 
 @node

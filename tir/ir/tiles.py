@@ -12,7 +12,7 @@ from dataclasses import field
 from typing import TypeGuard
 
 from tir.errors import TirError
-from tir.ir import indexing, ops
+from tir.ir import indexing, ops, ptx
 from tir.ir.buffer import AddressOf, Buffer, BufferLoad, BufferRegion, new_buffer
 from tir.ir.dtype import FLOAT32, INT32, UINT32, DType
 from tir.ir.expr import Expr, Var, require_bool, require_same_type
@@ -23,6 +23,7 @@ from tir.ir.stmt import BufferStore, DeviceRegion, Evaluate, For, ForKind, Seq, 
 FRAGMENT = "local.fragment"
 
 TILE_KERNEL = "tir.tile_kernel"
+TILE_RULE = "tiles"  # What `module.rules` calls such a kernel.
 RASTERIZATION = "tir.rasterization"  # Of a tile kernel: the panel size and the order of its blocks.
 NUM_STAGES = "num_stages"  # Of a pipelined loop.
 # Of a function or a tile kernel.
@@ -32,6 +33,10 @@ DISABLE_WARP_SPECIALIZATION = "tir.disable_warp_specialization"
 THREAD_GROUP = "tir.thread_group"
 # That of an `Attr` around a lowered tile operation, within which no thread depends on another. See `ThreadSync`.
 COLLECTIVE = "tir.collective"
+SHARED_OFFSET = "tir.shared_offset"  # Of an allocation: its first byte and its end in the block's shared memory.
+
+# A tile kernel may use these on any target. Where it lacks them, they are dropped or replaced.
+PORTABLE_OPS = (ptx.SETMAXNREG, ptx.FENCE_PROXY_ASYNC, ptx.NAMED_BARRIER, ptx.CLUSTER_RANK)
 
 POLICIES = ("Square", "FullRow", "FullCol")
 PRECISIONS = ("ieee", "tf32")

@@ -36,10 +36,10 @@ from tir.script.language.statements import (
 )  # fmt: skip
 from tir.script.language.tensor_cores import (
     cluster_rank, cluster_sync, cp_async, cp_async_arrive, cp_async_commit, cp_async_wait, elect, exp2_approx,
-    fence_proxy_async, ldmatrix, mbarrier_arrive, mbarrier_arrive_in, mbarrier_expect, mbarrier_init, mbarrier_wait,
-    mma, multiprocessor_count, named_barrier, named_barrier_arrive, prefetch_l2, reciprocal_approx, setmaxnreg,
-    stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, tma_wait_complete, wgmma, wgmma_commit,
-    wgmma_descriptor, wgmma_fence, wgmma_wait,
+    fence_proxy_async, ldmatrix, mbarrier_arrive, mbarrier_arrive_in, mbarrier_expect, mbarrier_expect_bytes,
+    mbarrier_init, mbarrier_wait, mma, multiprocessor_count, named_barrier, named_barrier_arrive, prefetch_l2,
+    reciprocal_approx, setmaxnreg, stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, tma_wait_complete,
+    wgmma, wgmma_commit, wgmma_descriptor, wgmma_fence, wgmma_wait,
 )  # fmt: skip
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
@@ -121,18 +121,18 @@ __all__ = [
     "if_then_else", "ignore_loop_partition", "im2col", "import_source", "index_map", "infinity", "init", "inline_ptx",
     "inline_pure_ptx", "int8", "int16", "int32", "int64", "isnullptr", "iter_var", "launch_kernel", "launch_thread",
     "ldexp", "ldmatrix", "let", "load_acquire", "macro", "match_buffer", "max", "max_value", "mbarrier_arrive",
-    "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_init", "mbarrier_wait", "memory_fence", "meta_var", "min",
-    "min_value", "mma", "multiprocessor_count", "named_barrier", "named_barrier_arrive", "parallel", "philox", "pinned",
-    "power", "prefetch", "prefetch_l2", "prim_func", "print", "ptr", "ramp", "rand", "randn", "reads", "realize",
-    "reciprocal_approx", "reduce", "reduce_absmax", "reduce_max", "reduce_min", "reduce_sum", "reinterpret", "reshape",
-    "ret", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg", "start_profile_intrinsic",
-    "stmatrix", "store_release", "sync_grid", "sync_threads", "syncthreads_or", "target", "tensor_map",
-    "thread_binding", "thread_return", "tma_commit", "tma_copy", "tma_load", "tma_store", "tma_wait", "truncdiv",
-    "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle",
-    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation", "uint8", "uint16",
-    "uint32", "uint64", "undef", "unroll", "use_swizzle", "var", "vectorcombine", "vectorhigh", "vectorized",
-    "vectorlow", "view", "void", "wait_wgmma", "warp_all", "warp_any", "warp_ballot", "warp_match", "wgmma",
-    "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes", "ws",
+    "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_expect_bytes", "mbarrier_init", "mbarrier_wait", "memory_fence",
+    "meta_var", "min", "min_value", "mma", "multiprocessor_count", "named_barrier", "named_barrier_arrive", "parallel",
+    "philox", "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "print", "ptr", "ramp", "rand", "randn",
+    "reads", "realize", "reciprocal_approx", "reduce", "reduce_absmax", "reduce_max", "reduce_min", "reduce_sum",
+    "reinterpret", "reshape", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg",
+    "start_profile_intrinsic", "stmatrix", "store_release", "sync_grid", "sync_threads", "syncthreads_or", "target",
+    "tensor_map", "thread_binding", "thread_return", "tma_commit", "tma_copy", "tma_load", "tma_store", "tma_wait",
+    "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask",
+    "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation",
+    "uint8", "uint16", "uint32", "uint64", "undef", "unroll", "use_swizzle", "var", "vectorcombine", "vectorhigh",
+    "vectorized", "vectorlow", "view", "void", "wait_wgmma", "warp_all", "warp_any", "warp_ballot", "warp_match",
+    "wgmma", "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes", "ws",
 ]  # fmt: skip
 __all__ += ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "int4", "store_nibble", "tma_wait_complete", "uint4"]
 __all__ += math_ops.FUNCTIONS

@@ -53,6 +53,9 @@ class MBarrier:
         self._gathering = self._gathering.released_by(self._threads, who, self._block)
         self._end_phase_if_complete()
 
+    def expect(self, size: int) -> None:
+        self._expected += size
+
     def deliver(self, site: Site, thread: int, size: int) -> None:
         if not self._has_seen_last_phase(thread):
             message = (
@@ -161,6 +164,13 @@ def _arrive(threads: Threads, site: Site, location: Location, size: Value = _NO_
     _check_range(threads, site, "the number of bytes", size, 0, _MAX_COUNT)
     for barrier, who in by_barrier(threads, site, location):
         barrier.arrive(site, who, int(threads.each(size)[who].sum()))
+
+
+@instruction("mbarrier_expect_bytes", needs_clocks=True)
+def _expect(threads: Threads, site: Site, location: Location, size: Value) -> None:
+    _check_range(threads, site, "the number of bytes", size, 0, _MAX_COUNT)
+    for barrier, who in by_barrier(threads, site, location):
+        barrier.expect(int(threads.each(size)[who].sum()))
 
 
 @instruction("mbarrier_arrive_in", needs_clocks=True)

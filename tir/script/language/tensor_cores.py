@@ -123,6 +123,11 @@ def mbarrier_expect(barrier: Any, size: Any) -> Expr:
     return ops.call(ptx.MBARRIER_EXPECT, as_pointer(barrier), _integer(size))
 
 
+def mbarrier_expect_bytes(barrier: Any, size: Any) -> Expr:
+    """`mbarrier_expect` without the arrival (sm_90)."""
+    return ops.call(ptx.MBARRIER_EXPECT_BYTES, as_pointer(barrier), _integer(size))
+
+
 def mbarrier_wait(barrier: Any, parity: Any) -> Expr:
     """Wait until the barrier's phase is not one of this parity. It starts in phase 0, so at first 1 passes at once.
 
