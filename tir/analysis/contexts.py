@@ -9,8 +9,8 @@ from tir.analysis.jumps import may_end_early, may_skip_what_follows
 from tir.analysis.symbols import variables_through_lets
 from tir.arith import Analyzer
 from tir.ir import (
-    And, Assert, Bind, Block, Call, Cast, Choice, Evaluate, Expr, For, If, IntImm, Jump, LaunchThread, Let,
-    Mul, Node, Or, PrimFunc, Rewriter, Seq, Stmt, Var, While, intrinsics, ops,
+    And, Assert, Bind, Block, Call, Cast, Choice, Evaluate, Expr, For, If, IntImm, Jump, LaunchThread, Let, Mul, Node,
+    Or, PrimFunc, Rewriter, Seq, Stmt, Var, While, intrinsics, ops, seq,
 )  # fmt: skip
 from tir.ir.node import Attribute
 
@@ -65,7 +65,7 @@ class ContextRewriter(Rewriter):
                 stmts.append(self.visit(stmt))
                 self._go_past(stmt)
         self.declarations = outer
-        return body.replace(stmts=tuple(stmts))
+        return body.replace(stmts=seq(stmts).stmts)
 
     def _go_past(self, stmt: Stmt) -> None:
         match stmt:

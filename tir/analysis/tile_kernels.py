@@ -9,13 +9,13 @@ import numpy as np
 from tir.analysis.accesses import Access, AccessFinder, note_let
 from tir.analysis.launch import binds_thread
 from tir.analysis.symbols import variables
-from tir.analysis.uniformity import Uniformity
+from tir.analysis.uniformity import Uniformity, is_barrier
 from tir.arith import Analyzer, FactRewriter
 from tir.arith.tabulate import Table, tabulate
 from tir.errors import TirError
 from tir.ir import (
-    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, If, LaunchThread,
-    Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, seq, substitute, walk,
+    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, FunctionCall, If,
+    LaunchThread, Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, rewrite, seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.tiles import THREAD_GROUP, TileOp, is_fragment, is_parallel, is_tile_kernel
 
@@ -72,6 +72,15 @@ class TileKernel(NamedTuple):
 
         search(self.body, ())
         return found
+
+    def tells_threads_apart(self) -> bool:
+        """If not, all its threads do the same outside its parallel loops, and their number is only a hint."""
+        outside = rewrite(self.body, {For: lambda loop: seq() if is_parallel(loop) else loop})
+        counts_threads = any(each.has_effect and not is_barrier(each) for each in walk(outside, Call, FunctionCall))
+        return counts_threads or not {each.var for each in self.threads}.isdisjoint(walk(self.body, Var))
+
+    def with_threads(self, count: int) -> "TileKernel":
+        return self._replace(threads=[self.threads[0].replace(extent=ops.like(self.threads[0].var, count))])
 
     def with_body(self, body: Stmt) -> "TileKernel":
         return self._replace(body=seq(body))

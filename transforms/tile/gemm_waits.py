@@ -6,9 +6,9 @@ from tir.analysis.symbols import defined_symbols, free_vars
 from tir.analysis.tile_kernels import EffectFinder, TileKernel, rewrite_tile_kernels
 from tir.ir import (
     INT32, Attr, BufferLoad, BufferStore, Call, For, If, Jump, PrimFunc, Seq, Stmt, allocate, mma, new_buffer, ops, ptx,
-    seq, substitute, walk,
+    rewrite, seq, substitute, walk,
 )  # fmt: skip
-from tir.ir.tiles import Gemm, WaitGemm
+from tir.ir.tiles import Gemm, WaitGemm, is_fragment
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.annotations import INSTRUCTION, PENDING, RELEASE, annotated
 from tir.transforms.tile.liveness import bodies_of
@@ -90,12 +90,12 @@ class _Planner:
 
         def conflicts(gemm: Gemm) -> bool:
             other = self._effects.of(gemm)
-            hazards = {root for root in own.roots if root in other.writes} | {
-                root for root in own.writes if root in other
-            }
-            # Instructions that accumulate into the same registers run in order.
-            is_chained = isinstance(stmt, Gemm) and is_wgmma(stmt) and stmt.c.buffer is gemm.c.buffer
-            return bool(hazards - {gemm.c.buffer.data} if is_chained else hazards)
+            hazards = {root for root in own.roots if root in other.writes or (root in own.writes and root in other)}
+            if isinstance(stmt, Gemm) and is_wgmma(stmt):
+                # Instructions that accumulate into the same registers run in order.
+                return bool(hazards - {stmt.c.buffer.data} if stmt.c.buffer is gemm.c.buffer else hazards)
+            # No other instruction may so much as read the registers of an operand.
+            return bool(hazards) or (is_fragment(gemm.a.buffer) and gemm.a.buffer.data in own)
 
         count = max((at for at, each in enumerate(pending, 1) if conflicts(each.gemm)), default=0)
         calls = [call for call in walk(stmt, Call) if call.op.effects and not call.dtype.bits]
@@ -114,6 +114,10 @@ class _Planner:
 
     def _overlapped(self, loop: For) -> Stmt | None:
         """The loop with its last GEMMs still in flight when the next iteration starts."""
+        # ptxas serialises every wgmma if some cross the back edge of a loop whose other code uses an accumulator.
+        others = self._effects.of(rewrite(loop.body, {Gemm: lambda gemm: seq()}))
+        if any(gemm.c.buffer.data in others for gemm in walk(loop, Gemm)):
+            return None
         self._sequence(loop.body, last := list[_InFlight]())
         inner = defined_symbols(loop.body)
         releases = [release for each in last for release in each.releases]

@@ -11,8 +11,8 @@ from tir.arith import Analyzer
 from tir.arith.algebra import delinearize
 from tir.ir import (
     BOOL, HANDLE, INT64, UINT64, AddressOf, Allocate, Attr, Bind, Break, BufferLoad, BufferStore, Call, Constant,
-    DeclBuffer, Evaluate, Expr, For, ForKind, FunctionCall, If, IRModule, Jump, Return, Seq, Stmt, Var, While, allocate,
-    indexing, intrinsics, new_buffer, ops, rewrite, seq, serial_loop, walk, with_fresh_symbols,
+    DeclBuffer, Evaluate, Expr, For, ForKind, If, IRModule, Jump, Return, Seq, Stmt, Var, While, allocate, indexing,
+    intrinsics, new_buffer, ops, rewrite, seq, serial_loop, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.stmt import INDEPENDENT
 from tir.ir.tiles import PORTABLE_OPS, is_fragment, is_parallel
@@ -25,7 +25,7 @@ from tir.transforms.tile.producers import as_serial
 def lower(kernel: TileKernel, analyzer: Analyzer, module: IRModule) -> Stmt:
     body = rewrite(guarded(expanded(kernel.body), analyzer), {For: as_serial, Evaluate: _without_barrier})
     kernel = kernel.with_body(_without_returns(body))
-    body = _thread_by_thread(kernel, module) if _tells_threads_apart(kernel) else seq(serially(kernel.body))
+    body = _thread_by_thread(kernel, module) if kernel.tells_threads_apart() else seq(serially(kernel.body))
     body = rewrite(body, {Attr: lambda attr: attr.body})
     body = with_scope(body, {each.data: "local" for each in walk(body, Allocate)})
     block, extents = Var("block", INT64), [ops.maximum(ops.cast(INT64, each.extent), 0) for each in kernel.blocks[::-1]]
@@ -41,13 +41,6 @@ def lower(kernel: TileKernel, analyzer: Analyzer, module: IRModule) -> Stmt:
 def _without_barrier(stmt: Evaluate) -> Stmt:
     """ThreadSync finds all that a named barrier is needed for, and the other hints mean nothing here."""
     return seq() if isinstance(stmt.value, Call) and stmt.value.op in PORTABLE_OPS else stmt
-
-
-def _tells_threads_apart(kernel: TileKernel) -> bool:
-    """If not, all its threads do the same outside its parallel loops, and one can stand for them."""
-    outside = rewrite(kernel.body, {For: lambda loop: seq() if is_parallel(loop) else loop})
-    counts_threads = any(each.has_effect and not is_barrier(each) for each in walk(outside, Call, FunctionCall))
-    return counts_threads or not {each.var for each in kernel.threads}.isdisjoint(walk(kernel.body, Var))
 
 
 def _without_returns(body: Seq) -> Seq:

@@ -18,6 +18,7 @@ from tir.ir import (
     AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferStore, Call, DeclBuffer, Expr, For, PrimFunc, Stmt, Var,
     allocate, indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, substitute, tiles, walk,
 )  # fmt: skip
+from tir.ir.function import MIN_BLOCKS
 from tir.ir.layout import CHUNK_BYTES, Layout
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import Gemm, Reduce, constant_shape, is_fragment, is_parallel
@@ -27,6 +28,7 @@ from tir.transforms.tile.accesses import (
     FragmentAccess, coalesced_layout, fragment_accesses, memory_accesses, sample, serial_ranges,
 )  # fmt: skip
 from tir.transforms.tile.annotations import CONVERTS, INSTRUCTION, LAYOUT, SWIZZLE, annotated, layout_of, swizzle_of
+from tir.transforms.tile.registers import SCALAR_REGISTERS, fragment_registers, initial_registers
 
 # A row is reduced within these many lanes if there are rows enough. They still read 128 contiguous bytes.
 _MIN_ROW_LANES = 8
@@ -43,10 +45,15 @@ def InferLayouts(func: PrimFunc) -> PrimFunc:
 
 
 def _infer(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu) -> Stmt:
+    """A block whose fragments would spill gets more threads, as long as that gives it more registers."""
     planner = _GemmPlanner(kernel, analyzer, gpu)
-    kernel = planner.run()
-    kernel = _Inference(kernel, planner.layouts).run()
-    return _with_swizzles(kernel, planner.swizzles).joined()
+    result = _with_swizzles(_Inference(planner.run(), planner.layouts).run(), planner.swizzles)
+    count, blocks = len(kernel.everyone), kernel.region.attrs.get(MIN_BLOCKS, 1)
+    limit = initial_registers(count, blocks, gpu)
+    can_grow = limit == initial_registers(2 * count, blocks, gpu) and not kernel.tells_threads_apart()
+    if can_grow and fragment_registers(result) + SCALAR_REGISTERS // 2 > limit:
+        return _infer(kernel.with_threads(2 * count), analyzer, gpu)
+    return result.joined()
 
 
 def _row_major_tiles(kernel: TileKernel) -> set[Var]:

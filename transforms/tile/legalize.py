@@ -44,11 +44,10 @@ def LegalizeTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
     """
     if not has_tile_kernel(func):
         return func
-    gpu = func.target.gpu if func.target else None
+    gpu, is_entry = func.target.gpu if func.target else None, is_only_called_from_python(func, mod)
     func = rewrite_tile_kernels(
         func, lambda kernel, _: _with_operands_named(canonical(_portable(kernel, gpu))).joined()
     )
-    is_entry = is_only_called_from_python(func, mod)
     func = with_checks(func, func.target, is_entry, mod)
     if gpu is None:
         return func

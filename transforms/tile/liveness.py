@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tir.analysis.tile_kernels import EffectFinder
 from tir.analysis.tile_semantics import Nest
-from tir.ir import Attr, BufferStore, For, If, Jump, Seq, Stmt, Var, While, indexing, structural_equal, walk
+from tir.ir import Attr, BufferStore, For, If, Jump, Seq, Stmt, Var, While, indexing, ops, structural_equal, walk
 from tir.ir.tiles import Copy, Gemm, Reduce, WaitGemm, is_parallel
 from tir.transforms.tile.annotations import PENDING, RELEASE
 
@@ -121,6 +121,6 @@ def _stores_everywhere(nest: Nest, body: Seq, root: Var) -> bool:
             stops = {loop.var: loop.stop for loop in nest.loops}
             sizes = [stops.pop(index, None) if isinstance(index, Var) else None for index in stmt.indices]
             pairs = zip(sizes, stmt.buffer.shape, strict=True)
-            if all(structural_equal(extent, size) or (size is None and int(extent) == 1) for size, extent in pairs):  # type: ignore[call-overload]
+            if all(structural_equal(extent, size) or ops.constant_value(extent) == 1 for size, extent in pairs):
                 return True
     return False

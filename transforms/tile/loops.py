@@ -11,7 +11,7 @@ from tir.arith import simplify
 from tir.ir import (
     GE, GT, INT32, LE, LT, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Cast, Compare, Conditional, Evaluate, Expr,
     FloatImm, For, ForKind, If, IntImm, Node, Rewriter, Seq, Stmt, Var, allocate, indexing, mma, new_buffer, ops, ptx,
-    rewrite, seq, serial_loop, substitute, walk, with_fresh_symbols,
+    rewrite, seq, serial_loop, structural_equal, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.layout import CHUNK_BYTES, Digit, Layout
 from tir.ir.stmt import UNROLL_LATE
@@ -264,6 +264,9 @@ class LoopLowerer:
             case (If(condition, inner, Seq(())),) if lane.var not in variables(condition):
                 copy = self._as_cp_async(inner, lane)
                 return copy and If(condition, seq(copy))
+            case (If(condition, Seq((BufferStore() as a,)), Seq((BufferStore() as b,))),):
+                if a.buffer is b.buffer and structural_equal(a.indices, b.indices):
+                    return self._as_cp_async(seq(a.replace(value=ops.if_then_else(condition, a.value, b.value))), lane)
             case (BufferStore() as store,) if "cp_async" in self._gpu.features:
                 value, tests = store.value, list[Expr]()
                 while isinstance(value, Conditional) and _is_zero(value.false_value):

@@ -1,9 +1,24 @@
-"""How a multiprocessor's registers are split between the warpgroups of a block."""
+"""How many registers a kernel's fragments need, and how those of a multiprocessor are split between warpgroups."""
 
+from tir.analysis.tile_kernels import TileKernel
 from tir.ir.target import WARP_SIZE, Gpu
+from tir.transforms.tile.annotations import Tiles
+from tir.transforms.tile.liveness import Liveness
 
 WARPGROUP = 4 * WARP_SIZE
+SCALAR_REGISTERS = 40  # What a thread is taken to need besides its fragments.
 _GRANULE, _MAX_REGISTERS = 8, 248
+
+
+def fragment_registers(kernel: TileKernel) -> float:
+    """The most that a thread's live fragments take at any point."""
+    known = Tiles(kernel)
+    words = {
+        data: each.register_count * known.allocations[data].buffer.dtype.bytes / 4
+        for data, each in known.layouts.items()
+    }
+    live = [(span, words[data]) for data, span in Liveness(kernel.body).ranges().items() if data in words]
+    return max((sum(size for (first, last), size in live if first <= at < last) for (at, _), _ in live), default=0)
 
 
 def initial_registers(threads: int, blocks: int, gpu: Gpu) -> int:

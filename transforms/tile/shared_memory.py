@@ -2,7 +2,7 @@
 
 from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.tile_kernels import TileKernel, rewrite_tile_kernels
-from tir.ir import Allocate, Bind, Call, PrimFunc, Stmt, Var, indexing, ops, ptx, rewrite, seq, walk
+from tir.ir import Allocate, Bind, Buffer, Call, PrimFunc, Stmt, Var, indexing, ops, ptx, rewrite, seq, walk
 from tir.ir.tiles import SHARED_OFFSET, Copy, Gemm, Reduce, constant_shape
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.annotations import IS_SPECIALIZED, Tiles, annotated
@@ -27,8 +27,9 @@ def PlanSharedMemory(func: PrimFunc) -> PrimFunc:
 
 def _placed(kernel: TileKernel) -> Stmt:
     places, known = plan(kernel), Tiles(kernel)
-    top = [annotated(known.allocations[data], SHARED_OFFSET, place) for data, place in places.items()]
     body = rewrite(kernel.body, {Allocate: lambda each: seq() if each.data in places else each})
+    used = {*walk(body, Var), *(each.data for each in walk(body, Buffer))}
+    top = [annotated(known.allocations[data], SHARED_OFFSET, place) for data, place in places.items() if data in used]
     return kernel.with_body(seq(top, body)).joined()
 
 
@@ -69,7 +70,7 @@ def plan(kernel: TileKernel) -> dict[Var, tuple[int, int]]:
             if start + sizes[data] > first:
                 start = max(start, end + -end % alignments[data])
         places[data] = start, start + sizes[data]
-    return places
+    return places | {data: (0, 0) for data in sizes if data not in live}
 
 
 def shared_bytes(kernel: TileKernel) -> int:

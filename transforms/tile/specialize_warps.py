@@ -23,15 +23,16 @@ from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, PermuteStorage, is_parallel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.annotations import ASYNC, IS_SPECIALIZED, MULTICAST, RELEASE, Tiles, annotated
-from tir.transforms.tile.liveness import Liveness, bodies_of
+from tir.transforms.tile.liveness import bodies_of
 from tir.transforms.tile.producers import Producer, ProducerFinder, Taint, as_serial, in_stage, stages_of
-from tir.transforms.tile.registers import WARPGROUP, consumer_registers, initial_registers
+from tir.transforms.tile.registers import (
+    SCALAR_REGISTERS, WARPGROUP, consumer_registers, fragment_registers, initial_registers,
+)  # fmt: skip
 from tir.transforms.tile.shared_memory import shared_bytes
 from tir.transforms.tile.tma import TmaPlanner
 
 # The registers of a producer that only drives TMA, the fewest that it can do with, and those of one that copies.
 _TMA_REGISTERS, _MIN_REGISTERS, _COPYING_REGISTERS = 40, 24, 64
-_SCALAR_REGISTERS = 40  # What a consumer is taken to need besides its fragments.
 _RESERVED_SHARED_BYTES = 1024  # For each resident block.
 _HAND_WRITTEN = (
     ptx.MBARRIER_WAIT,
@@ -100,13 +101,7 @@ class _Budget:
 
 def _budget(kernel: TileKernel, has_copying_threads: bool, size: int, gpu: Gpu) -> _Budget | None:
     """As many resident blocks as leave the consumers enough. None if they would spill only because of the producer."""
-    count, known = len(kernel.everyone), Tiles(kernel)
-    words = {
-        data: each.register_count * known.allocations[data].buffer.dtype.bytes / 4
-        for data, each in known.layouts.items()
-    }
-    live = [(span, words[data]) for data, span in Liveness(kernel.body).ranges().items() if data in words]
-    fragments = max((sum(size for (first, last), size in live if first <= at < last) for (at, _), _ in live), default=0)
+    count, fragments = len(kernel.everyone), fragment_registers(kernel)
     most = (gpu.max_shared_bytes + _RESERVED_SHARED_BYTES) // (size + _RESERVED_SHARED_BYTES)
     options = (_COPYING_REGISTERS,) if has_copying_threads else (_TMA_REGISTERS, _MIN_REGISTERS)
     for blocks in range(min(most, 2048 // (count + WARPGROUP)), 0, -1):
@@ -114,7 +109,7 @@ def _budget(kernel: TileKernel, has_copying_threads: bool, size: int, gpu: Gpu) 
         for producer in (each for each in options if each <= initial):
             consumer = consumer_registers(count, producer, blocks, gpu)
             is_last = blocks == 1 and producer == options[-1]
-            if consumer >= fragments + (_SCALAR_REGISTERS // 2 if is_last else _SCALAR_REGISTERS):
+            if consumer >= fragments + (SCALAR_REGISTERS // 2 if is_last else SCALAR_REGISTERS):
                 return _Budget(blocks, producer, consumer) if consumer > initial else _Budget(blocks)
     return None
 
@@ -281,13 +276,8 @@ class _Writer:
         )
         attrs = {key: value for key, value in old.region.attrs.items() if key != CLUSTER or is_clustered}
         attrs |= {IS_SPECIALIZED: True, MIN_BLOCKS: budget.blocks if budget else 1}
-        launch = old.threads[0].replace(extent=ops.like(self._thread, count + WARPGROUP))
-        return TileKernel(
-            old.region.replace(attrs=as_attribute(attrs)),
-            old.blocks,
-            [launch],
-            seq([each.at(old.region) for each in body]),
-        )
+        new = old._replace(region=old.region.replace(attrs=as_attribute(attrs))).with_threads(count + WARPGROUP)
+        return new.with_body(seq([each.at(old.region) for each in body]))
 
     def _initialisations(self) -> Iterator[Stmt]:
         for ring in self._rings:
