@@ -53,13 +53,11 @@ class Dispatcher:
         self._globals: dict[str, Any] = {
             "_tir_launches": self._launches, "_tir_miss": self._missed, "_tir_missing": MISSING, "_tir_type": type,
             "_tir_errors": Exception, "_tir_static": static, "_tir_run_time": readers("shape", "types"),
-            "__tracebackhide__": True,
         }  # fmt: skip
         exec(_compiled(text), self._globals)
         self.call: Callable[..., Any] = self._globals["_tir_call"]
 
     def _missed(self, values: Sequence[Any], more: tuple[Any, ...], extra: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
         return self._miss({n: v for n, v in zip(self.names, values, strict=True) if v is not MISSING}, more, extra)
 
     def bind(
@@ -143,4 +141,7 @@ class Dispatched:
             from tir.tools.jit import in_torch
 
             return in_torch.trace(self, args, keywords)
-        return self._call(*args, **keywords)
+        try:
+            return self._call(*args, **keywords)
+        except TirError as error:
+            raise error.with_traceback(None) from error.__cause__

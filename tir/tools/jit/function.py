@@ -114,7 +114,6 @@ class JitFunction(Dispatched):
             kernel.module_on(kernel.place(inputs)[1])
 
     def _miss(self, given: dict[str, Any], more: tuple[Any, ...], extra: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
         variant, dispatcher = self._variant(given, more, extra), self._dispatcher
         kernel, inputs = variant.kernel, self._inputs(variant, given)
         if self.is_factory:

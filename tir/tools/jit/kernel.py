@@ -20,8 +20,8 @@ from tir.tools.jit.shapes import output_shapes, place_of
 from tir.tools.tune import Tuned
 from tir.transforms.targets import TargetLike
 
-_ALIGNMENT = 16  # What a tile kernel expects of its arrays, unless it is built for any.
-_MISALIGNED = f"a multiple of {_ALIGNMENT}"
+_ALIGNMENT = 16  # What a tile kernel expects of its arrays,
+_UNALIGNED = "tir.unaligned"  # unless it has this attribute, which its refusal names.
 
 
 class Kernel(Dispatched):
@@ -55,7 +55,6 @@ class Kernel(Dispatched):
             names = [f"argument{at}" for at in range(len(names))]
 
         def miss(given: dict[str, Any], more: tuple[Any, ...], extra: dict[str, Any]) -> Any:
-            __tracebackhide__ = True
             inputs = self._inputs(given, more, extra)
             if is_traced(inputs):
                 return call_as_op(self, inputs)
@@ -136,8 +135,7 @@ class Kernel(Dispatched):
         operands, device = self.in_order(sources, self.allocators(inputs)), self.place(inputs)[1]
 
         def recover(error: TirError, *arguments: Any) -> Any:
-            __tracebackhide__ = True
-            if _MISALIGNED not in error.message or not is_misaligned(arguments):
+            if _UNALIGNED not in error.message:
                 raise error
             return self.module_on(device, is_aligned=False)(*arguments)
 
@@ -170,7 +168,7 @@ def is_misaligned(arguments: Sequence[Any]) -> bool:
 
 def for_any_alignment(program: PrimFunc | IRModule) -> IRModule:
     module = as_module(program)
-    return module.with_functions([func.with_attr("tir.unaligned", True) for func in module.values()])
+    return module.with_functions([func.with_attr(_UNALIGNED, True) for func in module.values()])
 
 
 def require_all(subject: str, names: Sequence[str], given: Mapping[str, Any]) -> None:
