@@ -66,7 +66,7 @@ def capabilities() -> list[int]:
 
 
 def options_for(fast_math: bool, line_info: bool = False) -> list[str]:
-    return ["--use_fast_math"] * fast_math + ["--generate-line-info"] * line_info
+    return ["--use_fast_math", "-DFLUSHES_SUBNORMALS"] * fast_math + ["--generate-line-info"] * line_info
 
 
 def compile_cubin(source: str, arch: str, options: Sequence[str] = ()) -> bytes:

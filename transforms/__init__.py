@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tir.transforms.storage_rewrite import StorageRewrite
     from tir.transforms.targets import BindTarget
     from tir.transforms.thread_sync import ThreadSync
+    from tir.transforms.tile.epilogue import StageEpilogues
     from tir.transforms.tile.gemm_waits import PlaceGemmWaits
     from tir.transforms.tile.infer_layouts import InferLayouts
     from tir.transforms.tile.legalize import LegalizeTileOps
@@ -60,9 +61,9 @@ __all__ = [
     "LowerTileOps", "LowerWarpMemory", "MakePackedAPI", "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles",
     "PassContext", "PipelineLoops", "PlaceGemmWaits", "PlanAndUpdateBufferAllocationLocation", "PlanSharedMemory",
     "RemoveNoOp", "Rewriter", "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify",
-    "SpecializeKernels", "SpecializeWarps", "SplitHostDevice", "StorageRewrite", "ThreadSync", "UnifyThreadBinding",
-    "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized", "VerifyMemory",
-    "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
+    "SpecializeKernels", "SpecializeWarps", "SplitHostDevice", "StageEpilogues", "StorageRewrite", "ThreadSync",
+    "UnifyThreadBinding", "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized",
+    "VerifyMemory", "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
 ]  # fmt: skip
 
 # A build that the disk cache answers needs `base` and `targets` alone, so the passes load on first use.

@@ -14,7 +14,7 @@ from tir.ir import (
 from tir.ir.target import Gpu, gpu_of
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import flatten_buffers, is_flat
-from tir.transforms.paired_lanes import PairedForm, paired_form
+from tir.transforms.paired_lanes import PairedForm, native_half_operation, paired_form
 
 Lets: TypeAlias = list[tuple[Var, Expr]]
 
@@ -146,7 +146,8 @@ class _Splitter(FactRewriter):
 
     def visit_expr(self, expr: Expr) -> Expr:
         if not self._on_device or (expr.dtype.lanes == 1 and not isinstance(expr, Shuffle)):
-            return self.visit_children(expr)
+            native = native_half_operation(expr, self._gpu) if self._on_device and isinstance(expr, Cast) else None
+            return self.visit_children(expr if native is None else native)
         lets: Lets = []
         result = self._whole(expr, lets)
         for var, value in reversed(lets):

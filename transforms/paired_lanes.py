@@ -31,6 +31,17 @@ def paired_form(cast: Cast, gpu: Gpu) -> PairedForm | None:
                 return PairedForm(to_halves, [value])
             case _ if value.dtype.element is FLOAT32 and target.is_float8:
                 return PairedForm(functools.partial(Cast, target.with_lanes(2)), [value])
+    return _without_widening(cast, gpu)
+
+
+def native_half_operation(cast: Cast, gpu: Gpu) -> Expr | None:
+    """A scalar sum or product has an instruction too, which saves three conversions."""
+    form = _without_widening(cast, gpu)
+    return form.make(*form.operands) if form and form.make in (Add, Sub, Mul) else None
+
+
+def _without_widening(cast: Cast, gpu: Gpu) -> PairedForm | None:
+    value, target = cast.value, cast.dtype.element
     if not target.is_half or value.dtype.element is not FLOAT32 or not (form := _operation(value, target, gpu)):
         return None
     operands = [half for each in form.operands if (half := _before_widening(each, target)) is not None]

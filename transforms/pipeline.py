@@ -34,6 +34,7 @@ from tir.transforms.split_host_device import AnnotateDeviceRegions, ConvertSSA, 
 from tir.transforms.storage_rewrite import StorageRewrite
 from tir.transforms.targets import BindTarget, TargetLike, resolve_target
 from tir.transforms.thread_sync import ThreadSync
+from tir.transforms.tile.epilogue import StageEpilogues
 from tir.transforms.tile.gemm_waits import PlaceGemmWaits
 from tir.transforms.tile.infer_layouts import InferLayouts
 from tir.transforms.tile.legalize import LegalizeTileOps
@@ -66,6 +67,7 @@ def default_pipeline(target: TargetLike) -> Sequential:
             # From tiles to threads.
             LegalizeTileOps(),
             InferLayouts(),
+            StageEpilogues(),
             SpecializeWarps(),
             PipelineLoops(),
             PlaceGemmWaits(),

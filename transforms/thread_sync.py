@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tir.analysis.accesses import Access, AccessFinder, Guard, loop_of
-from tir.analysis.dependence import may_depend_quickly
+from tir.analysis.dependence import may_depend_quickly, may_race_by_enumeration
 from tir.analysis.jumps import loop_jumps
 from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE
 from tir.analysis.symbols import defined_symbols
@@ -108,6 +108,13 @@ def _ungrouped(attr: Attr) -> Stmt:
     return attr.body if is_group(attr) else attr
 
 
+def _barriers_of(group: Attr) -> list[Call]:
+    """The program's named barriers for just these threads."""
+    own = rewrite(group.body, {Attr: lambda attr: seq() if is_group(attr) else attr})
+    named = [call for call in walk(own, Call) if call.op is ptx.NAMED_BARRIER]
+    return [call for call in named if ops.constant_value(call.args[1]) == group.value[1]]
+
+
 class _Summary(NamedTuple):
     """The accesses of a statement that no barrier of its own separates from what comes before and after."""
 
@@ -143,8 +150,10 @@ class _Planner:
         self._groups = [attr for attr in walk(kernel, Attr) if is_group(attr)]
         calls = list(walk(kernel, Call)) if self._groups else []
         named = [call for call in calls if call.op in (ptx.NAMED_BARRIER, ptx.NAMED_BARRIER_ARRIVE)]
+        self._group_barriers = {call for group in self._groups for call in _barriers_of(group)}
         # A barrier between groups that wait for each other could deadlock. They have ordered their accesses themselves.
-        self._are_groups_ordered = bool(named) or any(call.op is ptx.MBARRIER_WAIT for call in calls)
+        self._are_groups_ordered = not self._group_barriers.issuperset(named)
+        self._are_groups_ordered |= any(call.op is ptx.MBARRIER_WAIT for call in calls)
         free = [each for each in _NAMED_BARRIERS if all(ops.constant_value(call.args[0]) != each for call in named)]
         whole_warps = dict.fromkeys(each.value for each in self._groups if not any(n % WARP_SIZE for n in each.value))
         self._barrier_numbers = dict(zip(whole_warps, free, strict=False)) if has_named_barriers else {}
@@ -176,7 +185,8 @@ class _Planner:
             x, y = self._pattern(a), self._pattern(b)
             key = (x.kind, y.kind, *map(operator.sub, x.constants, y.constants)) if a.buffer is b.buffer else (x, y)
             if key not in verdicts:
-                verdicts[key] = may_depend_quickly(a, b, self._threads, is_common)
+                tests = may_depend_quickly, may_race_by_enumeration
+                verdicts[key] = all(test(a, b, self._threads, is_common) for test in tests)
             return verdicts[key]
 
         return bool(self._threads) and (len(pairs) > _MAX_PROOFS or any(collide(a, b) for a, b in pairs))
@@ -265,7 +275,7 @@ class _Planner:
         match stmt:
             case Evaluate(value) | Bind(_, value) if is_barrier(value):
                 return stmt, _Summary(self._accesses(stmt), (), True)
-            case Evaluate(Call(_, ptx.CLUSTER_SYNC)):
+            case Evaluate(Call() as call) if call.op is ptx.CLUSTER_SYNC or call in self._group_barriers:
                 return stmt, _Summary((), (), True)
             case Attr() if stmt.key == COLLECTIVE:
                 # An asynchronous operation has a hazard with what comes before its issue, and after its wait.

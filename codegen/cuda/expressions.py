@@ -139,9 +139,10 @@ class ExpressionPrinter:
                 return self._call(expr)
             case Binary() if expr.dtype.lanes == 1 and not expr.a.dtype.is_narrow_float:
                 return self._binary(expr, is_offset)
-            case Add(a, b) | Sub(a, b) | Mul(a, b) | Min(a, b) | Max(a, b) if a.dtype.is_half and a.dtype.lanes == 2:
+            case Add(a, b) | Sub(a, b) | Mul(a, b) | Min(a, b) | Max(a, b) if a.dtype.is_half:
                 operands = _on_lines([f"{self.text(a)},", self.text(b)])
-                return f"{type(expr).__name__.lower()}_{c_type(a.dtype.element)}x2({operands})", Level.ATOM
+                kind = c_type(a.dtype.element) + "x2" * (a.dtype.lanes == 2)
+                return f"{type(expr).__name__.lower()}_{kind}({operands})", Level.ATOM
             case Not(a) if expr.dtype.lanes == 1:
                 return f"!{self.text(a, Level.UNARY)}", Level.UNARY
             case Cast(dtype, value) if dtype.lanes == 1:

@@ -6,10 +6,12 @@ _OVERFLOWS = {"e4m3": "", "e5m2": "\n  y += (fabsf(x.lane[0]) >= 61440.0f) + ((f
 # Each rounds as float32 followed by a cast does, and `.rn` keeps ptxas from contracting it. sm_80 has only an FMA for
 # bfloat16, which is given 1, -1 or -0 as its third value.
 _ARITHMETIC = {
-    **{f"{name}_halfx2": f"{name}.rn.f16x2 %0, %1, %2;" for name in ("add", "sub", "mul")},
-    "add_bfloatx2": "{ .reg .b32 c; mov.b32 c, 0x3f803f80; fma.rn.bf16x2 %0, %2, c, %1; }",
-    "sub_bfloatx2": "{ .reg .b32 c; mov.b32 c, 0xbf80bf80; fma.rn.bf16x2 %0, %2, c, %1; }",
-    "mul_bfloatx2": "{ .reg .b32 c; mov.b32 c, 0x80008000; fma.rn.bf16x2 %0, %1, %2, c; }",
+    **{f"{name}_half{x}": f"{name}.rn.f16{x} %0, %1, %2;" for name in ("add", "sub", "mul") for x in ("", "x2")},
+    **{
+        f"{name}_bfloat{x}": f"{{ .reg .b{n} c; mov.b{n} c, 0x{c * (n // 16)}; fma.rn.bf16{x} %0, {args}; }}"
+        for name, c, args in (("add", "3f80", "%2, c, %1"), ("sub", "bf80", "%2, c, %1"), ("mul", "8000", "%1, %2, c"))
+        for x, n in (("", 16), ("x2", 32))
+    },
     # PTX's own min and max drop a NaN, and order the zeros.
     **{
         f"{name}_{kind}x2": f"{{ .reg .b32 m; set.{test}.u32.{suffix}x2 m, %1, %2; lop3.b32 %0, m, %1, %2, 0xca; }}"
@@ -62,13 +64,14 @@ __device__ inline {name} to_{name}(float x) {{ return floatx2_to_{name}x2({{{{x}
     **{
         name: f"""
 template <class V> __device__ inline V {name}(V a, V b) {{
-  unsigned y;
+  {word} y;
   asm("{instruction}"
-      : "=r"(y) : "r"(bit_cast<unsigned>(a)), "r"(bit_cast<unsigned>(b)));
+      : "={letter}"(y) : "{letter}"(bit_cast<{word}>(a)), "{letter}"(bit_cast<{word}>(b)));
   return bit_cast<V>(y);
 }}
 """
         for name, instruction in _ARITHMETIC.items()
+        for word, letter in [("unsigned", "r") if name.endswith("x2") else ("unsigned short", "h")]
     },
     **{
         f"dp4a_{a}_{b}": f"""

@@ -55,8 +55,15 @@ template <class T> __device__ inline T {name}(T x) {{ asm volatile("fence.acq_re
     },
     "atomic_add_float": """
 // In global memory, atomicAdd flushes subnormal numbers to zero. From 2**-101 up, x makes that change no sum.
+__device__ inline bool is_exact_atomic_term(float x) {
+#ifdef FLUSHES_SUBNORMALS
+  return true;
+#else
+  return !(fabsf(x) < 0x1p-101f);
+#endif
+}
 __device__ inline float atomic_add_float(float* p, float x) {
-  if (__isShared(p) || !(fabsf(x) < 0x1p-101f)) return atomicAdd(p, x);
+  if (is_exact_atomic_term(x) || __isShared(p)) return atomicAdd(p, x);
   unsigned* bits = (unsigned*)p;
   if (x == 0) return __uint_as_float(atomicCAS(bits, 0x80000000u, __float_as_uint(x)));  // It can only change -0.
   for (unsigned seen = *(volatile unsigned*)bits;;) {
@@ -267,7 +274,7 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     instruction = f"atom.global.add{'.noftz' * (not is_float)}{f'.v{count}' * (count > 1)}.{suffix}"
     registers = placeholders(0, count) if count == 1 else f"{{{placeholders(0, count)}}}"
     operands = ", ".join(f'"+{"f" if is_float else "r"}"(r.lane[{at}])' for at in range(count))
-    is_tiny = " | ".join(f"(fabsf(x.lane[{at}]) < 0x1p-101f)" for at in range(count))
+    is_tiny = " | ".join(f"!is_exact_atomic_term(x.lane[{at}])" for at in range(count))
     # The lanes are shifted, since indexing them in a loop that stays rolled would put them in local memory.
     x, old = (", ".join(f"{each}.lane[{at}]" for at in range(1, count)) for each in ("x", "old"))
     keep_subnormals = f"""

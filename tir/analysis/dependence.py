@@ -7,22 +7,31 @@ It has three stages, each slower and sharper than the last, and any of them can 
 3. Fourier-Motzkin elimination over the loops and guards around both accesses (`may_meet`).
 
 `dependent_loops` runs them in turn. The passes that ask about every pair of accesses in a kernel stop at the first.
+A block's threads are few, so for them it can also try every point (`may_race_by_enumeration`).
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from tir.analysis.accesses import Access, Guard, Loop, conditions_of, loops_of
 from tir.analysis.delinearization import Delinearization
 from tir.analysis.reachability import can_be_reached
 from tir.arith import Affine, Analyzer
+from tir.arith.affine import collect
 from tir.arith.algebra import IndexAlgebra
 from tir.arith.constraints import Constraints
 from tir.arith.elimination import Formula
+from tir.arith.tabulate import Table, tabulate
 from tir.ir import (
-    INT64, BufferLoad, Call, Cast, Expr, FloorDiv, FloorMod, ForKind, FunctionCall, IntImm, Ramp, Var, indexing, ops,
-    rewrite, substitute, walk,
+    INT32, INT64, BufferLoad, Call, Cast, Expr, FloorDiv, FloorMod, ForKind, FunctionCall, IntImm, Ramp, Var, indexing,
+    ops, rewrite, substitute, walk,
 )  # fmt: skip
+from tir.ir.equality import ValueNumbering
+
+_MAX_POINTS = 1 << 17  # Of one enumeration.
 
 IsCommon = Callable[[Var], bool]  # Whether a variable has one value for both accesses.
 
@@ -85,6 +94,61 @@ def may_depend_quickly(a: Access, b: Access, loops: Sequence[Var], is_common: Is
         if not _split_into_digits(x - y, analyzer, equal):
             return False
     return not all(_is_forced_equal(var, second, equal, analyzer) for var in loops)
+
+
+def may_race_by_enumeration(a: Access, b: Access, threads: Sequence[Var], is_common: IsCommon) -> bool:
+    """Whether two threads may touch one element of a flat buffer. It sees through swizzles, which no form does."""
+    if len(a.indices) != 1 or not _are_comparable_by_axes(a, b, is_common):
+        return True
+    numbers = ValueNumbering()
+    first, second = (_footprint(each, threads, is_common, numbers) for each in (a, b))
+    if first is None or second is None or first[0] != second[0]:
+        return True
+    # The lowest and the highest thread of `a` at each element that it touches.
+    (_, elements, owners), (_, others, their_owners) = first, second
+    touched, places = np.unique(elements, return_inverse=True)
+    lowest, highest = np.full(len(touched), _MAX_POINTS), np.full(len(touched), -1)
+    np.minimum.at(lowest, places, owners)
+    np.maximum.at(highest, places, owners)
+    is_met = np.isin(others, touched)
+    at, their_owners = np.searchsorted(touched, others[is_met]), their_owners[is_met]
+    return bool(((lowest[at] != their_owners) | (highest[at] != their_owners)).any())
+
+
+def _footprint(
+    access: Access, threads: Sequence[Var], is_common: IsCommon, numbers: ValueNumbering
+) -> tuple[dict[int, int], Table, Table] | None:
+    """The terms of the index that are common, and each value of the others with the thread that has it."""
+    (index,), lanes = access.indices, np.zeros(1, int)
+    if isinstance(index, Ramp) and isinstance(index.stride, IntImm):
+        index, lanes = index.base, np.arange(index.lanes) * index.stride.value
+    if index.dtype not in (INT32, INT64) or not index.is_pure:
+        return None
+    form = collect(index, numbers)
+    common = {
+        atom: slope
+        for atom, slope in form.terms.items()
+        if all(is_common(var) and var not in threads for var in walk(numbers.exprs[atom], Var))
+    }
+    varying = [(numbers.exprs[atom], slope) for atom, slope in form.terms.items() if atom not in common]
+    bounds = {loop.var: [ops.constant_value(each) for each in loop[1:3]] for loop in loops_of(access.context)}
+    ranges: dict[Var, range] = {}
+    for var in (*threads, *(var for term, _ in varying for var in walk(term, Var))):
+        start, stop = bounds.get(var, (None, None))
+        if start is None or stop is None:
+            return None
+        ranges[var] = range(start, stop)
+    if math.prod(map(len, ranges.values())) * len(lanes) > _MAX_POINTS:
+        return None
+    *grids, offsets = np.meshgrid(*ranges.values(), lanes, indexing="ij", sparse=True)
+    values = dict(zip(ranges, grids, strict=True))
+    owners = sum(values[var] * math.prod(len(ranges[each]) for each in threads[:at]) for at, var in enumerate(threads))
+    for term, slope in varying:
+        if (table := tabulate(term, values)) is None or abs(table).max(initial=0) > _MAX_POINTS << 8:
+            return None
+        offsets = offsets + table * slope
+    elements, owners = np.broadcast_arrays(offsets + form.constant, owners)
+    return common, elements.ravel(), owners.ravel()
 
 
 def delinearized(a: Access, b: Access, is_common: IsCommon, algebra: IndexAlgebra | None = None) -> Delinearization:

@@ -173,7 +173,7 @@ class GroupRewriter(FactRewriter):
         return False
 
 
-_GROUP_WIDE = (intrinsics.BARRIER, ptx.MBARRIER_WAIT, ptx.SETMAXNREG)
+_GROUP_WIDE = (intrinsics.BARRIER, ptx.NAMED_BARRIER, ptx.MBARRIER_WAIT, ptx.SETMAXNREG)
 
 
 def mark_thread_groups(kernel: TileKernel) -> TileKernel:

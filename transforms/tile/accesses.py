@@ -134,19 +134,23 @@ def contiguous_axis(access: Element, nest: Nest) -> int | None:
     return None
 
 
+def _main_accesses(nest: Nest) -> list[Element]:
+    """Those that move with the most loops. The others, such as a bias or the row numbers of a gather, are few."""
+    ranks = [(len(variables(*each.indices) & set(nest.vars)), each) for each in memory_accesses(nest)]
+    return [each for rank, each in ranks if rank == max(rank for rank, _ in ranks)]
+
+
 def coalesced_layout(nests: Sequence[Nest], group: range, max_lanes: Mapping[int, int] | None = None) -> Layout:
     """The layout for the first of `nests`, which suits the memory accesses of all. It has no replicas."""
     nest, shape = nests[0], nests[0].shape
     assert shape is not None
-    own = sorted(
-        memory_accesses(nest), key=lambda each: (each.buffer.scope() != "global", isinstance(each, BufferLoad))
-    )
+    own = sorted(_main_accesses(nest), key=lambda each: (each.buffer.scope() != "global", isinstance(each, BufferLoad)))
     axes = [axis for each in own if (axis := contiguous_axis(each, nest)) is not None]
     axis = axes[0] if axes else max((at for at, size in enumerate(shape) if size > 1), default=0)
     bits = [
         access.buffer.dtype.bits * access.buffer.dtype.lanes
         for each in nests
-        for access in memory_accesses(each)
+        for access in _main_accesses(each)
         if contiguous_axis(access, each) is not None
     ]
     # Of two types, the wider may take two instructions, so that the narrower can fill one.
