@@ -19,6 +19,7 @@ from tests.properties.faults import RiskyProgram
 from tests.properties.float_programs import FloatProgram
 from tests.properties.generator import program_from_seed
 from tests.properties.reduction import reduce_program, script_of
+from tests.properties.tile_programs import TileProgram
 from tests.support import has_gpu
 
 TARGETS = ["interpret", "llvm", "cuda-sim", "cuda"]
@@ -30,7 +31,8 @@ risky: the same, with indices that may be out of bounds and divisors that may be
 affine: loops over arrays of unrelated sizes, which must fail exactly where the interpreter does.
 floats: reductions, norms and products, with NaN, infinities, large offsets and empty axes, against intervals.
 integers: gathers, shifts and reductions, against NumPy.
-updates: loops that overwrite what others read, against the loops as written."""
+updates: loops that overwrite what others read, against the loops as written.
+tiles: tile kernels, on each architecture of the simulator, against the interpreter."""
 
 
 def parse_options(arguments):
@@ -132,6 +134,11 @@ class _Affine(_Risky):
         return AffineProgram(self._seed, self._target)
 
 
+class _Tiles(_Risky):
+    def _make(self):
+        return TileProgram(self._seed, self._target)
+
+
 KINDS = {
     "language": _Language,
     "risky": _Risky,
@@ -139,6 +146,7 @@ KINDS = {
     "floats": _Floats,
     "integers": _Integers,
     "updates": _Updates,
+    "tiles": _Tiles,
 }
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 
 from tir.analysis.tile_kernels import EffectFinder
 from tir.analysis.tile_semantics import Nest
-from tir.ir import Attr, BufferStore, For, If, Jump, Seq, Stmt, Var, While, indexing, ops, structural_equal, walk
+from tir.ir import (
+    Attr, BufferStore, Call, Evaluate, For, If, Jump, Seq, Stmt, Var, While, indexing, mma, ops, structural_equal, walk,
+)  # fmt: skip
 from tir.ir.tiles import Copy, Gemm, Reduce, WaitGemm, is_parallel
-from tir.transforms.tile.annotations import PENDING, RELEASE
+from tir.transforms.tile.annotations import ASYNC, PENDING, RELEASE
 
 
 class Use(enum.Enum):
@@ -87,13 +89,19 @@ class Liveness:
         """
         found: dict[Var, tuple[int, int]] = {}
         loops: list[tuple[Seq, int, int]] = []
+        arriving: list[Var] = []  # A tile is live until its copy is complete, even if nothing reads it.
         position, lasting = 0, set(lasting)
 
         def visit(body: Seq) -> None:
             nonlocal position
             for stmt in body:
                 first = position = position + 1
-                for root in self.touched(stmt):
+                touched = self.touched(stmt)
+                if isinstance(stmt, Copy | For) and stmt.annotations.get(ASYNC):
+                    arriving.extend(self.effects.of(stmt).writes)
+                elif isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) and stmt.value.op is mma.CP_ASYNC_WAIT:
+                    touched, arriving[:] = list(arriving), []
+                for root in touched:
                     found[root] = found.get(root, (position,))[0], position
                 for inner in bodies_of(stmt):
                     visit(inner)

@@ -120,6 +120,8 @@ class TmaPlanner:
         starts, size = [each.start for each in tile.ranges], tile.buffer.dtype.bytes
         if axes != list(range(rank - len(axes), rank)) or tile.buffer.strides or not swizzle.shape:
             return None
+        if swizzle.size * size < _TILE_ALIGNMENT:  # Such a tile is not aligned for TMA, nor worth it.
+            return None
         unit = (
             SWIZZLE_ROWS if swizzle.width else _TILE_ALIGNMENT // math.gcd(_TILE_ALIGNMENT, math.prod(shape[1:]) * size)
         )
