@@ -88,8 +88,9 @@ def _is_copy(node: Node) -> bool:
 
 
 def _need_order(a: Access, b: Access) -> bool:
-    """Two atomics need none, and no barrier could give one to two asynchronous copies."""
-    are_exempt = (a.is_atomic and b.is_atomic) or (_is_copy(a.node) and _is_copy(b.node))
+    """Two atomics or two new mbarriers need none, and no barrier could give one to two asynchronous copies."""
+    first, second = (each.node.op if isinstance(each.node, Call) else None for each in (a, b))
+    are_exempt = (a.is_atomic and b.is_atomic) or (first is second and first in (mma.CP_ASYNC, ptx.MBARRIER_INIT))
     return (a.is_write or b.is_write) and not are_exempt
 
 

@@ -11,10 +11,12 @@ from tir.analysis.symbols import defined_symbols, variables
 from tir.arith import Analyzer, simplify
 from tir.errors import TirError
 from tir.ir import (
-    Allocate, Bind, BufferStore, Call, Expr, IRModule, MatchBuffer, PrimFunc, Symbol, Var, ops, substitute, walk,
+    Allocate, Bind, BufferStore, Call, DeviceRegion, Expr, IRModule, MatchBuffer, PrimFunc, Symbol, Var, ops,
+    substitute, walk,
 )  # fmt: skip
 from tir.ir.function import IN_BOUNDS
 from tir.ir.intrinsics import ATOMICS
+from tir.ir.tiles import Gemm, is_tile_kernel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.insert_checks import unsealed
 from tir.transforms.lower_blocks import lower_views
@@ -56,7 +58,10 @@ def VerifyInitialized(func: PrimFunc, mod: IRModule) -> PrimFunc:
     The first and the last iteration of the loops around each read are tried. One that the data decide is for
     "cuda-sim" to find.
     """
-    scratch = {each.data for each in walk(func, Allocate)}
+    # Tile programs often read padding that they mask later, so of their tiles only accumulators are held to this.
+    tiles = {each.data for part in walk(func, DeviceRegion) if is_tile_kernel(part) for each in walk(part, Allocate)}
+    tiles -= {gemm.c.buffer.data for gemm in walk(func, Gemm)}
+    scratch = {each.data for each in walk(func, Allocate)} - tiles
     if not scratch or func.attrs.get(IN_BOUNDS) or (func.target and not func.target.has_checks):
         return func
     accesses = [each for each in StrictAccessFinder(mod).find(with_empty_inits(func).body) if each.root in scratch]

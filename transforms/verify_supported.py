@@ -3,6 +3,7 @@
 from tir.analysis.accesses import find_accesses
 from tir.analysis.calls import callees, callees_first, device_functions, reachable
 from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, binds_thread, starts_kernel
+from tir.analysis.tile_kernels import has_tile_kernel
 from tir.errors import ScheduleError, TirError
 from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
@@ -122,6 +123,8 @@ class _Checker(Visitor):
 
     def _check_hardware(self, op: Intrinsic, feature: str, is_device_code: bool) -> None:
         if self._in_tile_kernel and op in PORTABLE_OPS:
+            return
+        if op is ptx.MULTIPROCESSOR_COUNT and not self._func.is_kernel and has_tile_kernel(self._func):
             return
         if self._is_for_cpu:
             raise self._refuse(f'T.{op.name} needs a GPU, and the target is "llvm"', _USE_SIMULATOR)

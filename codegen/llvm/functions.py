@@ -1,5 +1,6 @@
 """The functions of a module in LLVM IR."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from tir.codegen.llvm.emitter import Emitter, value_type
 from tir.codegen.llvm.launch import KernelRecord, report_earlier_failure
 from tir.codegen.llvm.memory import indexed_by_variables
 from tir.codegen.llvm.statements import StatementWriter
-from tir.ir import CheckArgument, IRModule, PrimFunc, Seq, Stmt, Var, seq
+from tir.ir import CheckArgument, FloatImm, IRModule, PrimFunc, Seq, Stmt, Var, seq, walk
 from tir.ir.function import PACKED_PARAMS
 from tir.runtime.native import I32, POINTER
 from tir.runtime.signature import FailureKind
@@ -32,7 +33,9 @@ def generate_host(
     entries = [name for name, func in module.items() if PACKED_PARAMS in func.attrs]
     if not entries:
         raise not_lowered(module.entries()[0], "an entry with unpacked parameters")
-    writer = _ModuleWriter(kernels, failures, fast_math)
+    # LLVM would take a mask of -inf for poison.
+    has_infinity = any(not math.isfinite(each.value) for func in module.values() for each in walk(func, FloatImm))
+    writer = _ModuleWriter(kernels, failures, fast_math and not has_infinity)
     for name in reachable(module, entries, through_kernels=False):
         func = legalize_arithmetic(module[name], gpu=None)
         if name not in entries:

@@ -11,6 +11,7 @@ from tir.codegen.module import target_text
 from tir.errors import TirError
 from tir.ir import Expr, IRModule, Target, ops
 from tir.tools.listings import KernelUsage, describe_kernels, device_side, host_side, ptx_and_log
+from tir.tools.tile_tables import tile_tables
 from tir.tools.trace import PassRun, Trace
 
 _CONTEXT_LINES = 3
@@ -76,6 +77,7 @@ def render(trace: Trace, name: str, file: str, fast_math: bool) -> tuple[str, Ti
         _folded("The program", _listing(trace.module.script(), "python")),
         "<h2>Passes</h2>",
         *_passes(trace.runs),
+        *_tiles(trace.runs),
         *results,
         "</html>\n",
     ]
@@ -124,6 +126,14 @@ def _difference(before: str, after: str) -> tuple[str, int, int]:
             rows += _highlighted(new[new_start:shown], "python", "ins")
             added, removed = added + shown - new_start, removed + old_end - old_start
     return f"<pre>{''.join(rows)}</pre>", added, removed
+
+
+def _tiles(runs: Sequence[PassRun]) -> Iterator[str]:
+    for before, run in itertools.pairwise(runs):
+        if run.label == "LowerTileOps" and (tables := list(tile_tables(before.result, run.result))):
+            yield '<h2 id="tiles">Tiles</h2>'
+            for title, headings, rows in tables:
+                yield f"<p>{escape(title)}</p>{_table(headings, [map(escape, row) for row in rows])}"
 
 
 def _results(module: IRModule, lowered: IRModule, target: Target, fast_math: bool) -> Iterator[str]:

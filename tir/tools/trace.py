@@ -14,6 +14,7 @@ class PassRun(NamedTuple):
     seconds: float
     before: str
     after: str
+    result: IRModule
 
     @property
     def is_change(self) -> bool:
@@ -66,7 +67,7 @@ class _TracingContext(PassContext):
 
     def after_pass(self, name: str, before: IRModule, after: IRModule, seconds: float) -> None:
         text = self._text if after is before else after.script()
-        self.runs.append(PassRun(_label(name, self._counts), seconds, self._text, text))
+        self.runs.append(PassRun(_label(name, self._counts), seconds, self._text, text, after))
         self._text = text
         if self.runs[-1].label == self._until:
             raise _StopLowering

@@ -15,9 +15,10 @@ from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.accesses import contiguous_axis, elements_of, memory_accesses
 from tir.transforms.tile.annotations import CONVERTS, SWIZZLE, layout_of
 from tir.transforms.tile.gemm import SWIZZLE_WIDTHS
-from tir.transforms.tile.pipeline_loops import bytes_with_all_stages
+from tir.transforms.tile.pipeline_loops import bytes_with_stages
 
 _SECTOR_BYTES = 32
+_STAGES = 3  # A further stage gains less than this pass does.
 _MIN_REGISTERS = 32  # Fewer stores than these cost less than two barriers.
 
 
@@ -28,7 +29,7 @@ def StageEpilogues(func: PrimFunc) -> PrimFunc:
         C[m + i, n + j] = acc[i, j]            T.copy(staged, C[m, n])
 
     In the layout of an accumulator, a warp would write at most a sector of each row. The detour is taken if its shared
-    memory costs no stage of a pipeline, and still lets a second block be resident where one was.
+    memory leaves a pipeline three stages, and still lets a second block be resident where one was.
     """
     gpu = func.target.gpu if func.target else None
     return rewrite_tile_kernels(func, lambda kernel, analyzer: _staged(kernel, analyzer, gpu).joined()) if gpu else func
@@ -38,7 +39,7 @@ def _staged(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu) -> TileKernel:
     staged = _Stager(kernel, analyzer).run()
     if staged.body is kernel.body:
         return kernel
-    before, after = (gpu.max_shared_bytes // max(bytes_with_all_stages(each), 1) for each in (kernel, staged))
+    before, after = (gpu.max_shared_bytes // max(bytes_with_stages(each, _STAGES), 1) for each in (kernel, staged))
     return staged if after >= min(max(before, 1), 2) else kernel
 
 

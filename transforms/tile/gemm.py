@@ -22,6 +22,7 @@ from tir.transforms.tile.registers import WARPGROUP
 # Both instructions give a warp 16 rows, and take 32 bytes along k.
 _WARP_ROWS, _K_BYTES = 16, 32
 _MAX_COLUMNS = 256  # Of one wgmma.
+_OTHER_REGISTERS = 32  # What ptxas needs for one besides its accumulator.
 SWIZZLE_WIDTHS = (128, 64, 32)
 
 
@@ -83,9 +84,17 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def _instruction_columns(columns: int, dtype: DType) -> int:
+def _instruction_columns(columns: int, dtype: DType, limit: int = _MAX_COLUMNS, unit: int = 8) -> int:
+    """The widest wgmma that divides a warpgroup's columns. Of several, each starts at a multiple of `unit`."""
     allowed = ptx.WGMMA_INTEGER_COLUMNS if dtype is INT32 else range(8, _MAX_COLUMNS + 1, 8)
-    return max(each for each in allowed if columns % each == 0)
+    fitting = [each for each in allowed if columns % each == 0 and (each % unit == 0 or each == columns)]
+    return max((each for each in fitting if each <= limit), default=fitting[0])
+
+
+def wgmma_registers(gemm: Gemm, known: Tiles) -> int:
+    """What ptxas wants for the widest instruction, within the launch bound and whatever `setmaxnreg` grants."""
+    share, dtype = gemm.shape[1] // Partition.of(known.layouts[gemm.c.buffer.data]).columns, gemm.c.buffer.dtype
+    return _instruction_columns(share, dtype) * dtype.bytes // 8 + _OTHER_REGISTERS
 
 
 def plan_mma(gemms: Sequence[Gemm], group: range, gpu: Gpu, prefers_rows: bool) -> Partition | None:
@@ -150,12 +159,15 @@ def _call(op: Intrinsic, *args: ops.Operand | str) -> Stmt:
     return Evaluate(ops.call(op, *args))
 
 
-def lower_wgmma(gemm: Gemm, known: Tiles, warp: Expr, registers: Callable[[Buffer], Buffer]) -> Stmt:
+def lower_wgmma(
+    gemm: Gemm, known: Tiles, warp: Expr, registers: Callable[[Buffer], Buffer], register_limit: int
+) -> Stmt:
     """`warp` counts from the first of the accumulator's. The instructions are issued, and not waited for."""
     (m, n, k), layout = gemm.shape, known.layouts[gemm.c.buffer.data]
     partition, depth = Partition.of(layout), _K_BYTES // gemm.a.buffer.dtype.bytes
     share, layer_rows = n // partition.columns, partition.rows * _WARP_ROWS
-    columns = _instruction_columns(share, gemm.c.buffer.dtype)
+    dtype, unit = gemm.c.buffer.dtype, 8 if gemm.transpose_b else known.swizzle(gemm.b.buffer).panel
+    columns = _instruction_columns(share, dtype, (register_limit - _OTHER_REGISTERS) * 8 // dtype.bytes, unit)
     warpgroup, down = warp // 4, partition.rows // 4
     top, left = warpgroup % down * 64, warpgroup // down % partition.columns * share
 

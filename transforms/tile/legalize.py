@@ -13,9 +13,8 @@ from tir.arith import Analyzer, simplify
 from tir.arith.algebra import delinearize
 from tir.ir import (
     INT32, AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, CheckArgument, DeclBuffer,
-    Evaluate, Expr, FloatImm, For, ForKind, If, IntImm, IRModule, Jump, LaunchThread, Node, PrimFunc, Seq, Stmt, Var,
-    allocate, indexing, intrinsics, new_buffer, ops, ptx, rewrite, seq, structural_equal, substitute, tiles, walk,
-    with_fresh_symbols,
+    Evaluate, Expr, FloatImm, For, If, IntImm, IRModule, Jump, LaunchThread, Node, PrimFunc, Seq, Stmt, Var, allocate,
+    indexing, intrinsics, ops, ptx, rewrite, seq, structural_equal, substitute, tiles, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.function import CLUSTER, MIN_BLOCKS
@@ -26,11 +25,13 @@ from tir.transforms.insert_checks import with_checks
 from tir.transforms.lower_device_vectors import address_of
 from tir.transforms.tile.accesses import elements_of
 from tir.transforms.tile.registers import WARPGROUP, initial_registers
+from tir.transforms.tile.scan import scan_by_warps, suits_warps
 
 UNALIGNED = "tir.unaligned"  # A function with this attribute takes arrays at any address, and is slower.
 
 # Each thread may hold all of a fragment of this size, so that scalar code can read it.
 _MAX_REPLICATED = 64
+_PERSISTENT_BLOCKS_ON_CPU = 64  # Enough to keep the cores of most processors busy.
 
 
 @prim_func_pass
@@ -45,6 +46,7 @@ def LegalizeTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
     if not has_tile_kernel(func):
         return func
     gpu, is_entry = func.target.gpu if func.target else None, is_only_called_from_python(func, mod)
+    func = _with_multiprocessors_named(func, gpu)
     func = rewrite_tile_kernels(
         func, lambda kernel, _: _with_operands_named(canonical(_portable(kernel, gpu))).joined()
     )
@@ -67,6 +69,17 @@ def LegalizeTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
         return func
     checks = [each for at, param in enumerate(func.params) if param in aligned for each in _alignment(param, at, gpu)]
     return func.replace(body=seq(checks, func.body))
+
+
+def _with_multiprocessors_named(func: PrimFunc, gpu: Gpu | None) -> PrimFunc:
+    """Only the host can ask how many there are."""
+    query = next((call for call in walk(func.body, Call) if call.op is ptx.MULTIPROCESSOR_COUNT), None)
+    if query is None:
+        return func
+    count = Var("multiprocessors")
+    body = rewrite(func.body, {Call: lambda call: count if call.op is query.op else call})
+    value = ops.maximum(query, 1) if gpu else ops.as_expr(_PERSISTENT_BLOCKS_ON_CPU)
+    return func.replace(body=seq(Bind(count, value).at(query), body))
 
 
 def _portable(kernel: TileKernel, gpu: Gpu | None) -> TileKernel:
@@ -280,8 +293,8 @@ class _Expander(GroupRewriter):
                 return op
             case Copy(barrier=AddressOf()):
                 return seq(self.visit(op.plain()), Evaluate(ops.call(intrinsics.BARRIER, "shared")))
-            case Scan() if op.axis in tiles.long_axes(op.src) and self._has_few_rows(op):
-                return self.visit(_scan_by_doubling(op))
+            case Scan() if suits_warps(op, self.group):
+                return self.visit(scan_by_warps(op, self.rank, len(self.group)))
             case Reduce():
                 return self._reduce(op)
             case Gemm():
@@ -289,10 +302,6 @@ class _Expander(GroupRewriter):
             case Copy() | Fill() | Scan():
                 return self.visit(op.plain())
         return op
-
-    def _has_few_rows(self, scan: Scan) -> bool:
-        others = [axis for axis in tiles.long_axes(scan.src) if axis != scan.axis]
-        return math.prod(tiles.constant_shape(tiles.extents(scan.src, others)) or ()) * 4 < len(self.group)
 
     def _is_own(self, region: BufferRegion) -> bool:
         return self._owners.get(region.buffer.data) is region.buffer and is_whole(region)
@@ -331,31 +340,6 @@ class _Expander(GroupRewriter):
 
 def _is_zero(value: Expr) -> bool:
     return isinstance(value, IntImm | FloatImm) and value.value == 0
-
-
-def _scan_by_doubling(scan: Scan) -> Seq:
-    """Hillis and Steele's scan, back and forth between the halves of a shared tile."""
-    shape, position = tiles.extents(scan.src), tiles.long_axes(scan.src).index(scan.axis)
-    length, dtype = ops.constant_value(shape[position]) or 1, scan.dst.buffer.dtype.compute_type
-    sums = new_buffer(f"{scan.dst.buffer.name}_sums", dtype, (2, *shape), "shared.dyn").at(scan)
-    rounds = (length - 1).bit_length()
-
-    def half(number: Expr | int, at: tuple[Expr, ...]) -> BufferLoad:
-        return BufferLoad(sums, (ops.as_expr(number % 2), *at))
-
-    def add(k: Expr, *at: Expr) -> Stmt:
-        other = at[position] + (1 << k) if scan.reverse else at[position] - (1 << k)
-        own, earlier = half(k, at), half(k, (*at[:position], other, *at[position + 1 :]))
-        return tiles.assign(
-            half(k + 1, at), ops.if_then_else(other < length if scan.reverse else other >= 0, earlier + own, own)
-        )
-
-    stmts = [
-        tiles.loop_nest(shape, lambda *at: tiles.assign(half(0, at), tiles.element(scan.src, at))),
-        tiles.loop_nest([rounds], lambda k: tiles.loop_nest(shape, lambda *at: add(k, *at)), ForKind.SERIAL),
-        tiles.loop_nest(shape, lambda *at: tiles.assign(tiles.element(scan.dst, at), half(rounds, at))),
-    ]
-    return seq(allocate(sums), [each.at(scan) for each in stmts])
 
 
 def _along_whole_fragments(nest: Nest, axis: int, analyzer: Analyzer) -> Nest:

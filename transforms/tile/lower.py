@@ -15,7 +15,7 @@ from tir.ir import (
     If, IRModule, Node, PrimFunc, Ramp, Seq, Stmt, Var, While, allocate, intrinsics, mma, ops, ptx, rewrite, seq,
     substitute, walk,
 )  # fmt: skip
-from tir.ir.function import RULE
+from tir.ir.function import MIN_BLOCKS, RULE
 from tir.ir.layout import CHUNK_BYTES, SWIZZLE_ROWS
 from tir.ir.stmt import UNROLL_LATE
 from tir.ir.target import WARP_SIZE, Gpu
@@ -30,6 +30,7 @@ from tir.transforms.tile.gemm import lower_mma, lower_wgmma
 from tir.transforms.tile.gemm_waits import is_wgmma
 from tir.transforms.tile.loops import LoopLowerer, when
 from tir.transforms.tile.reduce import lower_reduce
+from tir.transforms.tile.registers import initial_registers
 
 # A longer serial loop is not unrolled to keep a fragment in registers.
 _MAX_UNROLLED = 32
@@ -99,6 +100,7 @@ class _Lowerer(GroupRewriter):
         super().__init__(kernel, analyzer)
         self._known, self._tma, self._effects = known, planner, EffectFinder(kernel.body)
         self.loops = LoopLowerer(self, known, gpu, allocated)
+        self._register_limit = initial_registers(len(kernel.everyone), kernel.region.attrs.get(MIN_BLOCKS, 1), gpu)
         self._warp, self._scratch = Var("warp"), list[Stmt]()
         wgmmas, copies = list(filter(is_wgmma, walk(kernel.body, Gemm))), list(walk(kernel.body, Copy))
         self._operands = _shared([each.buffer.data for gemm in wgmmas for each in gemm.reads])
@@ -152,6 +154,8 @@ class _Lowerer(GroupRewriter):
         for access in self._effects.find(old):
             if access.root.scope in SHARED_SCOPES or (access.root in self._ordered and not isinstance(old, Copy)):
                 kinds["updates" if access.is_atomic else "writes" if access.is_write else "reads"][access.root] = None
+        for each in walk(new, Evaluate, Call):
+            each.at(old)
         return collective(new, phase, **{kind: list(roots) for kind, roots in kinds.items()}).at(old)
 
     def visit_seq(self, body: Seq) -> Seq:
@@ -246,8 +250,8 @@ class _Lowerer(GroupRewriter):
         gemm = self.visit_children(gemm)
         if not is_wgmma(gemm):
             return self._collective(gemm, lower_mma(gemm, self._known, self.loops))
-        first = self._known.layouts[gemm.c.buffer.data].first // WARP_SIZE
-        return self._collective(gemm, lower_wgmma(gemm, self._known, self._warp - first, self.loops.registers))
+        warp = self._warp - self._known.layouts[gemm.c.buffer.data].first // WARP_SIZE
+        return self._collective(gemm, lower_wgmma(gemm, self._known, warp, self.loops.registers, self._register_limit))
 
     def visit_wait_gemm(self, wait: WaitGemm) -> Stmt:
         if not any(map(is_wgmma, walk(self.kernel.body, Gemm))):

@@ -41,9 +41,9 @@ def _pipelined(kernel: TileKernel, gpu: Gpu) -> TileKernel:
     return result.with_body(_LateWaits(result.body).visit(result.body)) if "cp_async" in gpu.features else result
 
 
-def bytes_with_all_stages(kernel: TileKernel) -> int:
-    """The shared memory that a kernel needs if each loop gets the stages that it asks for."""
-    pipeliner = _Pipeliner(kernel, max(map(stages_of, walk(kernel.body, For)), default=0))
+def bytes_with_stages(kernel: TileKernel, limit: int) -> int:
+    """The shared memory that a kernel needs if each loop gets the stages that it asks for, up to a limit."""
+    pipeliner = _Pipeliner(kernel, limit)
     body = pipeliner.visit(kernel.body)
     return shared_bytes(kernel.with_body(seq(pipeliner.rings, body)))
 

@@ -20,9 +20,11 @@ from tir.ir import (
 from tir.ir.function import CLUSTER, MIN_BLOCKS, as_attribute
 from tir.ir.intrinsics import Intrinsic
 from tir.ir.target import WARP_SIZE, Gpu
-from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, PermuteStorage, is_parallel
+from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, Gemm, PermuteStorage, is_parallel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.annotations import ASYNC, IS_SPECIALIZED, MULTICAST, RELEASE, Tiles, annotated
+from tir.transforms.tile.gemm import wgmma_registers
+from tir.transforms.tile.gemm_waits import is_wgmma
 from tir.transforms.tile.liveness import bodies_of
 from tir.transforms.tile.producers import Producer, ProducerFinder, Taint, as_serial, in_stage, stages_of
 from tir.transforms.tile.registers import (
@@ -102,14 +104,18 @@ class _Budget:
 def _budget(kernel: TileKernel, has_copying_threads: bool, size: int, gpu: Gpu) -> _Budget | None:
     """As many resident blocks as leave the consumers enough. None if they would spill only because of the producer."""
     count, fragments = len(kernel.everyone), fragment_registers(kernel)
+    widest = max(
+        (wgmma_registers(each, Tiles(kernel)) for each in walk(kernel.body, Gemm) if is_wgmma(each)), default=0
+    )
     most = (gpu.max_shared_bytes + _RESERVED_SHARED_BYTES) // (size + _RESERVED_SHARED_BYTES)
     options = (_COPYING_REGISTERS,) if has_copying_threads else (_TMA_REGISTERS, _MIN_REGISTERS)
     for blocks in range(min(most, 2048 // (count + WARPGROUP)), 0, -1):
         initial = initial_registers(count + WARPGROUP, blocks, gpu)
-        for producer in (each for each in options if each <= initial):
+        for producer in (each for each in options if each <= initial and (blocks == 1 or initial >= widest)):
             consumer = consumer_registers(count, producer, blocks, gpu)
             is_last = blocks == 1 and producer == options[-1]
-            if consumer >= fragments + (SCALAR_REGISTERS // 2 if is_last else SCALAR_REGISTERS):
+            # Another block is not worth the risk of a spill.
+            if consumer >= fragments + SCALAR_REGISTERS * (0.5 if is_last else 1 if blocks == 1 else 1.2):
                 return _Budget(blocks, producer, consumer) if consumer > initial else _Budget(blocks)
     return None
 

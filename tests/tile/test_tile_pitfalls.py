@@ -1,0 +1,161 @@
+"""Programs in which pipelining, TMA, the reuse of memory or a layout could change a result, or get them refused."""
+
+import numpy as np
+import pytest
+
+from tests.support import Runner, parse
+from tests.tile.programs import integers, product
+from tir.script import T
+
+pytestmark = pytest.mark.parametrize("run", ["cuda-sim -arch=sm_80", "cuda-sim", "cuda"], indirect=True)
+
+
+@pytest.fixture
+def run(request):
+    return Runner(request.param)
+
+
+def result(run, body, shape=(32, 64), threads=128):
+    """`body` has A, which is five tiles of 32 x 64, a shared tile s, a zero fragment f that is stored, and n = 3."""
+    lines = "\n".join(f"        {line}" for line in body)
+    text = f"""
+@T.prim_func
+def main(A: T.Buffer((160, 64), "float32"), Out: T.Buffer({shape}, "float32"), n: T.int32):
+    with T.Kernel(1, threads={threads}):
+        s, f = T.alloc_shared((32, 64), "float32"), T.alloc_fragment((32, 64), "float32")
+        T.clear(f)
+{lines}
+        T.copy(f, Out[0, 0])
+"""
+    run(parse(text), A, out := np.zeros(shape, "f4"), 3)
+    return out
+
+
+A = integers(160, 64, dtype="float32")
+TILES = A.reshape(5, 32, 64)
+ADD = "for i, j in T.Parallel(32, 64): f[i, j] += s[i, j]"
+PARTLY_FILLED = TILES[0].copy()
+PARTLY_FILLED[3:9, 8:] = 7
+
+PIPELINES = {
+    "a tile that is read and then overwritten": (
+        ["T.clear(s)", "for k in T.Pipelined(4, num_stages=2):", f"    {ADD}", "    T.copy(A[k * 32, 0], s)"],
+        TILES[:3].sum(0),
+    ),
+    "a copy before the loop": (
+        ["T.copy(A[128, 0], s)", "for k in T.Pipelined(3, num_stages=2):",
+         "    if k > 0: T.copy(A[k * 32, 0], s)", f"    {ADD}"],
+        TILES[[4, 1, 2]].sum(0),
+    ),
+    "a tile that is used after the loop": (
+        ["for k in T.Pipelined(n, num_stages=2):", "    T.copy(A[k * 32, 0], s)", f"    {ADD}", ADD],
+        TILES[[0, 1, 2, 2]].sum(0),
+    ),
+    "phases that carry over an outer loop with 0 to 4 trips": (
+        ["for trips in range(5):", "    for k in T.Pipelined(trips, num_stages=3):",
+         "        T.copy(A[k * 32, 0], s)", f"        {ADD}"],
+        np.tensordot([4, 3, 2, 1, 0], TILES, 1),
+    ),
+    "one trip": (["for k in T.Pipelined(1, num_stages=3):", "    T.copy(A[32, 0], s)", f"    {ADD}"], TILES[1]),
+    "a loop inside a while": (
+        ['at = T.alloc_var("int32")', "while at < n:", "    for k in T.Pipelined(2, num_stages=2):",
+         "        T.copy(A[(at + k) * 32, 0], s)", f"        {ADD}", "    at += 2"],
+        TILES[:4].sum(0),
+    ),
+    "a source that the loop writes": (
+        ["T.copy(A[0:32, :], Out)", "for k in T.Pipelined(3, num_stages=3):",
+         "    T.copy(Out, s)", f"    {ADD}", "    T.copy(f, Out)"],
+        TILES[0] * 4,
+    ),
+    "a copy and then a partial fill": (["T.copy(A[0, 0], s)", "T.fill(s[3:9, 8:], 7)", ADD], PARTLY_FILLED),
+    "a misaligned corner": (
+        ["for k in T.Pipelined(2, num_stages=2):", "    T.copy(A[k * 32 + 1, n], s)", f"    {ADD}"],
+        np.pad(A[1:33, 3:] + A[33:65, 3:], ((0, 0), (0, 3))),
+    ),
+    "memory that is reused": (
+        ["T.copy(A[0, 0], s)", ADD, 't = T.alloc_shared((64, 32), "float32")',
+         "for i, j in T.Parallel(32, 64): t[j, i] = f[i, j]",
+         "for i, j in T.Parallel(32, 64): f[i, j] += t[63 - j, i]"],
+        TILES[0] + TILES[0, :, ::-1],
+    ),
+    "memory that is reused after a copy that nothing reads": (
+        ['t = T.alloc_shared((32, 64), "float32")', "T.copy(A[32, 0], t)", "T.copy(A[0, 0], s)", ADD],
+        TILES[0],
+    ),
+    "slices of a fragment": (
+        ['g = T.alloc_fragment((64, 64), "float32")', "T.copy(A[0, 0], g)", "T.copy(g[n : n + 32, :], f)"],
+        A[3:35],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_the_result_is_that_of_the_serial_program(run, name):
+    body, expected = PIPELINES[name]
+    np.testing.assert_array_equal(result(run, body), expected)
+
+
+@pytest.mark.parametrize(("threads", "shape"), [(5, (32, 64)), ((16, 8), (30, 61))])
+def test_any_threads_store_a_tile_with_any_tail(run, threads, shape):
+    body = ["for k in T.Pipelined(2, num_stages=2):", "    T.copy(A[k * 32, 0], s)", f"    {ADD}"]
+    out = result(run, [*body, "T.copy(f, s)", "T.copy(s, Out[0, 0])", "return"], shape, threads)
+    np.testing.assert_array_equal(out, TILES[:2].sum(0)[: shape[0], : shape[1]])
+
+
+def test_a_partial_tile_of_one_axis(run):
+    @T.prim_func
+    def main(X: T.Buffer(300, "float16"), Y: T.Buffer(300, "float16")):
+        with T.Kernel(1):
+            s = T.alloc_shared(192, "float16")
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(X[k * 192], s)
+                T.copy(s, Y[k * 192])
+
+    run(main, x := integers(300), y := np.zeros(300, "f2"))
+    np.testing.assert_array_equal(y, x)
+
+
+def test_two_warpgroups_read_one_tile(run):
+    body = ["T.copy(A[0, 0], s)"]
+    for group in range(2):
+        body += [f"with T.ws({group}):", f"    for i, j in T.Parallel(16, 64): Out[{group * 16} + i, j] = s[31 - i, j]"]
+    out = result(run, [*body, "T.clear(s)", "return"], threads=256)
+    np.testing.assert_array_equal(out, np.tile(TILES[0, :15:-1], (2, 1)))
+
+
+def test_gemms_that_disagree_about_layouts(run):
+    @T.prim_func
+    def main(X: T.Buffer((64, 32), "float16"), Out: T.Buffer((64, 64), "float32"), Sums: T.Buffer(64, "float32")):
+        with T.Kernel(1, threads=256):
+            x = T.alloc_shared((64, 32), "float16")
+            first, second = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            half = T.alloc_fragment((64, 64), "float16")
+            T.copy(X, x)
+            T.gemm(x, x, first, transpose_B=True, policy="FullCol", clear_accum=True)
+            T.copy(first, half)
+            T.gemm(half, half, second, transpose_A=True, policy="FullRow", clear_accum=True)
+            T.gemm(x, x, second, transpose_B=True, policy="FullCol")
+            for i, j in T.Parallel(64, 64):
+                Out[i, j] = second[i, j] + first[j, 63 - i]
+            T.reduce_sum(first, Sums, dim=0)
+
+    run(main, x := integers(64, 32), out := np.zeros((64, 64), "f4"), sums := np.zeros(64, "f4"))
+    first = product(x, x.T)
+    np.testing.assert_array_equal(out, first.T @ first + first + first.T[::-1])
+    np.testing.assert_array_equal(sums, first.sum(0))
+
+
+def test_rows_of_192_on_128_threads(run):
+    @T.prim_func
+    def main(X: T.Buffer((3, 192), "float32")):
+        with T.Kernel(3) as row:
+            x, total = T.alloc_fragment((1, 192), "float32"), T.alloc_fragment(1, "float32")
+            T.copy(X[row, 0], x)
+            T.reduce_sum(x, total)
+            for j in T.Parallel(192):
+                X[row, j] = x[0, j] - total[0]
+
+    x = integers(3, 192, dtype="float32")
+    expected = x - x.sum(1, keepdims=True)
+    run(main, x)
+    np.testing.assert_array_equal(x, expected)
