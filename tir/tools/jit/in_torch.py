@@ -4,6 +4,7 @@ Dynamo runs `trace`, and puts `_call_in_graph` into its graph without looking in
 as plain Python, so it can specialise the kernel, and AOTAutograd sees only the op.
 """
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,9 @@ _ops: dict[str, Callable[..., Any]] = {}
 _lock = forks.Lock()
 
 
-def _name_object(value: Any, identity: int) -> str:
-    _objects[name := f"@{identity}"] = value
+def _name_object(identity: int) -> str:
+    """torch 2.11 passes only plain constants to such a function. The frame that is traced keeps the object alive."""
+    _objects[name := f"@{identity}"] = ctypes.cast(identity, ctypes.py_object).value
     return name
 
 
@@ -33,7 +35,7 @@ def _encoded(value: Any) -> Any:
         return type(value)([_encoded(item) for item in value])
     if type(value) is dict:
         return {key: _encoded(item) for key, item in value.items()}
-    return f"={value}" if type(value) is str else _name_object(value, id(value))  # Dynamo guards on what `id` gives.
+    return f"={value}" if type(value) is str else _name_object(id(value))  # Dynamo guards on what `id` gives.
 
 
 def _decoded(value: Any) -> Any:
