@@ -8,6 +8,7 @@ from tir.analysis.empty_reductions import with_empty_inits
 from tir.analysis.out_of_bounds import StrictAccessFinder, find_overrun
 from tir.analysis.pointers import size_in_bytes, untyped
 from tir.analysis.symbols import defined_symbols, variables
+from tir.analysis.tile_kernels import EffectFinder
 from tir.arith import Analyzer, simplify
 from tir.errors import TirError
 from tir.ir import (
@@ -16,7 +17,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.function import IN_BOUNDS
 from tir.ir.intrinsics import ATOMICS
-from tir.ir.tiles import Gemm, is_tile_kernel
+from tir.ir.tiles import Gemm, is_fragment, is_tile_kernel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.insert_checks import unsealed
 from tir.transforms.lower_blocks import lower_views
@@ -59,8 +60,10 @@ def VerifyInitialized(func: PrimFunc, mod: IRModule) -> PrimFunc:
     "cuda-sim" to find.
     """
     # Tile programs often read padding that they mask later, so of their tiles only accumulators are held to this.
-    tiles = {each.data for part in walk(func, DeviceRegion) if is_tile_kernel(part) for each in walk(part, Allocate)}
-    tiles -= {gemm.c.buffer.data for gemm in walk(func, Gemm)}
+    kernels = list(filter(is_tile_kernel, walk(func, DeviceRegion)))
+    for kernel in kernels:
+        _verify_accumulators(kernel)
+    tiles = {each.data for kernel in kernels for each in walk(kernel, Allocate)}
     scratch = {each.data for each in walk(func, Allocate)} - tiles
     if not scratch or func.attrs.get(IN_BOUNDS) or (func.target and not func.target.has_checks):
         return func
@@ -86,6 +89,14 @@ def VerifyInitialized(func: PrimFunc, mod: IRModule) -> PrimFunc:
                 hint = "a buffer that the program allocates is uninitialised: fill it first"
                 raise TirError(f"`{read.buffer.name}` is read before anything has written it", read.node, hint)
     return func
+
+
+def _verify_accumulators(kernel: DeviceRegion) -> None:
+    adding = [gemm for gemm in walk(kernel, Gemm) if ops.constant_value(gemm.clear) == 0 and is_fragment(gemm.c.buffer)]
+    written = {each.root for each in EffectFinder(kernel).find(kernel) if each.is_write and each.node not in adding}
+    for gemm in (each for each in adding if each.c.buffer.data not in written):
+        hint = "call T.clear first, or pass clear_accum"
+        raise TirError(f"`{gemm.c.buffer.name}` is read before anything has written it", gemm, hint)
 
 
 def _corners(read: Access, inner: Container[Symbol]) -> Iterator[dict[Var, Expr]]:
