@@ -12,8 +12,8 @@ from tir.analysis.tile_kernels import EffectFinder
 from tir.arith import Analyzer, simplify
 from tir.errors import TirError
 from tir.ir import (
-    Allocate, Bind, BufferStore, Call, DeviceRegion, Expr, IRModule, MatchBuffer, PrimFunc, Symbol, Var, ops,
-    substitute, walk,
+    Allocate, Bind, BufferStore, Call, DeviceRegion, Expr, IRModule, MatchBuffer, PrimFunc, Symbol, Var, ops, rewrite,
+    seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.function import IN_BOUNDS
 from tir.ir.intrinsics import ATOMICS
@@ -93,7 +93,8 @@ def VerifyInitialized(func: PrimFunc, mod: IRModule) -> PrimFunc:
 
 def _verify_accumulators(kernel: DeviceRegion) -> None:
     adding = [gemm for gemm in walk(kernel, Gemm) if ops.constant_value(gemm.clear) == 0 and is_fragment(gemm.c.buffer)]
-    written = {each.root for each in EffectFinder(kernel).find(kernel) if each.is_write and each.node not in adding}
+    others = rewrite(kernel, {Gemm: lambda gemm: seq() if gemm in adding else gemm})
+    written = EffectFinder(kernel).of(others).writes
     for gemm in (each for each in adding if each.c.buffer.data not in written):
         hint = "call T.clear first, or pass clear_accum"
         raise TirError(f"`{gemm.c.buffer.name}` is read before anything has written it", gemm, hint)
