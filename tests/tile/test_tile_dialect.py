@@ -119,3 +119,37 @@ def test_submodules_import_and_what_is_missing_refuses_by_name():
     assert tilelang.math.next_power_of_2(33) == 64 and tilelang.carver.arch.driver.get_num_sms() > 0
     assert tilelang.contrib.nvcc.get_target_compute_version("cuda -arch=sm_86") == "8.6"
     assert callable(tilelang.jit) and tilelang.tvm.DataType("int8").bits == 8
+
+
+def test_the_types_and_sizes_of_buffers_are_tilelangs():
+    @T.prim_func
+    def main(A: T.Tensor((3,), "float8_e4m3"), Out: T.Tensor((6,), T.int32)):
+        with T.Kernel(2, threads=1):
+            Out[0] = A.dtype == "float8_e4m3" and A.dtype != "float16" and A.dtype in {"float8_e4m3fn"}
+            Out[1] = Out.dtype(2.5) * Out.dtype.itemsize + A.shape[0].value
+            Out[2], Out[3], Out[4] = T.index_to_coordinates(Out[1], (2, 2, 4))
+            Out[5] = T.align_up(Out[1], T.get_block_extent())
+
+    assert result_of(main, np.zeros(3, T.float8_e4m3.dtype.numpy)) == [1, 11, 1, 0, 3, 12]
+
+
+def test_tiles_are_transposed_scanned_and_updated_atomically_and_a_parallel_loop_may_continue(anywhere):
+    @T.prim_func
+    def main(A: T.Tensor((4, 8), T.int32), Out: T.Tensor((8, 4), T.int32)):
+        with T.Kernel(1, threads=32):
+            tile, turned = T.alloc_shared((4, 8), T.int32), T.alloc_shared((8, 4), T.int32)
+            T.async_copy(A, tile)
+            T.cummax(tile, dim=1, reverse=True)
+            T.transpose(tile, turned)
+            for i, j in T.Parallel(8, 4):
+                if i == j:
+                    continue
+                turned[i, j] -= 50
+            T.atomic_max(Out, turned)
+            T.sync_threads()
+            T.atomic_add(Out, 1)
+
+    a = np.random.default_rng(0).integers(100, size=(4, 8), dtype="int32")
+    anywhere(main, a, out := np.full((8, 4), 20, "int32"))
+    maxima = np.maximum.accumulate(a[:, ::-1], axis=1)[:, ::-1].T
+    np.testing.assert_array_equal(out, np.maximum(maxima - 50 * (1 - np.eye(8, 4)), 20) + 1)

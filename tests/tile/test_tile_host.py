@@ -106,3 +106,21 @@ def test_candidates_may_have_parameters_of_other_shapes_or_be_given_their_inputs
 def test_a_mistake_is_named(call, message):
     with pytest.raises(tir.TirError, match=message):
         call()
+
+
+def test_an_unused_array_may_be_none_and_bytes_may_stand_for_bools():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(Unused: T.Tensor((T.dynamic("m"),)), Y: T.Tensor((n,)), Mask: T.Tensor((n,), T.bool), X: T.Tensor((n,))):
+        T.annotate_pass_configs({"tl.enable_fast_math": True})
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(n):
+                Y[i] = X[i] if Mask[i] else 0
+
+    kernel, x = tilelang.compile(main, out_idx=1), torch.arange(3.0, device=DEVICE)
+    for dtype in (torch.int8, torch.int8, torch.bool):
+        assert kernel(None, (x != 1).to(dtype), x).tolist() == [0, 0, 2]
+    assert kernel.fast_math
+    with pytest.raises(tir.TirError, match="`X` must be a 1-dimensional array"):
+        kernel(x, x != 1, None)

@@ -80,3 +80,33 @@ def test_a_table_of_addresses_gives_tensors():
     rows, last = [np.arange(4, dtype="int32") + 10 * at for at in range(2)], np.zeros(2, "int32")
     gather(np.array([row.ctypes.data for row in rows]), last)
     assert last.tolist() == [3, 13]
+
+
+def test_votes_wide_accesses_and_cudas_own_functions(gpu):
+    @T.prim_func
+    def main(A: T.Tensor((32, 4), "float32"), B: T.Tensor((32, 4), "float32"), Out: T.Tensor((32, 5), "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            T.stg128(B[tx, 0:4], T.ldg128(A[tx, 0], tx < 30), tx > 0)
+            Out[tx, 0] = T.__ffs(T.ballot(tx > 4)) + T.any_sync(tx == 3) + T.all_sync(tx == 3)
+            Out[tx, 1] = T.syncthreads_and(tx < 32) * 2 + T.syncthreads_and(tx)
+            Out[tx, 2] = T.call_extern("int32", "__shfl_xor_sync", 0xFFFFFFFF, tx, 1)
+            Out[tx, 3] = T.shuffle_elect(0)
+            Out[tx, 4] = T.ieee_fmaf(T.__ldg(A[tx, 0]), 2.0, T.ieee_fdiv(A[0, 2], 2.0, "rn"))
+
+    a, lanes = np.arange(128, dtype="float32").reshape(32, 4), np.arange(32)
+    gpu(main, a, b := np.full((32, 4), -1, "float32"), out := np.zeros((32, 5), "int32"))
+    assert b[:, 3].tolist() == [-1, *a[1:30, 3], 0, 0]
+    np.testing.assert_array_equal(out.T, np.broadcast_arrays(7, 2, lanes ^ 1, lanes == 0, lanes * 8 + 1))
+
+
+def test_random_floats_have_their_distributions(anywhere):
+    @T.prim_func
+    def main(Out: T.Tensor((2, 1024), "float32")):
+        with T.Kernel(1, threads=1024):
+            T.rng_init(3)
+            Out[0, T.get_thread_binding()] = T.rng_rand_float()
+            Out[1, T.get_thread_binding()] = T.rng_rand_float(dist="normal")
+
+    anywhere(main, out := np.zeros((2, 1024), "float32"))
+    np.testing.assert_allclose([out.mean(1), out.var(1)], [[0.5, 0], [1 / 12, 1]], atol=0.1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tir.arith import Analyzer
 from tir.errors import Source, TirError, did_you_mean
-from tir.ir import Buffer, BufferRegion, Expr, IntImm, Node, Sub, Var, ops, walk
+from tir.ir import Buffer, BufferRegion, DType, Expr, IntImm, Node, Sub, Var, ops, walk
 from tir.recursion import room_to_recurse, usual_limit
 from tir.script import operators
 from tir.script.builder import active_builder
@@ -17,6 +17,7 @@ from tir.script.diagnostics import argument_error, place, user_frames
 from tir.script.language import printing
 from tir.script.language.arithmetic import if_then_else
 from tir.script.language.nodes import Conditional, Select
+from tir.script.language.types import NamedType
 from tir.script.names import Binding, Dialect, Names, Pinned, name_symbol
 from tir.script.operators import is_symbolic
 from tir.script.sequencing import Condition, check_evaluation_order
@@ -100,13 +101,16 @@ class Evaluator:
         return value if element is None else element
 
     def _attribute(self, node: ast.Attribute) -> Any:
-        owner = self.evaluate(node.value)
+        owner, is_tile = self.evaluate(node.value), self.names.dialect is Dialect.TILE
+        if is_tile and type(owner) is int and node.attr in ("value", "dtype", "astype"):
+            owner = ops.as_expr(owner)  # In TileLang, a size such as `A.shape[0]` is a constant of the IR.
         try:
-            return getattr(owner, node.attr)
+            value = getattr(owner, node.attr)
         except AttributeError:
             text = ast.unparse(node.value)
             hint = did_you_mean(node.attr, dir(owner), f"{text}.")
             raise TirError(f"`{text}` has no `{node.attr}`", hint=hint) from None
+        return NamedType(value) if is_tile and isinstance(value, DType) else value
 
     def _subscript(self, node: ast.Subscript) -> Any:
         owner = self.owner(node.value)
@@ -183,7 +187,7 @@ class Evaluator:
     def _call(self, node: ast.Call) -> Any:
         earlier = len(self.operands)
         function = self.evaluate(node.func)
-        if function is print or function is printing.print:
+        if function is print or getattr(function, "__wrapped__", function) is printing.print:
             self._refuse_formatting(node)
         is_choice = function is if_then_else or function is Select or function is Conditional
         if is_choice and len(node.args) == 3 and not any(isinstance(arg, ast.Starred) for arg in node.args):

@@ -53,7 +53,8 @@ class UnparsedFunction:
         node, builder = self.python.definition.node, parser.builder
         arguments = node.args
         with parser.at(node):
-            if arguments.vararg or arguments.kwarg or arguments.kwonlyargs or arguments.defaults:
+            has_defaults = arguments.defaults and self._dialect is not Dialect.TILE  # TileLang ignores them.
+            if arguments.vararg or arguments.kwarg or arguments.kwonlyargs or has_defaults:
                 raise TirError("a function in script takes plain parameters, with no defaults, `*` or `**`")
         parameters = [*arguments.posonlyargs, *arguments.args]
         params: dict[str, Var] = {}

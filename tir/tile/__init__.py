@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from tir.tile import autotuner, language, modules, profiler, testing
 from tir.tile.autotuner import autotune
 from tir.tile.host import cdiv, disable_cache, enable_cache, next_power_of_2, set_log_level
-from tir.tile.kernels import JITKernel, compile, jit
-from tir.tile.language import Fragment, Layout
+from tir.tile.kernels import JITKernel, compile, jit, par_compile
+from tir.tile.language import Fragment, Layout, dtypes
 from tir.tile.language import dtype as DataType
 from tir.tile.options import PassConfigKey
 from tir.tile.profiler import Profiler
@@ -17,8 +17,8 @@ from tir.tile.tensors import TensorSupplyType
 
 __all__ = [
     "DataType", "Fragment", "JITKernel", "Layout", "PassConfigKey", "Profiler", "TensorSupplyType", "autotune",
-    "autotuner", "cdiv", "compile", "disable_cache", "enable_cache", "jit", "language", "next_power_of_2", "profiler",
-    "set_log_level", "testing",
+    "autotuner", "cdiv", "compile", "disable_cache", "dtypes", "enable_cache", "jit", "language",
+    "next_power_of_2", "par_compile", "profiler", "set_log_level", "testing",
 ]  # fmt: skip
 
 __version__ = "0.1.13"  # The release of TileLang whose names these are.

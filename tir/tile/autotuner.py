@@ -24,7 +24,7 @@ __all__ = ["AutoTuner", "AutotuneResult", "autotune", "get_autotune_inputs", "se
 # These steer how TileLang spends its time, and not what it finds.
 _IGNORED = (
     "timeout", "backend", "cache_input_tensors", "early_stop", "early_stop_factor", "use_pipeline",
-    "enable_grouped_compile", "group_compile_size", "benchmark_multi_gpu", "benchmark_devices",
+    "enable_grouped_compile", "group_compile_size", "benchmark_multi_gpu", "benchmark_devices", "do_not_specialize",
 )  # fmt: skip
 
 _inputs: ContextVar[list[Any] | None] = ContextVar("autotune_inputs", default=None)

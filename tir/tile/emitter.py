@@ -19,8 +19,11 @@ class TensorCoreIntrinEmitter:
     def __init__(
         self, a_dtype: Any = "float16", b_dtype: Any = "float16", accum_dtype: Any = "float16",
         a_transposed: bool = False, b_transposed: bool = False, block_row_warps: int = 2, block_col_warps: int = 2,
-        warp_row_tiles: int = 16, warp_col_tiles: int = 16, chunk: int = 16,
+        warp_row_tiles: int = 16, warp_col_tiles: int = 16, chunk: int = 16, reduce_k: int = 1,
+        num_elems_per_byte: int = 1, is_m_first: bool | None = False,
     ) -> None:  # fmt: skip
+        if reduce_k != 1 or num_elems_per_byte != 1 or is_m_first:
+            raise TirError("the emitter takes only the defaults of `reduce_k`, `num_elems_per_byte` and `is_m_first`")
         operand = dtype_of(a_dtype)
         if operand.bits != 16 and (a_transposed or not b_transposed):
             raise TirError(f"ldmatrix cannot transpose {operand}", hint="store A as (M, K), and B as (N, K)")

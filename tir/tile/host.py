@@ -71,3 +71,8 @@ def get_num_sms(device_id: int = 0) -> int:
     return (
         driver.multiprocessor_count(device_id) if driver.device_count() else gpu_of(_cuda_target(None)).multiprocessors
     )
+
+
+def get_max_dynamic_shared_size_bytes(device_id: int = 0) -> int:
+    """What a block may have on the kind of GPU that "cuda" builds for."""
+    return gpu_of(_cuda_target(None)).max_shared_bytes

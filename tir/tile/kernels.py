@@ -1,25 +1,26 @@
 """`jit` and `compile`: `tir.jit` with TileLang's options, and with its meaning of a body's Python."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from tir.analysis.symbols import free_symbols
 from tir.codegen.build import build
 from tir.errors import TirError
-from tir.ir import PrimFunc
+from tir.ir import Buffer, PrimFunc, Var, walk
 from tir.runtime.arguments import CPU
+from tir.runtime.arrays import library_of, torch_type
 from tir.script.eager import Returned
 from tir.script.names import Dialect
-from tir.tile.options import read_options, read_target
+from tir.tile.options import FAST_MATH, Flags, PassConfigs, read_options, read_target
 from tir.tile.profiler import Profiler, params_of
 from tir.tile.tensors import KernelParam, TensorSupplyType
+from tir.tools.jit.dispatch import Launch
 from tir.tools.jit.function import JitFunction, Program
 from tir.tools.jit.kernel import Kernel, outputs_at
-from tir.tools.jit.shapes import place_of
+from tir.tools.jit.shapes import array_type, place_of
 from tir.transforms.targets import TargetLike
-
-PassConfigs = Mapping[str, Any] | None
-Flags = Sequence[str] | str | None
 
 
 class JITKernel(Kernel):
@@ -33,7 +34,44 @@ class JITKernel(Kernel):
         pass_configs: PassConfigs, compile_flags: Flags,
     ) -> "JITKernel":  # fmt: skip
         fast_math, attrs = read_options(pass_configs, compile_flags)
-        return cls(_checked(func).with_attr(attrs), outputs, returned, target, fast_math)
+        program = _checked(func).with_attr(attrs)
+        return cls(program, outputs, returned, target, fast_math or FAST_MATH in program.attrs)
+
+    def launch(
+        self, inputs: Sequence[Any], count: int, sources: Sequence[int | Callable[[], Any]], returned: Returned
+    ) -> Launch:
+        """An array that the kernel never touches may be None, and an array of bytes may stand for one of bools."""
+        self.tune(inputs)
+        func, buffers = self.func, [self.func.buffer_map.get(self.func.params[at]) for at in self.inputs]
+        for at, (buffer, value, source) in enumerate(zip(buffers, inputs, sources, strict=True)):
+            if buffer is not None and value is None and not _is_used(buffer, func):
+                rest = ([*each[:at], *each[at + 1 :]] for each in (inputs, sources))
+                kernel, position = self._without(self.inputs[at]), self.inputs[at]
+                return kernel.launch(next(rest), count, next(rest), _renumbered(returned, position))
+            given = array_type(value)
+            if buffer and given and isinstance(source, int) and _are_bool_and_byte(buffer.dtype, given.dtype):
+                wanted = torch_type(buffer.dtype) if library_of(value) == "torch" else buffer.dtype.numpy
+                launch = self.launch(_viewed(inputs, at, wanted), count, sources, returned)
+                return functools.partial(_launch_on_view, launch, source, wanted)
+        return super().launch(inputs, count, sources, returned)
+
+    @functools.cached_property
+    def _narrowed(self) -> dict[int, "JITKernel"]:
+        return {}
+
+    def _without(self, position: int) -> "JITKernel":
+        if position not in self._narrowed:
+            func, param = self.func, self.func.params[position]
+            buffers = tuple(each for each in func.buffers if each.data is not param)
+            mentioned = {var for each in buffers for size in each.layout for var in walk(size, Var)}
+            params, sizes = (
+                (*func.params[:position], *func.params[position + 1 :]),
+                filter(mentioned.__contains__, func.sizes),
+            )
+            func = func.replace(params=params, buffers=buffers, sizes=tuple(sizes))
+            outputs, returned = (_renumbered(each, position) for each in (self.outputs, self.returned))
+            self._narrowed[position] = JITKernel(func, outputs, returned, self.target, self.fast_math)
+        return self._narrowed[position]
 
     def place(self, inputs: Sequence[Any]) -> tuple[str, int]:
         """Where no array or target says otherwise, a kernel is for the GPU."""
@@ -75,8 +113,41 @@ class JITKernel(Kernel):
     def get_host_source(self) -> str:
         return self.module.host_source
 
+    kernel_source, host_source = property(get_kernel_source), property(get_host_source)
+
     def show_source(self) -> None:
         print(self.get_kernel_source())
+
+    def export_sources(self, kernel_path: str | None = None, host_path: str | None = None) -> None:
+        for path, source in ((kernel_path, self.get_kernel_source), (host_path, self.get_host_source)):
+            if path is not None:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                Path(path).write_text(source())
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
+
+def _is_used(buffer: Buffer, func: PrimFunc) -> bool:
+    return any(each is buffer or each is buffer.data for each in free_symbols(func.body))
+
+
+def _renumbered(returned: Any, removed: int) -> Any:
+    if isinstance(returned, tuple):
+        return tuple(_renumbered(each, removed) for each in returned)
+    return returned and returned - (returned > removed)
+
+
+def _are_bool_and_byte(*dtypes: str) -> bool:
+    return set(dtypes) in ({"bool", "int8"}, {"bool", "uint8"})
+
+
+def _viewed(values: Sequence[Any], at: int, dtype: Any) -> list[Any]:
+    return [*values[:at], values[at].view(dtype), *values[at + 1 :]]
+
+
+def _launch_on_view(launch: Launch, at: int, dtype: Any, *values: Any) -> Any:
+    return launch(*_viewed(values, at, dtype))
 
 
 def _checked(func: object) -> PrimFunc:
@@ -102,6 +173,10 @@ class TileFunction(JitFunction):
         kernel = self.compile(*args, **keywords)
         assert isinstance(kernel, JITKernel)
         return kernel.get_kernel_source()
+
+    def par_compile(self, configs: Iterable[Any], num_workers: int | None = None) -> list[Kernel]:
+        """A kernel for each dict of keywords or tuple of arguments, built one after another."""
+        return [self.compile(**each) if isinstance(each, Mapping) else self.compile(*each) for each in configs]
 
     def _kernel(self, program: Program, outputs: Sequence[int], returned: Returned) -> Kernel:
         return JITKernel.of(program, outputs, returned, self._target, self._pass_configs, self._compile_flags)
@@ -133,3 +208,10 @@ def compile(
     __tracebackhide__ = True
     outputs, returned = outputs_at(_checked(func), out_idx)
     return JITKernel.of(func, outputs, returned, read_target(target), pass_configs, compile_flags).prepare(())
+
+
+def par_compile(
+    funcs: Iterable[PrimFunc], *args: Any, num_workers: int | None = None, **options: Any
+) -> list[JITKernel]:
+    """`compile` of each function, one after another."""
+    return [compile(func, *args, **options) for func in funcs]

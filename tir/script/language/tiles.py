@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tir import ir
+from tir.analysis.jumps import loop_jumps
 from tir.analysis.launch import SHARED_SCOPES
 from tir.arith import simplify
 from tir.arith.algebra import delinearize
@@ -179,7 +180,16 @@ def Parallel(*extents: Any, coalesced_width: int | None = None, annotations: Ann
         control_flow.loop(ForKind.TILE, _folded(extent), None, None, None if axis else annotations)
         for axis, extent in enumerate(extents)
     ]
-    return control_flow.nested(loops, is_parallel=True)
+    scope = control_flow.nested(loops, is_parallel=True)
+    nest = scope.wrap
+
+    def wrap(body: Seq) -> Stmt:
+        # A `continue` ends just this iteration, as it does that of a serial loop with no other.
+        continues = (jumps := loop_jumps(body)) and all(isinstance(each, ir.Continue) for each in jumps)
+        return nest(seq(ir.serial_loop(Var("once"), 1, body).at(scope.span)) if continues else body)
+
+    scope.wrap = wrap
+    return scope
 
 
 def Pipelined(start: Any, stop: Any = None, num_stages: int = 0, **schedule: Any) -> Scope:
@@ -189,7 +199,7 @@ def Pipelined(start: Any, stop: Any = None, num_stages: int = 0, **schedule: Any
     """
     for unknown in schedule.keys() - {"order", "stage", "sync", "group"}:
         raise TirError(f"T.Pipelined has no keyword argument `{unknown}`")
-    stages = ops.constant_value(_folded(num_stages or 0))
+    stages = ops.constant_value(_folded(0 if num_stages is None else num_stages))
     if stages is None or stages < 0:
         raise TirError(f"`num_stages` must be a constant that is not negative, not `{num_stages}`")
     return control_flow.loop(ForKind.PIPELINED, start, stop, None, {tiles.NUM_STAGES: stages})
@@ -320,7 +330,7 @@ def _like(region: BufferRegion, model: BufferRegion) -> BufferRegion:
     return _resized(region, dict(zip(axes, wanted, strict=True)))
 
 
-def _paired(src: Any, dst: Any) -> tuple[BufferRegion, BufferRegion]:
+def paired(src: Any, dst: Any) -> tuple[BufferRegion, BufferRegion]:
     """Where their extents differ, a constant shape wins, and then the side that is nearer the registers."""
     source, target = _tile(src), _tile(dst)
 
@@ -333,7 +343,7 @@ def _paired(src: Any, dst: Any) -> tuple[BufferRegion, BufferRegion]:
     return _like(source, target), target
 
 
-def _emit(user: str, op: Stmt) -> None:
+def emit_tile_op(user: str, op: Stmt) -> None:
     enclosing_kernel(user)
     current(user).emit(op)
 
@@ -344,7 +354,7 @@ def copy(
 ) -> None:  # fmt: skip
     """Copy a tile, and cast it. Outside a global tensor, reads give zero and writes are dropped."""
     hints = {**(annotations or {}), **({tiles.DISABLE_TMA: True} if disable_tma else {})}
-    _emit("copy", tiles.Copy(*_paired(src, dst), annotations=as_attribute(hints)))
+    emit_tile_op("copy", tiles.Copy(*paired(src, dst), annotations=as_attribute(hints)))
 
 
 def tma_copy(
@@ -352,7 +362,7 @@ def tma_copy(
 ) -> None:
     """Start a copy to shared memory that the present phase of `barrier` waits for. It neither arrives nor waits."""
     place = None if barrier is None else _barrier(barrier)
-    _emit("tma_copy", tiles.Copy(*_paired(src, dst), barrier=place, annotations=as_attribute(annotations or {})))
+    emit_tile_op("tma_copy", tiles.Copy(*paired(src, dst), barrier=place, annotations=as_attribute(annotations or {})))
 
 
 def atomic_add_tile(dst: Any, src: Any, annotations: Annotations = None) -> bool:
@@ -362,14 +372,16 @@ def atomic_add_tile(dst: Any, src: Any, annotations: Annotations = None) -> bool
     is_in_parallel = any(scope.is_parallel for scope in current("atomic_add").scopes)
     if isinstance(src, BufferRegion) and (is_in_parallel or src.buffer.scope() == "local"):
         return False
-    _emit("atomic_add", tiles.Copy(*_paired(src, dst), is_atomic=True, annotations=as_attribute(annotations or {})))
+    emit_tile_op(
+        "atomic_add", tiles.Copy(*paired(src, dst), is_atomic=True, annotations=as_attribute(annotations or {}))
+    )
     return True
 
 
 def fill(buffer: Any, value: Any) -> None:
     """Set every element of a tile."""
     region = _tile(buffer)
-    _emit("fill", tiles.Fill(region, ops.convert(region.buffer.dtype, value)))
+    emit_tile_op("fill", tiles.Fill(region, ops.convert(region.buffer.dtype, value)))
 
 
 def clear(buffer: Any) -> None:
@@ -399,17 +411,17 @@ def gemm(
         raise TirError(f"the policy of T.gemm is one of {tiles.POLICIES}, and its precision one of {tiles.PRECISIONS}")
     a, b, c = map(_tile, (A, B, C))
     options = bool(transpose_A), bool(transpose_B), str(policy), precision, bool(is_async)
-    _emit("gemm", tiles.Gemm(a, b, c, ops.truth(clear_accum), *options, as_attribute(annotations or {})))
+    emit_tile_op("gemm", tiles.Gemm(a, b, c, ops.truth(clear_accum), *options, as_attribute(annotations or {})))
 
 
 def wait_wgmma(pending: int = 0, *, annotations: Annotations = None) -> None:
     """Wait until all but the last `pending` asynchronous GEMMs are complete."""
     if pending not in range(8):
         raise TirError(f"T.wait_wgmma leaves 0 to 7 GEMMs pending, not {pending!r}")
-    _emit("wait_wgmma", tiles.WaitGemm(int(pending), as_attribute(annotations or {})))
+    emit_tile_op("wait_wgmma", tiles.WaitGemm(int(pending), as_attribute(annotations or {})))
 
 
-def _axis(region: BufferRegion, dim: Any) -> int:
+def axis_of(region: BufferRegion, dim: Any) -> int:
     rank, axis = len(region.ranges), ops.constant_value(_folded(dim))
     if axis is None or not -rank <= axis < rank:
         raise TirError(f"`{region.buffer.name}` has {rank} axes, and `{dim}` is not one of them")
@@ -422,8 +434,8 @@ def reduce(buffer: Any, out: Any, reduce_type: str, dim: Any = -1, clear: bool =
     `out` lacks those axes, or has 1 there. Without `clear`, what it holds counts too. Extrema pass over NaN.
     """
     source = _tile(buffer)
-    axes = tuple(sorted({_axis(source, each) for each in (dim if isinstance(dim, list | tuple) else [dim])}))
-    _emit("reduce", tiles.Reduce(source, _tile(out), reduce_type, axes, bool(clear)))
+    axes = tuple(sorted({axis_of(source, each) for each in (dim if isinstance(dim, list | tuple) else [dim])}))
+    emit_tile_op("reduce", tiles.Reduce(source, _tile(out), reduce_type, axes, bool(clear)))
 
 
 def _reduction(op: str) -> Callable[..., None]:
@@ -441,7 +453,9 @@ reduce_sum, reduce_max, reduce_min, reduce_absmax = map(_reduction, ("sum", "max
 def cumsum(src: Any, dst: Any = None, dim: Any = 0, reverse: bool = False) -> None:
     """The inclusive prefix sums of a tile along an axis, in place unless `dst` is given."""
     source = _tile(src)
-    _emit("cumsum", tiles.Scan(source, source if dst is None else _tile(dst), _axis(source, dim), bool(reverse)))
+    emit_tile_op(
+        "cumsum", tiles.Scan(source, source if dst is None else _tile(dst), axis_of(source, dim), bool(reverse))
+    )
 
 
 def im2col(
@@ -463,7 +477,7 @@ def im2col(
             tiles.element(target, (i, j), axes), ops.if_then_else(dy < kernel, value, ops.like(value, 0))
         )
 
-    _emit("im2col", tiles.loop_nest((rows, columns), load))
+    emit_tile_op("im2col", tiles.loop_nest((rows, columns), load))
 
 
 # Barriers, for pipelines that are written by hand.

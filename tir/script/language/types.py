@@ -1,19 +1,27 @@
 """Types, constants and declarations."""
 
+import contextlib
 import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tir import ir
 from tir.errors import TirError
 from tir.ir import HANDLE, VOID, DType, Expr, Target, literals, ops
+from tir.runtime.arrays import torch_type
 from tir.script.builder import active_builder
 from tir.script.names import Pinned
+
+
+_TILE_ALIASES: dict[Any, str] = {
+    "half": "float16", "double": "float64", "short": "int16", "long": "int64", "tfloat32": "float32",
+    int: "int32", float: "float32", bool: "bool",
+}  # fmt: skip
 
 
 def dtype_of(value: Any) -> DType:
@@ -56,6 +64,41 @@ class ScalarType:
 
     def __repr__(self) -> str:
         return f"T.{self.dtype}"
+
+
+class NamedType(ScalarType, str):
+    """A type of the tile dialect, which is also its name. From a name, or a type of torch, NumPy or Python.
+
+    It equals each of its names, and hashes as the usual one.
+    """
+
+    def __new__(cls, value: Any) -> Self:
+        is_alias = isinstance(value, str | type) and value in _TILE_ALIASES
+        return str.__new__(cls, dtype_of(_TILE_ALIASES[value] if is_alias else value))
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(str(self))
+        self.bits, self.lanes = self.dtype.bits, self.dtype.lanes
+        self.bytes = self.itemsize = self.dtype.bytes
+
+    def as_torch(self) -> Any:
+        return torch_type(self.dtype)
+
+    def with_lanes(self, lanes: int) -> "NamedType":
+        return NamedType(self.dtype.with_lanes(lanes))
+
+    def __eq__(self, other: object) -> bool:
+        with contextlib.suppress(TirError):
+            return isinstance(other, str) and self.dtype is DType(str(other))
+        return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self),)
 
 
 class PointerType(ScalarType):

@@ -11,6 +11,11 @@ class LayoutHint:
     def __init__(self, *args: Any, **keywords: Any) -> None:
         pass
 
+    def repeat(self, *args: Any, **keywords: Any) -> "LayoutHint":
+        return self
+
+    replicate = expand = reshape = condense_rep_var = repeat
+
 
 def layout_hint(*args: Any, **keywords: Any) -> LayoutHint:
     return LayoutHint()

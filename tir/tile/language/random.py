@@ -1,5 +1,6 @@
 """A stream of random numbers for each thread, as cuRAND's Philox generator gives them."""
 
+import math
 import weakref
 from typing import Any
 
@@ -9,12 +10,16 @@ from tir.script import namespace as T
 from tir.script.builder import Builder, current
 from tir.script.language.tiles import enclosing_kernel
 
+_PHILOX = "curandStatePhilox4_32_10_t"
+
 # The seed, the sequence and the position of the last `rng_init` in each function that is being parsed.
 _states: weakref.WeakKeyDictionary[Builder, tuple[Expr, Expr, Buffer]] = weakref.WeakKeyDictionary()
 
 
-def rng_init(seed: Any, seq: Any = None, off: Any = 0) -> None:
+def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX) -> None:
     """Start at the word `off` of the sequence `seq`, which by default is the thread's number in the grid."""
+    if generator != _PHILOX:
+        raise TirError(f"the only generator is {_PHILOX!r}, not {generator!r}")
     if seq is None:
         kernel, seq = enclosing_kernel("rng_init"), ops.const(0, UINT64)
         for launch in reversed([*kernel.threads, *kernel.blocks]):
@@ -35,3 +40,13 @@ def rng_rand() -> Expr:
     for lane in (1, 2, 3):
         word = T.Select(at % 4 == lane, ops.extract(words, lane), word)
     return word
+
+
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Expr:
+    """The next float of the stream: uniform in (0, 1], or "normal" by the Box-Muller transform."""
+    if bit not in (32, 64) or dist not in ("uniform", "normal"):
+        raise TirError(f'a random float has 32 or 64 bits and is "uniform" or "normal", not {bit!r} and {dist!r}')
+    if dist == "normal":
+        radius, turn = T.LetStmt(rng_rand_float(bit)), T.LetStmt(rng_rand_float(bit))
+        return T.sqrt(-2 * T.log(radius)) * T.sin(math.tau * turn)
+    return T.cast(rng_rand(), f"float{bit}") * 2.0**-32 + 2.0**-33

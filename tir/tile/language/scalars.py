@@ -1,7 +1,8 @@
 """The operations on scalars whose signature or meaning differs from script's."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tir.ir import Buffer, BufferLoad, BufferRegion, Expr, Ramp, indexing, literals, ops
@@ -39,6 +40,15 @@ def max(a: Any, b: Any, *more: Any) -> Any:
 
 def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
     return min(max(dst, min_val), max_val)
+
+
+def align_up(x: Any, y: Any) -> Any:
+    return ceildiv(x, y) * y
+
+
+def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
+    """The position of an element in a row-major box, from its number."""
+    return [floormod(index // math.prod(shape[axis + 1 :]), size) for axis, size in enumerate(shape)]
 
 
 def Cast(dtype: Any, value: Any) -> Expr:

@@ -14,8 +14,9 @@ from tir.script.language.control_flow import Annotations
 from tir.script.language.tiles import enclosing_kernel, thread_number
 from tir.script.operators import as_python
 from tir.tile.language import scalars
+from tir.tile.language.tiles import update_atomically
 
-_ALL_LANES = 0xFFFFFFFF
+ALL_LANES = 0xFFFFFFFF
 _MEMORY_ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
 
 
@@ -64,6 +65,15 @@ def get_thread_extents() -> list[int]:
     return [*counts, 1, 1][:3]
 
 
+def get_block_extent(dim: int = 0) -> Any:
+    """How many blocks the grid has along an axis."""
+    return get_block_extents()[dim]
+
+
+def get_block_extents() -> list[Any]:
+    return [*(as_python(each.extent) for each in enclosing_kernel("get_block_extents").blocks), 1, 1][:3]
+
+
 def get_thread_bindings() -> list[Expr]:
     return [T.get_thread_binding(dim) for dim in range(3)]
 
@@ -101,7 +111,7 @@ def _atomic(name: str) -> Callable[..., Any]:
     def update(
         dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, use_tma: bool = False
     ) -> Any:
-        result = _ordered(memory_order, lambda: getattr(T, name)(dst, value))
+        result = _ordered(memory_order, lambda: update_atomically(name, dst, value))
         if return_prev and result is None:
             raise TirError(f"T.{name} of a tile cannot return its old values")
         return result if return_prev else T.evaluate(result)
@@ -111,7 +121,7 @@ def _atomic(name: str) -> Callable[..., Any]:
     return update
 
 
-atomic_add, atomic_max, atomic_min = map(_atomic, ("atomic_add", "atomic_max", "atomic_min"))
+atomic_add, atomic_max, atomic_min, atomic_or = map(_atomic, ("atomic_add", "atomic_max", "atomic_min", "atomic_or"))
 
 
 def _add_vector(lanes: int, dst: Any, value: Any, return_prev: bool = False) -> Any:
@@ -133,12 +143,14 @@ def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
 
 
 def _shuffle(shuffle: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda value, lane, width=WARP_SIZE, mask=_ALL_LANES: shuffle(mask, value, lane, width)
+    return lambda value, delta, width=WARP_SIZE, mask=ALL_LANES: shuffle(mask, value, delta, width)
 
 
-shfl_sync, shfl_up, shfl_down, shfl_xor = map(
-    _shuffle, (T.tvm_warp_shuffle, T.tvm_warp_shuffle_up, T.tvm_warp_shuffle_down, T.tvm_warp_shuffle_xor)
-)
+shfl_up, shfl_down, shfl_xor = map(_shuffle, (T.tvm_warp_shuffle_up, T.tvm_warp_shuffle_down, T.tvm_warp_shuffle_xor))
+
+
+def shfl_sync(value: Any, srcLane: Any, width: Any = WARP_SIZE, mask: Any = ALL_LANES) -> Expr:
+    return T.tvm_warp_shuffle(mask, value, srcLane, width)
 
 
 def _across_warp(combine: Callable[[Any, Any], Any], value: Any) -> Any:
@@ -149,8 +161,9 @@ def _across_warp(combine: Callable[[Any, Any], Any], value: Any) -> Any:
     return T.LetStmt(value)
 
 
-warp_reduce_sum, warp_reduce_max, warp_reduce_min = (
-    functools.partial(_across_warp, combine) for combine in (operator.add, scalars.max, scalars.min)
+warp_reduce_sum, warp_reduce_max, warp_reduce_min, warp_reduce_bitand, warp_reduce_bitor = (
+    functools.partial(_across_warp, combine)
+    for combine in (operator.add, scalars.max, scalars.min, operator.and_, operator.or_)
 )
 
 
