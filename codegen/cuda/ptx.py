@@ -62,8 +62,8 @@ __device__ inline bool is_exact_atomic_term(float x) {
   return !(fabsf(x) < 0x1p-101f);
 #endif
 }
-__device__ inline float atomic_add_float(float* p, float x) {
-  if (is_exact_atomic_term(x) || __isShared(p)) return atomicAdd(p, x);
+template <bool MayFlush = false> __device__ inline float atomic_add_float(float* p, float x) {
+  if (MayFlush || is_exact_atomic_term(x) || __isShared(p)) return atomicAdd(p, x);
   unsigned* bits = (unsigned*)p;
   if (x == 0) return __uint_as_float(atomicCAS(bits, 0x80000000u, __float_as_uint(x)));  // It can only change -0.
   for (unsigned seen = *(volatile unsigned*)bits;;) {
@@ -278,7 +278,7 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     # The lanes are shifted, since indexing them in a loop that stays rolled would put them in local memory.
     x, old = (", ".join(f"{each}.lane[{at}]" for at in range(1, count)) for each in ("x", "old"))
     keep_subnormals = f"""
-  if (__builtin_expect({is_tiny}, 0)) {{
+  if (!MayFlush && __builtin_expect({is_tiny}, 0)) {{
     auto old = x;
     #pragma unroll 1
     for (int at = 0; at < {count}; ++at, x = {{{{{x}}}}})
@@ -286,7 +286,8 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     return old;
   }}"""
     vector = f"vec<{kind}, {lanes}>"
-    return f"""__device__ inline {vector} {name}({kind}* p, {vector} x) {{{keep_subnormals * is_float}
+    return f"""{"template <bool MayFlush = false> " * is_float}
+__device__ inline {vector} {name}({kind}* p, {vector} x) {{{keep_subnormals * is_float}
   auto r = bit_cast<vec<{"float" if is_float else "unsigned"}, {count}>>(x);
   asm volatile("{instruction} {registers}, [%{count}], {registers};"
                : {operands} : "l"(p) : "memory");

@@ -186,3 +186,15 @@ def test_a_misaligned_array_is_refused_unless_the_function_allows_it():
 def test_random_kernels_agree_with_the_interpreter(target):
     for seed in (103, 141):
         TileProgram(seed, target).check()
+
+
+def test_threads_that_meet_only_because_an_index_wraps_get_a_barrier():
+    @T.prim_func
+    def main(Out: T.Buffer(64, "int32")):
+        for t in T.thread_binding(64, thread="threadIdx.x"):
+            S = T.decl_buffer(64, "int32", scope="shared")
+            S[t] = t
+            Out[t] = S[t * 2**26 // (2**26) % 64 ^ T.cast(t * 2**26 < 0, "int32")]
+
+    tir.build(main, "cuda-sim")(out := np.zeros(64, "i4"))
+    assert out.tolist() == [t ^ (t >= 32) for t in range(64)]

@@ -202,3 +202,20 @@ def test_check_passes_follows_a_kernel_from_tiles_to_threads():
     assert tir.check_passes(
         gemm(64, 32, 64, (64, 32, 32)), integers(64, 64), integers(64, 32), np.zeros((64, 32), "f4"), target="cuda"
     )
+
+
+def test_a_gather_and_a_scatter_by_row_numbers_that_may_be_outside(everywhere):
+    @T.prim_func
+    def main(Table: T.Buffer((9, 64), "float32"), Rows: T.Buffer(20, "int32"), Out: T.Buffer((9, 64), "float32")):
+        with T.Kernel(1):
+            s = T.alloc_shared((8, 64), "float32")
+            for k in T.Pipelined(3, num_stages=2):
+                for i, j in T.Parallel(8, 64):
+                    s[i, j] = Table[Rows[k * 8 + i], j]
+                for i, j in T.Parallel(8, 64):
+                    if k * 8 + i < 20:
+                        T.atomic_add(Out[Rows[k * 8 + i] - 1, j], s[i, j])
+
+    table, rows = integers(9, 64, dtype="float32"), np.arange(20, dtype="i4") % 12 - 1
+    everywhere(main, table, rows, out := np.zeros((9, 64), "f4"))
+    np.testing.assert_array_equal(out[:8], table[1:] * np.bincount(rows + 1)[2:10, None])

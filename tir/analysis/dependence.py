@@ -19,15 +19,15 @@ import numpy as np
 from tir.analysis.accesses import Access, Guard, Loop, conditions_of, loops_of
 from tir.analysis.delinearization import Delinearization
 from tir.analysis.reachability import can_be_reached
-from tir.arith import Affine, Analyzer
+from tir.arith import Affine, Analyzer, is_index
 from tir.arith.affine import collect
 from tir.arith.algebra import IndexAlgebra
 from tir.arith.constraints import Constraints
 from tir.arith.elimination import Formula
 from tir.arith.tabulate import Table, tabulate
 from tir.ir import (
-    INT32, INT64, BufferLoad, Call, Cast, Expr, FloorDiv, FloorMod, ForKind, FunctionCall, IntImm, Ramp, Var, indexing,
-    ops, rewrite, substitute, walk,
+    INT32, INT64, Add, BufferLoad, Call, Cast, Expr, FloorDiv, FloorMod, ForKind, FunctionCall, IntImm, Mul, Ramp, Sub,
+    Var, indexing, ops, rewrite, substitute, walk,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
 
@@ -120,8 +120,8 @@ def _footprint(
 ) -> tuple[dict[int, int], Table, Table] | None:
     """The terms of the index that are common, and each value of the others with the thread that has it."""
     (index,), lanes = access.indices, np.zeros(1, int)
-    if isinstance(index, Ramp) and isinstance(index.stride, IntImm):
-        index, lanes = index.base, np.arange(index.lanes) * index.stride.value
+    if isinstance(index, Ramp) and (stride := ops.constant_value(index.stride)) is not None:
+        lanes, index = np.arange(index.lanes) * stride, index.base
     if index.dtype not in (INT32, INT64) or not index.is_pure:
         return None
     form = collect(index, numbers)
@@ -132,23 +132,32 @@ def _footprint(
     }
     varying = [(numbers.exprs[atom], slope) for atom, slope in form.terms.items() if atom not in common]
     bounds = {loop.var: [ops.constant_value(each) for each in loop[1:3]] for loop in loops_of(access.context)}
-    ranges: dict[Var, range] = {}
+    ranges, analyzer = dict[Var, range](), Analyzer()
     for var in (*threads, *(var for term, _ in varying for var in walk(term, Var))):
         start, stop = bounds.get(var, (None, None))
         if start is None or stop is None:
             return None
         ranges[var] = range(start, stop)
+        analyzer.bind_range(var, ops.like(var, start), ops.as_expr(stop))
     if math.prod(map(len, ranges.values())) * len(lanes) > _MAX_POINTS:
         return None
     *grids, offsets = np.meshgrid(*ranges.values(), lanes, indexing="ij", sparse=True)
     values = dict(zip(ranges, grids, strict=True))
     owners = sum(values[var] * math.prod(len(ranges[each]) for each in threads[:at]) for at, var in enumerate(threads))
+
+    def exact(expr: Expr) -> Table | None:
+        parts = [each for each in walk(expr, Add, Sub, Mul, Cast, Call) if isinstance(each, Expr) and is_index(each)]
+        return None if any(map(analyzer.may_wrap, parts)) else tabulate(expr, values)
+
     for term, slope in varying:
-        if (table := tabulate(term, values)) is None or abs(table).max(initial=0) > _MAX_POINTS << 8:
+        if (table := exact(term)) is None or abs(table).max(initial=0) * abs(slope) > INT32.highest:
             return None
         offsets = offsets + table * slope
-    elements, owners = np.broadcast_arrays(offsets + form.constant, owners)
-    return common, elements.ravel(), owners.ravel()
+    # A guard that depends on anything else is taken to hold.
+    masks = [table != 0 for each in conditions_of(access.context) if (table := exact(each)) is not None]
+    elements, owners, *masks = np.broadcast_arrays(offsets + form.constant, owners, True, *masks)
+    is_run = np.logical_and.reduce(masks)
+    return common, elements[is_run], owners[is_run]
 
 
 def delinearized(a: Access, b: Access, is_common: IsCommon, algebra: IndexAlgebra | None = None) -> Delinearization:

@@ -16,7 +16,7 @@ from tir.analysis.tile_semantics import Nest, groups_of_fragments
 from tir.arith import Analyzer
 from tir.ir import (
     AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferStore, Call, DeclBuffer, Expr, For, PrimFunc, Stmt, Var,
-    allocate, indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, substitute, tiles, walk,
+    allocate, indexing, intrinsics, mma, new_buffer, ops, ptx, rewrite, seq, substitute, tiles, walk,
 )  # fmt: skip
 from tir.ir.function import MIN_BLOCKS
 from tir.ir.layout import CHUNK_BYTES, Layout
@@ -62,7 +62,7 @@ def _row_major_tiles(kernel: TileKernel) -> set[Var]:
     found = {each.buffer.data for each in walk(kernel.body, DeclBuffer)}
     for call in walk(kernel.body, Call):
         found.update(var for var in call.args if isinstance(var, Var))
-        if call.op in (*intrinsics.ORDERED_ACCESSES, mma.CP_ASYNC) or call.op.name in ("ldmatrix", "stmatrix"):
+        if call.op in (*intrinsics.ORDERED_ACCESSES, mma.CP_ASYNC, ptx.LDMATRIX, ptx.STMATRIX):
             for arg in (each for each in call.args if isinstance(each, AddressOf)):
                 addresses.pop(arg, None)
     return found | {*addresses.values(), *(var for let in walk(kernel.body, Bind) if isinstance(var := let.value, Var))}
@@ -310,7 +310,7 @@ def _touches_global(nest: Nest) -> bool:
 
 
 def _with_swizzles(kernel: TileKernel, limits: dict[Var, int]) -> TileKernel:
-    """An operand of a GEMM is swizzled, and so is any other tile whose accesses then have fewer bank conflicts."""
+    """An operand of the tensor cores is swizzled, and so is any other tile that then has fewer bank conflicts."""
     row_major, widths = _row_major_tiles(kernel), dict[Var, int]()
     for each in walk(kernel.body, Allocate):
         buffer, shape = each.buffer, constant_shape(each.buffer.shape) or ()
@@ -324,7 +324,9 @@ def _with_swizzles(kernel: TileKernel, limits: dict[Var, int]) -> TileKernel:
             fitting = (width for width in tensor_cores.SWIZZLE_WIDTHS if shape[-1] * buffer.dtype.bytes % width == 0)
             if width := next(fitting, 0):
                 widths[each.data] = min(width, limits.get(each.data, width))
-    saved = dict.fromkeys(widths.keys() - limits.keys(), 0)
+    moves = [call for call in walk(kernel.body, Call) if call.op in (ptx.LDMATRIX, ptx.STMATRIX)]
+    operands = {*limits, *(each.buffer.data for call in moves for each in walk(call, AddressOf))}
+    saved = dict.fromkeys(widths.keys() - operands, 0)
 
     class Counter(GroupRewriter):
         def visit_for(self, loop: For) -> Stmt:

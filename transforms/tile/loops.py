@@ -44,6 +44,23 @@ def when(condition: Expr, body: Stmt) -> Stmt:
     return body if ops.constant_value(condition) == 1 else If(condition, seq(body))
 
 
+def with_lets_written_out(body: Seq) -> Seq:
+    """Indices that are named in the body are then seen to be contiguous."""
+    lets: dict[Var, Expr] = {}
+
+    def drop(let: Bind) -> Stmt:
+        if not (
+            let.value.is_movable and (let.var.dtype.is_integer or let.var.dtype.is_bool) and let.var.dtype.lanes == 1
+        ):
+            return let
+        if (value := substitute(let.value, lets)).node_count > 256:
+            return let
+        lets[let.var] = value
+        return seq()
+
+    return substitute(rewrite(body, {Bind: drop}), lets) if body.contains(Bind) else body
+
+
 class LoopLowerer:
     def __init__(self, context: GroupRewriter, known: Tiles, gpu: Gpu, allocated: Container[Var]) -> None:
         self._allocated = allocated
@@ -74,7 +91,7 @@ class LoopLowerer:
         if nest.shape is None:
             return nest.shared_among(self._context.rank, len(self._context.group))
         layout = layout or coalesced_layout([nest], self._context.group)
-        nest = nest._replace(body=self._with_lets_written_out(nest.body))
+        nest = nest._replace(body=with_lets_written_out(nest.body))
         thread, is_member = self.thread_in(layout)
         with self._analyzer.assuming(is_member):
             is_async = bool(nest.loops[0].annotations.get(ASYNC))
@@ -86,24 +103,6 @@ class LoopLowerer:
                 return when(is_member, general)
             fast = with_fresh_symbols(seq(self._iterations(nest._replace(body=usual), layout, thread)))
             return when(is_member, If(is_usual, fast, seq(general)))
-
-    def _with_lets_written_out(self, body: Seq) -> Seq:
-        """Indices that are named in the body are then seen to be contiguous."""
-        lets: dict[Var, Expr] = {}
-
-        def drop(let: Bind) -> Stmt:
-            if not (
-                let.value.is_movable
-                and (let.var.dtype.is_integer or let.var.dtype.is_bool)
-                and let.var.dtype.lanes == 1
-            ):
-                return let
-            if (value := substitute(let.value, lets)).node_count > 256:
-                return let
-            lets[let.var] = value
-            return seq()
-
-        return substitute(rewrite(body, {Bind: drop}), lets) if body.contains(Bind) else body
 
     # Masks.
 

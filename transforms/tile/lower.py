@@ -26,6 +26,7 @@ from tir.transforms.base import prim_func_pass
 from tir.transforms.lower_blocks import ORDERED
 from tir.transforms.tile import host, tma
 from tir.transforms.tile.annotations import ASYNC, PENDING, RELEASE, Tiles, collective, layout_of
+from tir.transforms.tile.gathers import with_rows_loaded_first
 from tir.transforms.tile.gemm import lower_mma, lower_wgmma
 from tir.transforms.tile.gemm_waits import is_wgmma
 from tir.transforms.tile.loops import LoopLowerer, when
@@ -34,6 +35,7 @@ from tir.transforms.tile.registers import initial_registers
 
 # A longer serial loop is not unrolled to keep a fragment in registers.
 _MAX_UNROLLED = 32
+_MAX_OVERLAPPED, _MAX_OVERLAPPED_NODES = 8, 2048
 
 
 @prim_func_pass
@@ -57,7 +59,7 @@ def LowerTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
 def _lower(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Container[Var]) -> Stmt:
     known = Tiles(kernel)
     planner = tma.TmaPlanner(kernel, known, gpu, allocated)
-    chooser = _CopyChooser(kernel, analyzer, planner)
+    chooser = _CopyChooser(kernel, analyzer, planner, known)
     kernel = chooser.run()
     lowerer = _Lowerer(kernel.with_body(guarded(kernel.body, analyzer)), analyzer, known, gpu, planner, allocated)
     kernel = _Swizzler(lowerer.run(), analyzer, known, lowerer.loops).run()
@@ -73,9 +75,15 @@ def _call(op: intrinsics.Intrinsic, *args: ops.Operand | str) -> Stmt:
 class _CopyChooser(GroupRewriter):
     """Leaves the copies that TMA is to make. The others become parallel loops."""
 
-    def __init__(self, kernel: TileKernel, analyzer: Analyzer, planner: tma.TmaPlanner) -> None:
+    def __init__(self, kernel: TileKernel, analyzer: Analyzer, planner: tma.TmaPlanner, known: Tiles) -> None:
         super().__init__(kernel, analyzer)
-        self._planner = planner
+        self._planner, self._known = planner, known
+        self._written = EffectFinder(kernel.body).of(kernel.body).writes
+
+    def visit_for(self, loop: For) -> Stmt:
+        if not is_parallel(loop):
+            return super().visit_for(loop)
+        return with_rows_loaded_first(loop, self.group, self._known, self._written)
 
     def visit_copy(self, copy: Copy) -> Stmt:
         is_wanted = copy.barrier is not None or not tma.is_load(copy)
@@ -206,11 +214,17 @@ class _Lowerer(GroupRewriter):
         return attr.body if attr.key == RELEASE else super().visit_attr(attr)
 
     def _unrolled(self, stmt: Stmt) -> Stmt:
-        def mark(loop: For) -> Stmt:
-            is_short = loop.var in self.loops.register_loops and (ops.constant_value(loop.extent) or 0) <= _MAX_UNROLLED
-            return loop.replace(annotations={UNROLL_LATE: True}) if is_short and loop.kind is ForKind.SERIAL else loop
+        """A loop that chooses registers has to be unrolled. In a short one that loads, the loads can then overlap."""
 
-        return rewrite(stmt, {For: mark}) if self.loops.register_loops else stmt
+        def mark(loop: For) -> Stmt:
+            count = ops.constant_value(loop.extent) or _MAX_UNROLLED + 1
+            is_wanted = loop.var in self.loops.register_loops and count <= _MAX_UNROLLED
+            if count <= _MAX_OVERLAPPED and count * loop.body.node_count <= _MAX_OVERLAPPED_NODES:
+                is_wanted |= any(each.buffer.scope() == "global" for each in walk(loop.body, BufferLoad))
+            is_open = loop.kind is ForKind.SERIAL and not loop.annotations
+            return loop.replace(annotations={UNROLL_LATE: True}) if is_wanted and is_open else loop
+
+        return rewrite(stmt, {For: mark})
 
     def visit_for(self, loop: For) -> Stmt:
         if is_parallel(loop):
