@@ -153,3 +153,38 @@ def test_tiles_are_transposed_scanned_and_updated_atomically_and_a_parallel_loop
     anywhere(main, a, out := np.full((8, 4), 20, "int32"))
     maxima = np.maximum.accumulate(a[:, ::-1], axis=1)[:, ::-1].T
     np.testing.assert_array_equal(out, np.maximum(maxima - 50 * (1 - np.eye(8, 4)), 20) + 1)
+
+
+def test_a_continue_in_a_pipelined_loop_becomes_a_branch():
+    @T.prim_func
+    def main(Out: T.Tensor((6,), T.int32)):
+        with T.Kernel(1, threads=1):
+            for k in T.Pipelined(6, num_stages=2):
+                if k == 1:
+                    continue
+                if k < 4:
+                    Out[k] = 1
+                else:
+                    Out[k] = 2
+                    continue
+                Out[k] += 10
+
+    assert not main.contains(tir.ir.Continue)
+    assert result_of(main) == [11, 0, 11, 11, 2, 2]
+
+
+def test_a_macro_takes_a_variable_by_value_unless_it_asks_for_a_reference():
+    @T.macro
+    def doubled(x, total: T.Ref):
+        x *= 2
+        total += x
+        return x
+
+    @T.prim_func
+    def main(Out: T.Tensor((4,), T.int32)):
+        with T.Kernel(1, threads=1):
+            x, total = T.alloc_var(T.float32, 1.25), T.alloc_var(T.float32)
+            y = doubled(x, total)
+            Out[0], Out[1], Out[2], Out[3] = x * 4, total * 4, T.round(y), T.round(y, "ties-away-from-zero")
+
+    assert result_of(main) == [5, 10, 2, 3]

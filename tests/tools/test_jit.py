@@ -56,14 +56,14 @@ def split(n, dtype="float32"):
 
 
 def test_constants_and_python_values_specialise_and_dynamic_sizes_and_scalars_do_not(builds):
-    x = floats(3, 4)
+    x, sums = floats(3, 4), tir.jit(row_sums.__wrapped__)  # With none of the builds of other tests.
     for _ in range(2):
-        assert row_sums(x).tolist() == x.sum(1).tolist()
-        assert row_sums(floats(5, 4), shift=2).tolist() == (floats(5, 4).sum(1) + 2).tolist()
-        assert row_sums(X=x, scale=1.0, shift=0.5).tolist() == (x.sum(1) + 0.5).tolist()
+        assert sums(x).tolist() == x.sum(1).tolist()
+        assert sums(floats(5, 4), shift=2).tolist() == (floats(5, 4).sum(1) + 2).tolist()
+        assert sums(X=x, scale=1.0, shift=0.5).tolist() == (x.sum(1) + 0.5).tolist()
         assert builds.call_count == 1
-    assert row_sums(x, 2.0).tolist() == (x.sum(1) * 2).tolist()
-    assert row_sums(floats(3, 2)).tolist() == floats(3, 2).sum(1).tolist()
+    assert sums(x, 2.0).tolist() == (x.sum(1) * 2).tolist()
+    assert sums(floats(3, 2)).tolist() == floats(3, 2).sum(1).tolist()
     assert builds.call_count == 3
 
 

@@ -14,6 +14,7 @@ from tir.script.assignment import Assigner
 from tir.script.builder import BlockScope, Builder, Scope
 from tir.script.diagnostics import place
 from tir.script.evaluator import Evaluator
+from tir.script.language import types
 from tir.script.language.buffers import match_buffer
 from tir.script.language.control_flow import serial
 from tir.script.language.statements import Assert, evaluate, ret
@@ -89,10 +90,12 @@ class StatementParser:
         return self.result
 
     def _passed(self, name: str, value: Any, arguments: Mapping[str, Any]) -> Any:
-        """An expression is pasted. A `T.alloc_var`, or an element for a `T.Ref`, can also be assigned."""
+        """An expression is pasted. An element for a `T.Ref` can also be assigned, and in script a `T.alloc_var`."""
+        stated = self.python.annotations.get(name)
+        is_reference = isinstance(stated, ByReference) or (self._is_tile and stated is types.Var)  # Its older name.
         if isinstance(value, BufferLoad) and value.buffer in self.builder.scalars:
-            return value.buffer
-        if isinstance(value, BufferLoad) and isinstance(self.python.annotations.get(name), ByReference):
+            return value.buffer if is_reference or not self._is_tile else self.builder.let(name, value)
+        if isinstance(value, BufferLoad) and is_reference:
             indices = (index if index.is_pure else self.builder.let("index", index) for index in value.indices)
             return Reference(value.copy(indices=tuple(indices)))
         if not (self._is_tile and isinstance(value, Expr)) or value.is_pure:

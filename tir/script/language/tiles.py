@@ -180,16 +180,34 @@ def Parallel(*extents: Any, coalesced_width: int | None = None, annotations: Ann
         control_flow.loop(ForKind.TILE, _folded(extent), None, None, None if axis else annotations)
         for axis, extent in enumerate(extents)
     ]
-    scope = control_flow.nested(loops, is_parallel=True)
-    nest = scope.wrap
+    return _with_structured_body(control_flow.nested(loops, is_parallel=True))
 
-    def wrap(body: Seq) -> Stmt:
-        # A `continue` ends just this iteration, as it does that of a serial loop with no other.
-        continues = (jumps := loop_jumps(body)) and all(isinstance(each, ir.Continue) for each in jumps)
-        return nest(seq(ir.serial_loop(Var("once"), 1, body).at(scope.span)) if continues else body)
 
-    scope.wrap = wrap
-    return scope
+def _with_structured_body(loop: Scope) -> Scope:
+    wrap = loop.wrap
+    loop.wrap = lambda body: wrap(_without_continues(body))
+    return loop
+
+
+def _without_continues(body: Seq) -> Seq:
+    """`if skip: continue` becomes a branch around the rest, which can be pipelined or shared among threads."""
+    for at, stmt in enumerate(body.stmts):
+        if not any(isinstance(jump, ir.Continue) for jump in loop_jumps(seq(stmt))):
+            continue
+        before, rest = body.stmts[:at], body.stmts[at + 1 :]
+        if not isinstance(stmt, ir.If):
+            return seq(before) if isinstance(stmt, ir.Continue) else body
+        sides = stmt.then_body, stmt.else_body
+        if rest and not any(map(_ends_in_continue, sides)):
+            return body  # Both sides would need a copy of the rest.
+        taken, other = (_without_continues(side if _ends_in_continue(side) else seq(side, rest)) for side in sides)
+        branch = ir.If(stmt.condition, taken, other) if taken.stmts else ir.If(ops.logical_not(stmt.condition), other)
+        return seq(*before, branch.at(stmt))
+    return body
+
+
+def _ends_in_continue(body: Seq) -> bool:
+    return bool(body.stmts) and isinstance(body.stmts[-1], ir.Continue)
 
 
 def Pipelined(start: Any, stop: Any = None, num_stages: int = 0, **schedule: Any) -> Scope:
@@ -202,7 +220,7 @@ def Pipelined(start: Any, stop: Any = None, num_stages: int = 0, **schedule: Any
     stages = ops.constant_value(_folded(0 if num_stages is None else num_stages))
     if stages is None or stages < 0:
         raise TirError(f"`num_stages` must be a constant that is not negative, not `{num_stages}`")
-    return control_flow.loop(ForKind.PIPELINED, start, stop, None, {tiles.NUM_STAGES: stages})
+    return _with_structured_body(control_flow.loop(ForKind.PIPELINED, start, stop, None, {tiles.NUM_STAGES: stages}))
 
 
 def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: int = 8) -> Scope:

@@ -110,6 +110,14 @@ def call_extern(*args: Any, dtype: Any = None) -> Any:
     return T.cast(result, wanted) if result.dtype.bits and wanted.bits and not wanted.is_handle else result
 
 
+def round(x: Any, rounding_mode: str = "ties-to-even") -> Expr:
+    if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
+        raise TirError(f'T.round takes "ties-to-even" or "ties-away-from-zero", not {rounding_mode!r}')
+    value = ops.as_expr(x)
+    is_even = rounding_mode == "ties-to-even" or not value.dtype.is_float
+    return T.round(x) if is_even else T.call_pure_extern(value.dtype, "round", value)
+
+
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True) -> Expr:
     if round not in ("", "rn"):
         raise TirError(f"T.cast rounds to the nearest, and has no mode {round!r}")
