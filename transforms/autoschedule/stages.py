@@ -7,14 +7,17 @@ from typing import NamedTuple
 from tir.analysis.blocks import axis_values, outer_predicate
 from tir.analysis.reduction_patterns import match_reduction
 from tir.analysis.symbols import variables
-from tir.arith.algebra import OffsetAlgebra
+from tir.arith.algebra import OffsetAlgebra, delinearize
 from tir.ir import (
-    Add, AddressOf, Allocate, Assert, Attr, AxisKind, Bind, Block, Buffer, BufferLoad, BufferStore, Call, Constant,
-    DeclBuffer, Evaluate, Expr, For, FunctionCall, If, Jump, Let, Node, Reducer, Seq, Stmt, StringImm, Var, While,
-    new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute, walk,
+    INT32, INT64, Add, AddressOf, Allocate, Assert, Attr, AxisKind, Bind, Block, Buffer, BufferLoad, BufferStore, Call,
+    Constant, DeclBuffer, Evaluate, Expr, For, FunctionCall, If, Jump, Let, Max, Min, Node, Reducer, Seq, Stmt,
+    StringImm, Var, While, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute, walk,
 )  # fmt: skip
 from tir.ir.checks import is_check
 from tir.transforms.autoschedule.independence import Independence
+from tir.transforms.autoschedule.updates import (
+    Search, as_selects, guarded_stores, match_search, place_of, reads, with_plain_sums,
+)  # fmt: skip
 
 TRUE = ops.as_expr(True)
 _LARGEST_INLINED_LET = 64
@@ -77,14 +80,19 @@ class Split(NamedTuple):
     scratch: list[Buffer]  # What the nest allocated or named for each iteration, now with an axis for each loop.
 
 
-def split_nest(nest: Stmt, algebra: OffsetAlgebra) -> Split | None:
-    """The stages that do, one after the other, what `nest` does. None if it has no such form."""
+def is_plain_nest(nest: Stmt) -> bool:
+    """Whether it only loads, computes and stores scalars, under loops and conditions."""
     if nest.contains(While, Jump, Assert, Evaluate, FunctionCall, AddressOf, DeclBuffer, Constant):
-        return None
+        return False
     values = (expr for expr in walk(nest, Expr) if not isinstance(expr, Var | StringImm))
     if any(expr.dtype.lanes > 1 or expr.dtype.is_handle for expr in values):
-        return None
-    if any(call.op.effects and not is_check(call) for call in walk(nest, Call)):
+        return False
+    return not any(call.op.effects and not is_check(call) for call in walk(nest, Call))
+
+
+def split_nest(nest: Stmt, algebra: OffsetAlgebra) -> Split | None:
+    """The stages that do, one after the other, what `nest` does. None if it has no such form."""
+    if not is_plain_nest(nest):
         return None
     splitter = _Splitter(algebra)
     try:
@@ -124,6 +132,8 @@ class _Splitter:
 
     def body(self, body: Seq, context: _Context) -> None:
         body = tidied(body)
+        if self._conditional_update(body, None, context):
+            return
         match body.stmts:
             case ():
                 pass
@@ -176,9 +186,63 @@ class _Splitter:
         if not followed:
             return self.body(seq(init, body), context)
         body = tidied(body)
-        stores = [stmt for stmt in body if isinstance(stmt, BufferStore)]
+        stores = list(walk(body, BufferStore))
         _require(is_true(context.condition) and followed == {axis.var for axis in _reduced_axes(stores, context)})
-        return self._reduction(body, init, context)
+        return None if self._conditional_update(body, init, context) else self._reduction(body, init, context)
+
+    def _conditional_update(self, body: Seq, init: Seq | None, context: _Context) -> bool:
+        """Take an `if` that compares with what it stores, as an argmax does. Say whether `body` is one."""
+        may_be_one = body.contains(If) and not body.contains(For, Block)
+        found = guarded_stores(body) if may_be_one and _reduced_axes(list(walk(body, BufferStore)), context) else None
+        if found is None or not _reduced_axes(found.stores, context):
+            return False
+        # A condition from further out is not tested in each iteration.
+        _require(not reads(context.condition, [store.buffer for store in found.stores]))
+        search = match_search([context.condition, *found.conditions], found.stores)
+        if search is None:
+            selects = as_selects(*found) if context.may_reorder else None
+            if selects:
+                self._reduction(selects, init, context)
+            return selects is not None
+        best = search.best
+        if search.others or not is_true(search.guard) or (best.value.dtype.is_float and not context.may_reorder):
+            self._search(search, body, init, context)
+        else:
+            extremum = (Max if search.is_max else Min)(best.value, place_of(best))
+            self._reduction(seq(best.replace(value=extremum)), init, context)
+        return True
+
+    def _search(self, search: Search, body: Seq, init: Seq | None, context: _Context) -> None:
+        """One stage finds the winner's position, and the others compute at that position what is stored with it."""
+        places = tuple(map(place_of, (search.best, *search.others)))
+        reduced = _reduced_axes(places, context)
+        spatial = tuple(axis for axis in context.axes if not any(axis is each for each in reduced))
+        _require_independent(body, context, spatial)
+        _require(all(index.is_pure for place in places for index in place.indices))
+        if not is_true(search.guard):
+            self._require_in_bounds(places, spatial)
+        start, *starts = places if init is None else _first_values(init, places, reduced)
+        _require(init is None or not reads(init, [place.buffer for place in places]))
+        dtype = INT32 if len(reduced) == 1 and reduced[0].var.dtype == INT32 else INT64
+        extents, position = [ops.cast(dtype, axis.extent) for axis in reduced], ops.const(0, dtype)
+        for axis, extent in zip(reduced, extents, strict=True):
+            position = position * extent + ops.cast(dtype, axis.var)
+        reducer, rows = search.reducer(dtype), context._replace(axes=spatial)
+        winner = BufferLoad(self._scratch(Var("winner", dtype), (), rows), tuple(rows.loops))
+        pairs = zip((search.best.value, position), reducer.identities, strict=True)
+        values = tuple(ops.if_then_else(search.guard, value, identity) for value, identity in pairs)
+        firsts = (start, ops.const(-1, dtype))
+        self.stages.append(Stage(spatial, (places[0], winner), values, TRUE, reduced, reducer, firsts))
+        indices = delinearize(winner, [ops.maximum(extent, ops.const(1, dtype)) for extent in extents])
+        point = {axis.var: ops.cast(axis.var.dtype, index) for axis, index in zip(reduced, indices, strict=True)}
+        for store, old in zip(search.others, starts, strict=True):
+            value = ops.if_then_else(winner >= 0, substitute(store.value, point), old)
+            self.stages.append(Stage(spatial, (place_of(store),), (value,)))
+
+    def _require_in_bounds(self, places: Sequence[BufferLoad], spatial: Sequence[Axis]) -> None:
+        """Where a guard lets no iteration run, a place may be out of bounds."""
+        _require(all(isinstance(index, Var) or not index.contains(Var) for each in places for index in each.indices))
+        _require(all(_spans(place, spatial, self._algebra) for place in places))
 
     def _pointwise(self, body: Seq, store: BufferStore, context: _Context) -> None:
         lets = [stmt for stmt in body if isinstance(stmt, Bind)]
@@ -187,11 +251,10 @@ class _Splitter:
         value = store.value
         for let in reversed(lets):
             value = Let(let.var, let.value, value)
-        place = BufferLoad(store.buffer, store.indices).at(store)
-        self.stages.append(Stage(context.axes, (place,), (value,), context.condition))
+        self.stages.append(Stage(context.axes, (place_of(store),), (value,), context.condition))
 
     def _reduction(self, body: Seq, init: Seq | None, context: _Context) -> None:
-        found = match_reduction(Block("", (), None, (), (), (), init, body))
+        found = match_reduction(Block("", (), None, (), (), (), init, with_plain_sums(body, context.may_reorder)))
         _require(found)
         assert found is not None
         stores = [stmt for stmt in body if isinstance(stmt, BufferStore)]
@@ -207,11 +270,7 @@ class _Splitter:
         if not is_true(context.condition):
             # Only in these cases is combining with the identity sure to change nothing, even a NaN.
             _require(all(isinstance(each, Add) or not each.dtype.is_float for each in found.reducer.results))
-            # Where no iteration runs, the place itself may be out of bounds.
-            _require(
-                all(isinstance(index, Var) or not index.contains(Var) for each in places for index in each.indices)
-            )
-            _require(all(_spans(place, spatial, self._algebra) for place in places))
+            self._require_in_bounds(places, spatial)
             pairs = zip(values, found.reducer.identities, strict=True)
             values = tuple(ops.if_then_else(context.condition, value, identity) for value, identity in pairs)
         is_ordered = not context.may_reorder and any(place.dtype.is_float for place in places)

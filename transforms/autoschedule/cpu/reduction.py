@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tir.analysis.reduction_patterns import is_selection
-from tir.ir import INT64, Expr, Var, ops
+from tir.analysis.symbols import variables
+from tir.ir import EQ, GT, INT64, LT, Expr, Reducer, Var, ops, walk
 from tir.runtime.processor import host_processor
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
 from tir.transforms.autoschedule.contraction import is_gemv
@@ -59,7 +60,13 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
 
 def _is_in_order(reduction: Reduction) -> bool:
     """Which of two equal candidates an argmax gives should not change with the size of its input."""
-    return reduction.is_ordered or is_selection(reduction.reducer)
+    return reduction.is_ordered or (is_selection(reduction.reducer) and not _breaks_ties(reduction.reducer))
+
+
+def _breaks_ties(reducer: Reducer) -> bool:
+    """Whether it orders the candidates by each of their values in turn."""
+    ranked = variables(*(each for result in reducer.results for each in walk(result, LT, GT)))
+    return reducer.results[0].contains(EQ) and len(reducer.left) > 1 and ranked.issuperset(reducer.left)
 
 
 def _is_persistent(graph: Graph) -> bool:
