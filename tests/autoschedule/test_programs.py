@@ -175,7 +175,7 @@ def test_a_plain_sum_of_floats_keeps_its_order(scheduled):
     [
         ("Out[0, i] = Out[0, i - 1] + A[0, i]", "on `Out[0, i]`, which another iteration reads as `Out[0, i - 1]`"),
         ("Out[0, 0] += A[0, i]", "on `Out[0, 0]`, which another iteration reads"),
-        ('Out[0, T.Cast("int32", T.abs(A[0, i]))] = A[1, i]', "which another iteration writes"),
+        ("Out[0, i // 2] = A[1, i]", "which another iteration writes"),
     ],
 )
 def test_a_dependence_is_named_for_a_gpu_and_run_on_the_cpu(cpu, line, expected):

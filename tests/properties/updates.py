@@ -1,5 +1,6 @@
 """Random runs of plain loops that read and overwrite the same few arrays, which a schedule must keep in order."""
 
+import contextlib
 import textwrap
 
 import numpy as np
@@ -84,6 +85,7 @@ class Updates:
 
     def update(self):
         kinds = [self.pointwise, self.pointwise, self.several, self.reduction, self.block, self.rows]
+        kinds += [self.scatter, self.scatter, self.search]
         return self.dice.pick(kinds + [self.product] * self.is_square)()
 
     def pointwise(self):
@@ -95,7 +97,7 @@ class Updates:
         return self.nest(axes, f"old = {self.value(axes)}", self.store(axes), f"{self.place(axes)} = old")
 
     def combining(self, place, known):
-        form = self.dice.pick(["{0} = {0} + {1}", "{0} = T.max({0}, {1})"])
+        form = self.dice.pick(["{0} = {0} + {1}", "{0} = {0} - {1}", "{0} = T.max({0}, {1})"])
         return form.format(place, f"({self.value(known)})")
 
     def reduction(self):
@@ -113,6 +115,43 @@ class Updates:
         kinds = "".join("S" if axis == kept else "R" for axis in "ij")
         block = suite('with T.block("total"):', f'i, j = T.axis.remap("{kinds}", [x, y])', *body)
         return suite(f"for x, y in T.grid({self.extents['i']}, {self.extents['j']}):", block)
+
+    @contextlib.contextmanager
+    def writing(self, *names):
+        """Meanwhile, loads mostly avoid these buffers."""
+        all_filled = self.filled
+        self.filled = [name for name in all_filled if name not in names or self.dice.one_in(10)] or ["B"]
+        yield
+        self.filled = all_filled
+
+    def scatter(self):
+        """Stores at indices that repeat."""
+        axes, names = self.dice.pick(["ij", "ij", "ji", "i", "j"]), [each for each in self.filled if AXES[each]]
+        names = [self.dice.pick(names) for _ in range(self.dice.pick([1, 1, 2]))]
+        forms = ["{0} = {1}", "{0} = {1}", "{0} += {1}", "{0} = T.min({0}, {1})", "{0} = {0} * 3 + {1}"]
+        forms.append("if {0} < {1}: {0} = {1}")
+        with self.writing(*names):
+            body = [f"key = {self.load(self.dice.pick([axes, axes[0]]))}"]
+            for name in names:
+                chosen = self.dice.pick(AXES[name])
+                indices = (f"key % {self.extents[a]}" if a == chosen else self.index(a, axes, 1) for a in AXES[name])
+                body.append(self.dice.pick(forms).format(f"{name}[{', '.join(indices)}]", f"({self.value(axes)})"))
+            return self.nest(axes, *([suite(f"if {self.condition(axes)}:", *body)] if self.dice.one_in(3) else body))
+
+    def search(self):
+        """An argmax or an argmin, with many ties."""
+        kept = self.dice.pick(["i", "j", ""])
+        best, at = (self.place(kept, may_scatter=False) for _ in range(2))
+        with self.writing(best[0], at[0]):
+            sides = self.dice.pick([("new", best), (best, "new")])
+            tests = [f" {self.dice.pick(['<', '<=', '>', '>='])} ".join(sides)]
+            if self.dice.one_in(3):
+                tests.insert(self.dice.between(0, 1), self.condition("ij"))
+            stores = [f"{best} = new"]
+            stores.insert(self.dice.between(0, 1), f"{at} = {self.dice.pick(['i * 7 + j', self.value('ij')])}")
+            update = suite(f"if {' and '.join(tests)}:", *stores[: self.dice.pick([1, 2, 2])])
+            body = f"new = {self.value('ij')}", update
+        return self.nest(self.dice.pick(["ij", "ji"]), *body)
 
     def product(self):
         place, extent = self.place("ij"), self.extents["i"]

@@ -1,7 +1,7 @@
 """Which arguments must not alias, now that stages have been moved and fused on the assumption that they don't."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tir.analysis.overlap import OverlapRules, rows_are_apart
@@ -46,6 +46,15 @@ class Aliasing:
             if written.data in self._buffers:
                 self._rules.add_written(at[written], self._buffers[written.data])
 
+    def keep_apart(self, nest: Stmt) -> None:
+        """No argument that `nest` writes may overlap itself, or another that it uses."""
+        used = list(dict.fromkeys(each.data for each in walk(nest, Buffer) if each.data in self._positions))
+        for written in dict.fromkeys(each.buffer.data for each in walk(nest, BufferStore)):
+            if written in self._buffers:
+                at = self._positions[written]
+                self._rules.add([at], [self._positions[each] for each in used], may_be_identical=False)
+                self._rules.add_written(at, self._buffers[written])
+
     def _rows_are_apart(self, buffer: Buffer) -> Expr:
         """What the stages that write `buffer` rely on. The call checks it of a parameter."""
         is_sure = not buffer.strides or buffer is self._buffers.get(buffer.data)
@@ -56,9 +65,9 @@ class Aliasing:
         written = {store.buffer for store in walk(body, BufferStore)}
         return {buffer for buffer in written if ops.constant_value(self._rows_are_apart(buffer)) == 0}
 
-    def checks(self, stages: Sequence[Stage]) -> list[Stmt]:
-        """For the views and the scratch buffers that `stages` write, whose strides are known only at run time."""
-        conditions = {buffer: self._rows_are_apart(buffer) for stage in stages for buffer in stage.written}
+    def checks(self, written: Iterable[Buffer]) -> list[Stmt]:
+        """For the views and the scratch buffers among these, whose strides are known only at run time."""
+        conditions = {buffer: self._rows_are_apart(buffer) for buffer in written}
         return [
             Assert(condition, f"`{buffer.name}` is written, so its rows must not overlap or interleave").at(buffer)
             for buffer, condition in conditions.items()

@@ -1,8 +1,9 @@
 """Going through a function's statements: runs of nests become graphs, and the rest stays or falls back."""
 
 import abc
+import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tir.analysis.accesses import AccessFinder
 from tir.analysis.empty_reductions import empty_cases
@@ -97,8 +98,12 @@ class ProgramScheduler(abc.ABC):
         }
         return seq(stmt for stmt in result if not isinstance(stmt, Allocate) or stmt.data in used)
 
+    def is_tangled(self, stmt: Stmt) -> bool:
+        """Whether it uses a buffer whose memory is also reached in another way."""
+        return not self._tangled.isdisjoint(walk(stmt, Buffer))
+
     def _split(self, stmt: Stmt) -> Split | None:
-        if not stmt.contains(BufferStore) or not self._tangled.isdisjoint(walk(stmt, Buffer)):
+        if not stmt.contains(BufferStore) or self.is_tangled(stmt):
             return None
         split = split_nest(stmt, self.algebra)
         return split if split and self.takes(stmt, split) else None
@@ -122,7 +127,8 @@ class ProgramScheduler(abc.ABC):
         stored = {store.place.buffer for graph in graphs for store in graph.stores}
         stored.update(load.place.buffer for graph in graphs for load in graph.loads.values())
         allocations = [allocate(buffer) for buffer in scratch if buffer in stored]
-        return seq(self.aliasing.checks(stages), allocations, map(self._write, graphs))
+        checks = self.aliasing.checks(buffer for stage in stages for buffer in stage.written)
+        return seq(checks, allocations, map(self._write, graphs))
 
     def _write(self, graph: Graph) -> Stmt:
         # A loop whose extent is negative has no iterations.
@@ -130,10 +136,14 @@ class ProgramScheduler(abc.ABC):
             each if self.sizes.is_sure(each.extent >= 0) else Axis(each.var, ops.maximum(each.extent, 0))
             for each in graph.axes
         ]
+        return self.apply_rule(functools.partial(self.write_graph, Graph(tuple(axes), graph.definitions, graph.stores)))
+
+    def apply_rule(self, rule: Callable[[Workspace], None]) -> Stmt:
+        """What a rule writes, in a variant for each answer to its questions about the sizes."""
 
         def write() -> Stmt:
             work = Workspace(self.target, self.sizes, self.algebra, self._arguments)
-            self.write_graph(Graph(tuple(axes), graph.definitions, graph.stores), work)
+            rule(work)
             self.rules += work.rules
             return work.code.result()
 

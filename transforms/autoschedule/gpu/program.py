@@ -1,20 +1,23 @@
 """A whole function on a GPU: what stays on the host, and what becomes of the nests that no rule takes."""
 
+import functools
 from collections.abc import Mapping
 
 from tir.analysis.accesses import Guard, find_accesses
 from tir.analysis.jumps import loop_jumps
 from tir.ir import (
     AddressOf, Allocate, Bind, Block, BufferLoad, BufferStore, Constant, DeclBuffer, For, If, Node, PrimFunc, Return,
-    Rewriter, Seq, Stmt, Target, Var, While, allocate, new_buffer, ops, seq, walk,
+    Rewriter, Seq, Stmt, Target, Var, While, allocate, new_buffer, ops, seq, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.transforms.autoschedule.gpu.cheaper import with_cheaper_forms
 from tir.transforms.autoschedule.gpu.fallback import one_thread_per_step
 from tir.transforms.autoschedule.gpu.rules import write_graph
+from tir.transforms.autoschedule.gpu.scatter import grouped, write_scatter
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.independence import Independence
 from tir.transforms.autoschedule.nests import free_loops
 from tir.transforms.autoschedule.program import ProgramScheduler
+from tir.transforms.autoschedule.scatters import Update, find_scatters
 from tir.transforms.autoschedule.stages import Split
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -86,6 +89,9 @@ class GpuScheduler(ProgramScheduler):
         if isinstance(stmt, Block):
             return self.sequence(plain)
         (nest,) = plain
+        updates = find_scatters(nest) if isinstance(nest, For) and not self.is_tangled(nest) else None
+        if updates and not any(each.store.buffer.data in self._on_host for each in updates):
+            return self._scatters(nest, updates)
         if isinstance(nest, For) and not self._touches_device(nest.extent) and (loops := free_loops(nest)):
             return self._kernel(nest, loops)
         if isinstance(stmt, For | While) and self._can_repeat_kernels(stmt, plain):
@@ -95,6 +101,13 @@ class GpuScheduler(ProgramScheduler):
             _refuse_dependence(nest)
         # What leaves the statement cannot be part of a kernel, and lowering says so.
         return stmt if stmt.contains(Return) or loop_jumps(plain) else self._kernel(nest, [])
+
+    def _scatters(self, nest: Stmt, updates: list[Update]) -> Stmt:
+        self.aliasing.keep_apart(nest)
+        scatters = [each for each in updates if each.is_scatter()]
+        others = [with_fresh_symbols(each.as_nest()) for each in updates if not each.is_scatter()]
+        kernels = [self.apply_rule(functools.partial(write_scatter, each)) for each in grouped(scatters)]
+        return seq(self.aliasing.checks(each.store.buffer for each in scatters), kernels, self.sequence(seq(others)))
 
     def _can_repeat_kernels(self, loop: For | While, plain: Seq) -> bool:
         head = loop.extent if isinstance(loop, For) else loop.condition
