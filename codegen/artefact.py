@@ -69,6 +69,7 @@ class Artefact(NamedTuple):
     cubin: bytes
     lowered: IRModule | None  # What "cuda-sim" runs in place of a cubin.
     scheduled: IRModule | None = None  # It spares the dry run of "cuda-sim" a second scheduling, and is not stored.
+    warnings: Sequence[tuple[str, Span | None]] = ()  # Stored, so that a build from the cache gives them too.
 
     def to_sections(self, positions: Positions, known: int = 0) -> Sections:
         """The first `known` of the source positions are left out, for the reader to supply."""
@@ -76,6 +77,7 @@ class Artefact(NamedTuple):
             "entries": self.entries,
             "failures": [(kind.name, text, positions.number(span), at) for kind, text, span, at in self.failures],
             "rules": self.rules,
+            "warnings": [(text, positions.number(span)) for text, span in self.warnings],
             "imports": self.imports,
             "kernels": self.kernels,
             "lowered": self.lowered and flatten(self.lowered, positions),
@@ -110,6 +112,7 @@ class Artefact(NamedTuple):
             kernels=records["kernels"],
             cubin=sections["device.cubin"],
             lowered=records["lowered"] and restore(records["lowered"], spans),
+            warnings=[(text, None if at is None else spans[at]) for text, at in records.get("warnings", ())],
         )
 
 

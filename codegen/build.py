@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tir.codegen.artefact import Artefact, EntryPoint, Recipe, pack, spans_in, unpack
 from tir.codegen.module import Module
-from tir.errors import TirError, entry_point
+from tir.errors import PerformanceWarning, TirError, entry_point
 from tir.ir import IRModule, PrimFunc, Target
 from tir.ir.serialization import Positions, UnstorableError, flatten
 from tir.ir.function import IS_SCHEDULED, as_module
@@ -40,7 +41,10 @@ def build(
     """
     module = as_module(program)
     recipe = Recipe.in_context(module, resolve_target(target, module), bool(fast_math), line_info)
-    return link(recipe, artefact_for(recipe, {}), contextvars.copy_context() if recipe.has_own_passes else None)
+    artefact = artefact_for(recipe, {})
+    for text, span in artefact.warnings:
+        warnings.warn(f"{text}\n{span.excerpt()}" if span else text, PerformanceWarning, stacklevel=3)
+    return link(recipe, artefact, contextvars.copy_context() if recipe.has_own_passes else None)
 
 
 def artefact_for(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:

@@ -10,9 +10,9 @@ from tir.codegen.cuda.functions import DeviceCode, generate_device
 from tir.codegen.cuda.user_code import blamed
 from tir.codegen.llvm.functions import generate_host
 from tir.codegen.llvm.launch import KernelRecord
-from tir.errors import TirError
+from tir.errors import Span, TirError
 from tir.ir import Call, IRModule, PrimFunc, ptx, walk
-from tir.ir.function import GLOBAL_SYMBOL, PACKED_PARAMS, RULE, RULES, STARTS_EARLY
+from tir.ir.function import GLOBAL_SYMBOL, NEARLY_SERIAL, PACKED_PARAMS, RULE, RULES, STARTS_EARLY
 from tir.ir.target import KINDS, gpu_of
 from tir.recursion import reserves_stack
 from tir.runtime import jit, nvrtc
@@ -64,6 +64,7 @@ def generate(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
         cubin=cubin,
         lowered=lowered if is_simulated else None,
         scheduled=scheduled[0] if is_simulated and scheduled and not recipe.has_own_passes else None,
+        warnings=_warnings(lowered),
     )
 
 
@@ -72,6 +73,12 @@ def _entry_point(func: PrimFunc, symbol: str, recipe: Recipe) -> EntryPoint:
     signature = Signature(func.name, func.attrs[PACKED_PARAMS], result, written)
     is_automatic = RULES in func.attrs and func.name in recipe.program and RULES not in recipe.program[func.name].attrs
     return EntryPoint(signature, symbol, str(func.attrs[GLOBAL_SYMBOL]), is_automatic and not recipe.target.is_gpu)
+
+
+def _warnings(lowered: IRModule) -> list[tuple[str, Span | None]]:
+    """Each once, though a nest may have several variants."""
+    found = [(func.attrs[NEARLY_SERIAL], func.span) for func in lowered.values() if NEARLY_SERIAL in func.attrs]
+    return [each for position, each in enumerate(found) if each not in found[:position]]
 
 
 def _rules(lowered: IRModule, code: DeviceCode) -> dict[str, str]:

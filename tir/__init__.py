@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tir.analysis import verify_well_formed
     from tir.codegen.build import build
     from tir.codegen.export import load
-    from tir.errors import ScheduleError, TirError
+    from tir.errors import PerformanceWarning, ScheduleError, TirError
     from tir.interpreter import interpret
     from tir.ir import IRModule, PrimFunc, assert_structural_equal, structural_equal
     from tir.runtime.processor import get_num_threads, set_num_threads
@@ -28,15 +28,16 @@ __version__ = "0.1.0"
 _IMPORTED_AT = time.time()  # A source file that changes after this may differ from what the process runs.
 
 __all__ = [
-    "IRModule", "PrimFunc", "Schedule", "ScheduleError", "TirError", "analysis", "assert_structural_equal",
-    "auto_schedule", "benchmark", "build", "check_passes", "fusion", "get_num_threads", "interpret", "ir", "jit",
-    "kernels", "load", "lower", "script", "set_num_threads", "structural_equal", "tile", "transforms", "tune",
-    "verify_well_formed",
+    "IRModule", "PerformanceWarning", "PrimFunc", "Schedule", "ScheduleError", "TirError", "analysis",
+    "assert_structural_equal", "auto_schedule", "benchmark", "build", "check_passes", "fusion", "get_num_threads",
+    "interpret", "ir", "jit", "kernels", "load", "lower", "script", "set_num_threads", "structural_equal", "tile",
+    "transforms", "tune", "verify_well_formed",
 ]  # fmt: skip
 
 # Each part loads on first use, so a program waits only for those that it needs.
 _HOMES = {
     "IRModule": "tir.ir",
+    "PerformanceWarning": "tir.errors",
     "PrimFunc": "tir.ir",
     "Schedule": "tir.schedule",
     "ScheduleError": "tir.errors",

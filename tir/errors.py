@@ -88,6 +88,10 @@ class ScheduleError(TirError):
     """A schedule primitive that was refused, and has changed nothing."""
 
 
+class PerformanceWarning(UserWarning):
+    """A program is built as written, but will be far slower than its size suggests."""
+
+
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str | None:
     close = difflib.get_close_matches(name, [each for each in known if not each.startswith("_")], n=1, cutoff=0.7)
     return f"did you mean `{prefix}{close[0]}`?" if close else None

@@ -26,6 +26,7 @@ IS_SCHEDULED = "tir.is_scheduled"  # `build` runs the loops as they stand.
 IN_BOUNDS = "tir.in_bounds"  # It has all the checks that it needs, so `build` adds none.
 RULE = "tir.rule"  # The automatic schedule that made a kernel.
 RULES = "tir.rules"  # Those that made the parts of a function.
+NEARLY_SERIAL = "tir.nearly_serial"  # Why an automatic kernel has few threads for its work. `build` warns with it.
 READ_ONCE = "tir.read_once"  # A region's pointers, then its kernel's positions, that take streaming loads.
 PLAIN_STORES = "tir.plain_stores"  # NVRTC may split a kernel's wide stores, and move other code past them.
 CLUSTER = "tir.cluster"  # The size of a thread block cluster, along blockIdx.x.

@@ -15,6 +15,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.function import IN_BOUNDS, IS_SCHEDULED, PACKED_PARAMS, as_module
 from tir.transforms.autoschedule.cpu.program import schedule_for_host
+from tir.transforms.autoschedule.gpu.bindings import without_block_bindings
 from tir.transforms.autoschedule.gpu.program import GpuScheduler
 from tir.transforms.base import PassContext, module_pass
 from tir.transforms.inline_private_functions import InlinePrivateFunctions
@@ -29,6 +30,11 @@ def is_unscheduled(func: PrimFunc) -> bool:
     return not is_parallel and all(loop.kind is ForKind.SERIAL for loop in walk(func, For))
 
 
+def _plain_loops(func: PrimFunc, target: Target) -> PrimFunc:
+    is_kept = func.attrs.get(IS_SCHEDULED) or func.is_kernel or PACKED_PARAMS in func.attrs or not target.is_gpu
+    return func if is_kept else without_block_bindings(func)
+
+
 def schedule_function(func: PrimFunc, target: Target, expected: Mapping[Var, int] | None = None) -> PrimFunc:
     """With the `expected` values of its sizes, and addresses of its arrays, the result asserts what it relies on."""
     if not target.is_gpu:
@@ -40,18 +46,18 @@ def schedule_function(func: PrimFunc, target: Target, expected: Mapping[Var, int
 def AutoSchedule(module: IRModule) -> IRModule:
     """Schedule each function that is called from Python alone, and that has no schedule of its own."""
 
-    def is_chosen(func: PrimFunc) -> bool:
-        return func.target is not None and is_unscheduled(func) and is_only_called_from_python(func, module)
+    def is_chosen(func: PrimFunc, plain: PrimFunc) -> bool:
+        return is_unscheduled(plain) and is_only_called_from_python(func, module)
 
     if any(
-        is_chosen(func) and func.contains(FunctionCall) and func.target and func.target.is_gpu
+        is_chosen(func, func) and func.contains(FunctionCall) and func.target and func.target.is_gpu
         for func in module.values()
     ):
         module = InlinePrivateFunctions().run(module, PassContext())
     changed = {
-        name: schedule_function(func, func.target)
+        name: schedule_function(plain, func.target)
         for name, func in module.items()
-        if func.target and is_chosen(func) and not func.contains(FunctionCall)
+        if func.target and is_chosen(func, plain := _plain_loops(func, func.target)) and not func.contains(FunctionCall)
     }
     return (
         IRModule({**module, **changed}, module.attrs)
@@ -73,7 +79,8 @@ def auto_schedule(func: PrimFunc, target: TargetLike | None = None) -> PrimFunc:
     if faults := find_faults(func):
         raise faults_as_error(faults)
     chosen = resolve_target(target, as_module(func))
-    if not is_unscheduled(func) or func.contains(FunctionCall):
+    plain = _plain_loops(func, chosen)
+    if not is_unscheduled(plain) or func.contains(FunctionCall):
         return func
-    scheduled = schedule_function(func, chosen)
+    scheduled = schedule_function(plain, chosen)
     return scheduled if IN_BOUNDS in func.attrs else sealed(scheduled)

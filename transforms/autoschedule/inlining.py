@@ -135,7 +135,7 @@ class GraphBuilder:
     def _reduce(self, stage: Stage, operands: list[Expr], starts: list[Expr], axes: tuple[Var, ...]) -> list[Expr]:
         reducer = stage.reducer
         assert reducer is not None
-        results = tuple(Var(place.buffer.name, place.dtype) for place in stage.places)
+        results = tuple(Var(place.buffer.name, place.dtype).at(place) for place in stage.places)
         firsts = tuple(starts) if stage.is_ordered else reducer.identities
         reduction = Reduction(results, reducer, tuple(operands), axes, firsts, stage.is_ordered)
         self.definitions.update(dict.fromkeys(results, reduction))

@@ -1,10 +1,16 @@
 """The loops at the top of a nest that has no stages, and which of them can run in parallel."""
 
+import math
+from collections.abc import Container, Iterable
+
 from tir.analysis.accesses import find_accesses
 from tir.analysis.dataflow import carrying_loops
 from tir.analysis.symbols import defined_symbols, free_symbols, variables
 from tir.arith import FactRewriter
-from tir.ir import INT64, AddressOf, Allocate, Bind, For, PrimFunc, Seq, Stmt, Sub, ops, seq, substitute, walk
+from tir.ir import (
+    INT64, AddressOf, Allocate, Bind, Expr, For, PrimFunc, Seq, Stmt, Sub, While, ops, seq, substitute, walk,
+)  # fmt: skip
+from tir.ir.traversal import children
 from tir.transforms.autoschedule.independence import Independence
 
 
@@ -28,6 +34,26 @@ def free_loops(nest: For) -> list[For]:
         and variables(loop.start, loop.stop).isdisjoint(inner)
         and independence.dependence([loop.var]) is None
     ]
+
+
+def point_count(extents: Iterable[Expr]) -> float:
+    """The points of a box. If a size is symbolic, they may be any number, which counts as infinity."""
+    values = [ops.constant_value(extent) for extent in extents]
+    known = math.prod(max(each, 0) for each in values if each is not None)
+    return math.inf if known and None in values else known
+
+
+def longest_nest(stmt: Stmt, skipped: Container[For] = ()) -> float:
+    """The most iterations that one statement runs for, but for those of the `skipped` loops."""
+    inner = max((longest_nest(each, skipped) for each in inner_statements(stmt)), default=1)
+    own = point_count([stmt.extent]) if isinstance(stmt, For) and stmt not in skipped else 1
+    return own and inner and own * inner
+
+
+def inner_statements(stmt: Stmt) -> list[Stmt]:
+    """Those directly inside that have loops."""
+    found = (child for field in stmt.child_fields for child in children(stmt, field))
+    return [child for child in found if isinstance(child, Stmt) and child.contains(For, While)]
 
 
 def with_private_buffers(body: Seq) -> Seq:

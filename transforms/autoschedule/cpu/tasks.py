@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tir.analysis.symbols import variables
 from tir.ir import INT64, Expr, For, ForKind, Stmt, Symbol, While, ops
-from tir.ir.traversal import children
 from tir.transforms.autoschedule.code import Code, at_least_one, ceil_div, long, safe_delinearize
+from tir.transforms.autoschedule.nests import inner_statements
 
 # The iterations of innermost loops in a task. Even in vectors, they take longer than it does to hand them over.
 TASK_ITERATIONS = 1 << 15
@@ -18,24 +18,19 @@ _USUAL_ITERATIONS = 64
 _SHORTEST_VECTOR = 8
 
 
-def _inner_statements(stmt: Stmt) -> list[Stmt]:
-    found = (child for field in stmt.child_fields for child in children(stmt, field))
-    return [child for child in found if isinstance(child, Stmt) and child.contains(For, While)]
-
-
 def is_small(stmt: Stmt, iterations: int = 1) -> bool:
     """Whether each nest in it is sure to have few iterations, even if it runs `iterations` times."""
     if isinstance(stmt, For):
         extent = ops.constant_value(stmt.extent)
         if extent is None or (iterations := iterations * extent) >= _MIN_ITERATIONS:
             return False
-    return all(is_small(inner, iterations) for inner in _inner_statements(stmt))
+    return all(is_small(inner, iterations) for inner in inner_statements(stmt))
 
 
 def iterations_of(stmt: Stmt, unknown: Container[Symbol]) -> Expr:
     """About how many iterations its longest nest has, up to those of a task, without using the `unknown` variables."""
     iterations = long(1)
-    for inner in _inner_statements(stmt):
+    for inner in inner_statements(stmt):
         iterations = ops.maximum(iterations, iterations_of(inner, unknown))
     if isinstance(stmt, For) and stmt.extent.is_movable and not any(var in unknown for var in variables(stmt.extent)):
         iterations = iterations * clamped(long(stmt.extent), 1, TASK_ITERATIONS)

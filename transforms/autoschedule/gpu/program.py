@@ -13,6 +13,7 @@ from tir.transforms.autoschedule.gpu.cheaper import with_cheaper_forms
 from tir.transforms.autoschedule.gpu.fallback import one_thread_per_step
 from tir.transforms.autoschedule.gpu.rules import write_graph
 from tir.transforms.autoschedule.gpu.scatter import grouped, write_scatter
+from tir.transforms.autoschedule.gpu.serial_nests import marked_if_dependent, marked_if_ordered
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.independence import Independence
 from tir.transforms.autoschedule.nests import free_loops
@@ -28,7 +29,8 @@ class GpuScheduler(ProgramScheduler):
         self._on_host: set[Var] = set()  # The scalars that follow from the sizes alone, such as a loop's counter.
 
     def write_graph(self, graph: Graph, work: Workspace) -> None:
-        write_graph(with_cheaper_forms(graph), work)
+        with work.code.nested(lambda kernels: marked_if_ordered(kernels, graph)):
+            write_graph(with_cheaper_forms(graph), work)
 
     def place_buffers(self, body: Seq) -> Seq:
         scalars = {
@@ -116,7 +118,7 @@ class GpuScheduler(ProgramScheduler):
     def _kernel(self, nest: Stmt, loops: list[For]) -> Stmt:
         if loops:
             self.note_overlaps(nest, loops)
-        return one_thread_per_step(nest, loops)
+        return marked_if_dependent(one_thread_per_step(nest, loops), nest, loops)
 
 
 def _refuse_dependence(nest: Stmt) -> None:
