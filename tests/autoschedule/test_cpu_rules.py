@@ -5,7 +5,7 @@ import pytest
 
 import tir
 from scripts.bench import workloads
-from tests.support import assert_round_trips
+from tests.support import assert_round_trips, parse
 from tir.script import T, from_source
 
 
@@ -101,7 +101,8 @@ for b, i, j in T.grid(p, m, n):
         total += {a} * {b}
     C[b, i, j] = T.max(total + Bias[j], -9)"""
     sizes = [(1, 1, 1, 1), (2, 7, 5, 0), (0, 3, 3, 3), (3, 13, 17, 9), (1, 200, 290, 1100)]
-    compare(function(shapes, body, "pmnk"), ["matmul"], *(dict(zip("pmnk", each, strict=True)) for each in sizes))
+    rules = ["matmul", "gemv"] if (left, right) == ("A[b, i, r]", "Bt[j, r]") else ["matmul"]
+    compare(function(shapes, body, "pmnk"), rules, *(dict(zip("pmnk", each, strict=True)) for each in sizes))
 
 
 @pytest.mark.parametrize(("dtype", "total"), [("float64", "float64"), ("int8", "int32"), ("float16", "float32")])
@@ -255,3 +256,26 @@ def test_strided_arguments_are_read_by_their_strides():
     for view in (room[:300, :200], room[::2, ::3], room.T[:300, :200]):
         module(view, out)
         np.testing.assert_array_equal(out, view.sum(axis=1))
+
+
+@pytest.mark.parametrize("depth", [3, 70])
+def test_a_linear_layer_with_a_symbolic_length_under_its_batch(depth):
+    func = parse(f"""
+        @T.prim_func
+        def main(x: T.handle, W: T.Buffer((45, {depth})), y: T.handle):
+            n = T.int64()
+            X = T.match_buffer(x, (2, n, {depth}))
+            Y = T.match_buffer(y, (n * 2, 45))
+            for a, b, c in T.grid(n * 2, 45, {depth}):
+                with T.block("linear"):
+                    i, j, k = T.axis.remap("SSR", [a, b, c])
+                    with T.init():
+                        Y[i, j] = 0
+                    Y[i, j] += X[i // n, i % n, k] * W[j, k]
+    """)
+    module, rng = tir.build(func, "llvm"), np.random.default_rng(0)
+    assert set(module.rules.values()) == {"matmul", "gemv"}
+    for n in (0, 1, 9):
+        x, w = (rng.integers(-3, 4, shape).astype("float32") for shape in ((2, n, depth), (45, depth)))
+        module(x, w, y := np.empty((2 * n, 45), "float32"))
+        np.testing.assert_array_equal(y, x.reshape(-1, depth) @ w.T)

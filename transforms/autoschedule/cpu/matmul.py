@@ -4,9 +4,10 @@ A task is a block of the output. For each slice of the depth it packs a block of
 and runs one tile of rows of A at a time against all its panels. Operands are computed as they are packed.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
-from tir.ir import Buffer, Expr, ForKind, Var, ops, serial_loop
+from tir.ir import INT64, Buffer, Expr, ForKind, Var, indexing, ops, serial_loop
 from tir.runtime.processor import host_processor
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
 from tir.transforms.autoschedule.contraction import Contraction, laid_out, operand_loads
@@ -24,15 +25,24 @@ _FEWEST_TILES, _MAX_TILES = 16, 176
 _ENOUGH_TASKS = 8
 _TERMS_PER_ITERATION = 32  # So many terms take as long as one iteration of a plain loop.
 _DEEPEST_SLICE = 1024
+_TURNED_DEPTH = 64
+_MAX_INTERLEAVE = 8  # Of the stores that LLVM vectorizes together.
+_MIN_SIDE = 4
 
 _Reader = Callable[[Expr, Expr], Expr]  # An element of A's tile, by its row and its depth.
 
 
 def write_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> bool:
     """Say whether the rule applies, and if so write the loops."""
-    sizes = [ops.constant_value(work.count(axes)) for axes in (contraction.rows, contraction.columns)]
-    # With few outputs for each operand, packing costs more than it saves.
-    if any(size is not None and size < 4 for size in sizes) or contraction.product.a.dtype.is_bool:
+    product = contraction.product
+    if product.a.dtype.is_bool:
+        return False
+    # With few outputs for each operand, packing costs more than it saves. It costs most where it must transpose, and
+    # only there is that worth a second version for symbolic sizes.
+    sides = [work.count(axes) for axes in (contraction.rows, contraction.columns)]
+    if not all(_runs_along(graph, each, contraction.depth, work) for each in (product.a, product.b)):
+        sides = [side for side in sides if ops.constant_value(side) is not None]
+    if not work.sizes.holds(ops.all_of(side >= _MIN_SIDE for side in sides)):
         return False
     work.rules.append("matmul")
     _Matmul(*laid_out(graph, contraction, work), work).write()
@@ -71,7 +81,8 @@ class _Matmul:
             b, is_sliced = self._product.b, ops.constant_value(self._slices) != 1
             across = self._width // self._panel
             # The extra line keeps the panels in different sets of the cache.
-            right = code.buffer("B_block", b.dtype, (across, self._slice + 1, self._panel), "global")
+            lines = -(-self._slice // _TURNED_DEPTH) * _TURNED_DEPTH + 1
+            right = code.buffer("B_block", b.dtype, (across, lines * self._panel), "global")
             # Only between slices must the accumulators of all the tiles be kept.
             held = ops.if_then_else(self._slices > 1, tiles * across, long(1)) if is_sliced else long(1)
             totals = code.buffer("totals", self._result.dtype, (held, self._height, self._panel), "global")
@@ -98,10 +109,6 @@ class _Matmul:
         blocks = clamped(wanted, ceil_div(tiles, _MAX_TILES), tiles // _FEWEST_TILES)
         return at_least_one(ceil_div(tiles, self._code.let("blocks", at_least_one(blocks))))
 
-    def _runs_along(self, operand: Expr, axes: Sequence[Axis]) -> bool:
-        loads = operand_loads(self._graph, operand, self._work)
-        return not loads or innermost(self._graph, loads[0], self._work) in {axis.var for axis in axes}
-
     def _left(self, origin: Point, rows: IterationRange, depth: IterationRange) -> _Reader:
         """Past the edge, the last row is taken again. Its accumulators there are never stored."""
         code, a, contraction = self._code, self._product.a, self._contraction
@@ -110,9 +117,16 @@ class _Matmul:
             return point.moved(contraction.rows, rows.first + ops.minimum(row, rows.length - 1))
 
         if self._is_read_in_place(a):
-            return lambda row, deep: in_row(origin, row).moved(contraction.depth, depth.first + deep).values([a])[0]
+            # LLVM would recompute in the inner loop any address that comes from a division, as those of a task do.
+            (load,), starts = operand_loads(self._graph, a, self._work), code.buffer("starts", INT64, [self._height])
+            offset = long(indexing.flat_offset(load.place.buffer, load.place.indices))
+            with rolled(code, "row", self._height) as row:
+                point = in_row(origin, row).moved(contraction.depth, depth.first)
+                code.store(element(starts, row), *point.values([offset]))
+            flat = self._work.flat_view(load.place.buffer)
+            return lambda row, deep: element(flat, element(starts, row) + deep).at(load.place)
         left = code.buffer("A_tile", a.dtype, (self._height, self._slice), "global")
-        if self._runs_along(a, contraction.rows):
+        if _runs_along(self._graph, a, contraction.rows, self._work):
             with rolled(code, "deep", depth.length) as deep:
                 line = origin.moved(contraction.depth, depth.first + deep)
                 with code.loop("row", long(self._height)) as row:
@@ -125,22 +139,20 @@ class _Matmul:
 
     def _is_read_in_place(self, a: Expr) -> bool:
         """Plain rows are as good as packed ones, and the wait for them then overlaps with the arithmetic."""
-        rows, depth = self._contraction.rows, self._contraction.depth
+        depth = self._contraction.depth
         load = self._graph.loads.get(a) if isinstance(a, Var) else None
         if load is None or not is_true(load.condition) or self._graph.values_in(parts_of(load)):
             return False
-        return len(rows) == len(depth) == 1 and load.strides.get(depth[0].var) == ONE
+        offset = self._work.algebra.poly(indexing.flat_offset(load.place.buffer, load.place.indices))
+        _, strides, is_linear = self._work.algebra.strides(offset, {depth[0].var})
+        return len(depth) == 1 and is_linear and strides.get(depth[0].var) == ONE
 
     def _pack_right(
         self, origin: Point, right: Buffer, columns: IterationRange, depth: IterationRange, panels: Expr
     ) -> None:
         code, b, contraction = self._code, self._product.b, self._contraction
-        if not self._runs_along(b, contraction.columns):
-            with rolled(code, "panel", panels) as panel, rolled(code, "deep", depth.length) as deep:
-                line = origin.moved(contraction.depth, depth.first + deep)
-                with code.loop("lane", long(self._panel)) as lane:
-                    column = columns.first + ops.minimum(panel * self._panel + lane, columns.length - 1)
-                    code.store(element(right, panel, deep, lane), *line.moved(contraction.columns, column).values([b]))
+        if not _runs_along(self._graph, b, contraction.columns, self._work):
+            self._pack_turned(origin, right, columns, depth, panels)
             return
         # By way of this line, a panel need not start where a run of B does.
         staged = code.buffer("B_line", b.dtype, [self._width], "global")
@@ -152,11 +164,43 @@ class _Matmul:
                 code.store(element(staged, column), *point.values([b]))
             with rolled(code, "panel", panels) as panel:
                 for lane in self._lanes():
-                    code.store(element(right, panel, deep, lane), element(staged, panel * self._panel + lane))
+                    value = element(staged, panel * self._panel + lane)
+                    code.store(element(right, panel, deep * self._panel + lane), value)
+
+    def _pack_turned(
+        self, origin: Point, right: Buffer, columns: IterationRange, depth: IterationRange, panels: Expr
+    ) -> None:
+        """B runs along the depth, so it is read in runs into a tile, which is transposed in the first cache.
+
+        Two perfect shuffles do that. LLVM makes vector permutations of them, where a strided loop would be gathers.
+        """
+        code, b, contraction = self._code, self._product.b, self._contraction
+        size, first_ways = self._panel * _TURNED_DEPTH, math.gcd(self._panel, _MAX_INTERLEAVE)
+        tile, shuffled = (code.buffer(name, b.dtype, [size], "global") for name in ("B_tile", "B_shuffled"))
+
+        def shuffle(source: Buffer, ways: int) -> Iterator[tuple[Expr, Expr]]:
+            with code.loop("group", long(size // ways)) as group:
+                for way in range(ways):
+                    yield group * ways + way, element(source, group + way * (size // ways))
+
+        with code.when(depth.length < _TURNED_DEPTH), code.loop("position", long(size)) as position:
+            code.store(element(tile, position), ops.const(0, b.dtype))
+        with rolled(code, "panel", panels) as panel, depth.pieces(code, "run", _TURNED_DEPTH) as (number, run):
+            with rolled(code, "lane", self._panel) as lane:
+                column = columns.first + ops.minimum(panel * self._panel + lane, columns.length - 1)
+                for point, deep in origin.moved(contraction.columns, column).sweep_flat([b], contraction.depth, run):
+                    code.store(element(tile, lane * _TURNED_DEPTH + deep), *point.values([b]))
+            for position, value in shuffle(tile, first_ways):
+                code.store(element(shuffled, position), value)
+            for position, value in shuffle(shuffled, self._panel // first_ways):
+                code.store(element(right, panel, number * size + position), value)
 
     def _lanes(self) -> Iterator[Expr]:
-        with self._code.loop("lane", long(self._panel), ForKind.VECTORIZED) as lane:
-            yield lane
+        """In vectors whose length is a power of two. LLVM would keep any other accumulator in memory."""
+        length = self._panel & -self._panel
+        for first in range(0, self._panel, length):
+            with self._code.loop("lane", long(length), ForKind.VECTORIZED) as lane:
+                yield first + lane
 
     def _rows(self) -> Iterator[Expr]:
         """The rows of a tile, in a loop that is written out before LLVM decides what lives in registers."""
@@ -189,7 +233,7 @@ class _Matmul:
             for row in self._rows():
                 factor = code.let("factor", left(row, deep))
                 for lane in self._lanes():
-                    term = self._product.term(factor, element(right, panel, deep, lane))
+                    term = self._product.term(factor, element(right, panel, deep * self._panel + lane))
                     code.store(element(sums, row, lane), element(sums, row, lane) + term)
         for row, lane in self._registers():
             total, part = element(totals, slot, row, lane), element(sums, row, lane)
@@ -205,6 +249,11 @@ class _Matmul:
             line = origin.moved(self._contraction.rows, rows.first + row).reading({self._result: total}, axes[-1])
             for point, _ in line.sweep_flat(stores, axes, columns):
                 point.store(stores)
+
+
+def _runs_along(graph: Graph, operand: Expr, axes: Sequence[Axis], work: Workspace) -> bool:
+    loads = operand_loads(graph, operand, work)
+    return not loads or innermost(graph, loads[0], work) in {axis.var for axis in axes}
 
 
 def _evenly(length: Expr, most: int, unit: int) -> int:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 
+from tir.analysis.dependence import without_casts
 from tir.analysis.symbols import defined_symbols
 from tir.ir import (
-    Add, Assert, AxisKind, Bind, Block, Buffer, Call, Division, Evaluate, For, ForKind, If, PrimFunc, Seq, Stmt, Target,
-    Var, While, ops, seq, walk,
+    Add, Assert, AxisKind, Bind, Block, Buffer, Call, Division, Evaluate, Expr, For, ForKind, If, Mul, PrimFunc, Seq,
+    Stmt, Target, Var, While, ops, seq, walk,
 )  # fmt: skip
 from tir.transforms.autoschedule.code import Code, long
 from tir.transforms.autoschedule.contraction import find_contraction
@@ -65,13 +66,20 @@ class CpuScheduler(ProgramScheduler):
 
     def takes(self, stmt: Stmt, split: Split) -> bool:
         # The rules move and drop operations, and with a division they would move or drop its error.
-        may_divide_by_zero = any(division.own_effects() for division in walk(stmt, Division))
-        if (may_divide_by_zero and not _has_long_sum(stmt)) or not stmt.contains(For):
+        if (self._may_divide_by_zero(stmt) and not _has_long_sum(stmt)) or not stmt.contains(For):
             return False
         if any(stage.is_ordered and not stage.spatial for stage in split.stages):
             return False
         room = _MAX_GROWTH * max(map(self._size, walk(stmt, Buffer)))
         return all(self._size(buffer) <= room for buffer in split.scratch)
+
+    def _may_divide_by_zero(self, stmt: Stmt, extents: tuple[Expr, ...] = ()) -> bool:
+        """Not by a factor of the extent of a loop around, as where a fused index is taken apart again."""
+        if isinstance(stmt, For) and not any(each.contains(Division) for each in (stmt.start, stmt.stop)):
+            return any(self._may_divide_by_zero(each, (*extents, stmt.extent)) for each in stmt.body)
+        factors = [factor for extent in extents for factor in _factors(extent)]
+        divisors = (factor for each in walk(stmt, Division) if each.own_effects() for factor in _factors(each.b))
+        return not all(ops.constant_value(each) or any(each is factor for factor in factors) for each in divisors)
 
     def _size(self, buffer: Buffer) -> int:
         return math.prod(map(self.sizes.estimate, buffer.shape))
@@ -101,6 +109,11 @@ class CpuScheduler(ProgramScheduler):
         count = len(self.rules)
         scheduled = body if _is_left(body) else self.sequence(body)
         return scheduled if len(self.rules) > count else body
+
+
+def _factors(size: Expr) -> list[Expr]:
+    size = without_casts(size)
+    return [*_factors(size.a), *_factors(size.b)] if isinstance(size, Mul) else [size]
 
 
 def can_run_in_parallel(loop: For) -> bool:
