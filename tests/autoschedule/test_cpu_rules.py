@@ -101,7 +101,7 @@ for b, i, j in T.grid(p, m, n):
         total += {a} * {b}
     C[b, i, j] = T.max(total + Bias[j], -9)"""
     sizes = [(1, 1, 1, 1), (2, 7, 5, 0), (0, 3, 3, 3), (3, 13, 17, 9), (1, 200, 290, 1100)]
-    rules = ["matmul", "gemv"] if (left, right) == ("A[b, i, r]", "Bt[j, r]") else ["matmul"]
+    rules = ["matmul", "gemv"] if b == "Bt[j, r]" else ["matmul"]
     compare(function(shapes, body, "pmnk"), rules, *(dict(zip("pmnk", each, strict=True)) for each in sizes))
 
 
