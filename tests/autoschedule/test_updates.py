@@ -7,6 +7,7 @@ from tests.properties import updates
 from tests.support import parse
 
 
+@pytest.mark.filterwarnings("ignore::tir.PerformanceWarning")
 def test_random_updates_agree_with_the_loops_as_written():
     seeds = [seed for seed in range(10) if not updates.Updates(seed).is_symbolic]  # The others have dozens of kernels.
     ran = [target for seed in seeds for target in updates.check(seed, ["llvm", "cuda-sim"])]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tir.analysis.symbols import defined_symbols, variables
 from tir.ir import DeviceRegion, For, Node, Stmt, rewrite, walk
 from tir.ir.function import NEARLY_SERIAL
 from tir.transforms.autoschedule.graph import Graph
@@ -31,10 +32,13 @@ def marked_if_ordered(kernels: Stmt, graph: Graph) -> Stmt:
 def marked_if_dependent(kernel: Stmt, nest: Stmt, parallel: Sequence[For]) -> Stmt:
     """For the fallback, which has one thread for each iteration of the `parallel` loops of a nest."""
     threads = point_count([loop.extent for loop in parallel])
-    if not 0 < threads < _FEW_THREADS or longest_nest(nest, parallel) < _MANY_ITERATIONS:
+    # Nothing says that a loop is long if the data or an outer loop give its extent.
+    loops, inner = list(walk(nest, For)), defined_symbols(nest)
+    uncertain = [each for each in loops if not (each.extent.is_pure and variables(each.extent).isdisjoint(inner))]
+    skipped = {*parallel, *uncertain}
+    if not 0 < threads < _FEW_THREADS or longest_nest(nest, skipped) < _MANY_ITERATIONS:
         return kernel
-    serial = [loop for loop in walk(nest, For) if loop not in parallel]
-    longest = max(serial, key=lambda loop: longest_nest(loop, parallel))
+    longest = max((loop for loop in loops if loop not in skipped), key=lambda loop: longest_nest(loop, skipped))
     found = Independence(longest).dependence([longest.var])
     cause = found.reason if found else "no rule takes its form, and only the outermost loops can then be parallel"
     cause = f"the loop over `{longest.var.name}` is serial: {cause}"
