@@ -17,7 +17,13 @@ from tir.codegen.cuda.checks import (
 )  # fmt: skip
 from tir.codegen.cuda.expressions import ExpressionPrinter, Level
 from tir.codegen.cuda.helpers import definitions_for
-from tir.codegen.cuda.ordering import acquiring_atomics, opening_sync, wgmma_accumulators, with_pinned_registers
+from tir.codegen.cuda.ordering import (
+    acquiring_atomics,
+    leaves_wgmma_in_flight,
+    opening_sync,
+    wgmma_accumulators,
+    with_pinned_registers,
+)
 from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem, string_literal
 from tir.codegen.cuda.user_code import imported_text, prelude
 from tir.errors import Span
@@ -266,7 +272,7 @@ class _FunctionPrinter:
             self._line("#pragma unroll 4")
         elif loop.annotations.get(UNROLL_LATE):
             self._line("#pragma unroll")
-        elif loop.annotations.get(KEEP_ROLLED):
+        elif loop.annotations.get(KEEP_ROLLED) or leaves_wgmma_in_flight(loop):
             self._line("#pragma unroll 1")
         with x.names.scope():
             first, name = f"{x.declaration(loop.var)} = {start}", x.names[loop.var]

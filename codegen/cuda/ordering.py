@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from tir.analysis.calls import reachable
 from tir.ir import (
-    AddressOf, Attr, BufferLoad, BufferStore, Call, Evaluate, FunctionCall, IRModule, LaunchThread, PrimFunc, Seq, Stmt,
-    StringImm, Var, intrinsics, ptx, walk,
+    AddressOf, Attr, BufferLoad, BufferStore, Call, Evaluate, For, FunctionCall, IRModule, LaunchThread, PrimFunc, Seq,
+    Stmt, StringImm, Var, intrinsics, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.node import HAS_EFFECT, READS_MEMORY
 
@@ -53,6 +53,11 @@ def _touches_memory(call: Call) -> bool:
 def wgmma_accumulators(func: PrimFunc) -> set[Var]:
     operands = [call.args[0] for call in walk(func, Call) if call.op is ptx.WGMMA]
     return {each.buffer.data for each in operands if isinstance(each, AddressOf)}
+
+
+def leaves_wgmma_in_flight(loop: For) -> bool:
+    """Such a loop must stay rolled. With two copies of its body, ptxas reads the accumulator before the last wait."""
+    return any(call.op is ptx.WGMMA_WAIT and ops.constant_value(call.args[0]) for call in walk(loop, Call))
 
 
 def with_pinned_registers(call: Call, text: str, accumulators: Sequence[str]) -> list[str]:

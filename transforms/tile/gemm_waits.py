@@ -148,6 +148,8 @@ class _Planner:
         first = next(each for each in seq(stmts) if each.contains(Gemm, WaitGemm))
         if [each.gemm for each in pending] != [each.gemm for each in last] or not is_wgmma(first):
             return None
+        if sum(each.pending > 0 for each in walk(seq(stmts), WaitGemm)) > 1:
+            return None  # After a loop with two such waits, ptxas may read an accumulator too early.
         before = [each for cell in stages.values() for each in (allocate(cell), BufferStore(cell, ops.as_expr(-1), ()))]
         stmts += [BufferStore(cell, var, ()) for var, cell in stages.items()]
         return seq(before, loop.replace(body=seq(stmts)), self._complete(carried(), len(last)))
