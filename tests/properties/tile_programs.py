@@ -13,7 +13,7 @@ import numpy as np
 import tir
 from tests.properties.comparison import Disagreement, call_fenced, step
 from tests.properties.dice import Dice
-from tests.support import assert_round_trips, has_gpu, numpy_type
+from tests.support import _call_on_gpu, assert_round_trips, has_gpu, numpy_type
 from tir.script import from_source
 from tir.transforms import PassContext
 
@@ -40,7 +40,9 @@ class TileProgram:
         self._dice = dice = Dice.seeded(seed)
         self._random = np.random.default_rng(seed)
         arch = dice.pick(["sm_90a"] * 10 + ["sm_80"] * 2 + ["sm_89", "sm_75"])
-        self.target = f"{target} -arch={arch}" if target == "cuda-sim" else target
+        # A real GPU runs only code for its own architecture. On Hopper, sm_90 stands for those without wgmma.
+        suffixes = {"cuda-sim": f" -arch={arch}", "cuda": " -arch=sm_90" * (arch != "sm_90a")}
+        self.target = target + suffixes.get(target, "")
         self._is_regular = not dice.one_in(3)
         sizes = [64, 64, 128, 32, 16] if self._is_regular else [1, 3, 8, 16, 24, 33, 48, 64, 96, 192]
         self._sizes = [64 if self._is_regular else dice.pick(sizes), dice.pick(sizes), dice.pick(sizes)]
@@ -73,7 +75,7 @@ class TileProgram:
             expected = call_fenced(lambda *arrays: tir.interpret(func, *arrays), self.arguments)
         with step(self.target), PassContext(verify=True):
             module = tir.build(func, self.target)
-            if self.target == "cuda" and not has_gpu():
+            if self.target.split()[0] == "cuda" and not has_gpu():
                 return []
             actual = self._run(module)
         for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
@@ -83,10 +85,8 @@ class TileProgram:
         return [name for name, word in _FEATURES.items() if word in (module.device_source or "")]
 
     def _run(self, module):
-        if self.target != "cuda":
+        if self.target.split()[0] != "cuda":
             return call_fenced(module, self.arguments)
-        from tests.support import _call_on_gpu
-
         _call_on_gpu(module, *(arrays := [each.copy() for each in self.arguments]))
         return arrays
 

@@ -198,3 +198,16 @@ def test_threads_that_meet_only_because_an_index_wraps_get_a_barrier():
 
     tir.build(main, "cuda-sim")(out := np.zeros(64, "i4"))
     assert out.tolist() == [t ^ (t >= 32) for t in range(64)]
+
+
+def test_a_fragment_that_every_thread_holds_does_not_make_each_run_a_whole_loop():
+    @T.prim_func
+    def main(X: T.Buffer(64, "float32"), Out: T.Buffer((64, 64), "float32")):
+        with T.Kernel(1):
+            x = T.alloc_fragment(64, "float32")
+            T.copy(X, x)
+            last = x[63]
+            for i, j in T.Parallel(64, 64):
+                Out[i, j] = x[i] * x[j] + last
+
+    assert max(map(int, re.findall(r"r < (\d+);", kernel_text(main)))) <= 64

@@ -6,7 +6,7 @@ import pytest
 import tir
 from examples.flash_attention import flash_attention
 from examples.gemm import matmul
-from tests.support import Runner
+from tests.support import Runner, needs_gpu
 from tests.tile.programs import gemm, integers, product
 from tir.script import T
 
@@ -43,6 +43,15 @@ def test_types_stages_and_policies_change_no_result(target, options):
 @pytest.mark.parametrize("target", ["cuda-sim -arch=sm_75", "cuda-sim"])
 def test_a_gemm_that_no_instruction_takes(target):
     check_gemm(Runner(target), 9, 11, 7, tile=(5, 6, 3), threads=7)
+
+
+def test_the_last_wgmma_of_a_short_loop_is_complete_before_the_epilogue():
+    """Where NVRTC unrolled this loop by two, ptxas converted the accumulator before the wait."""
+    options = {"tile": (128, 64, 64), "stages": 4, "threads": 256, "flips": (False, True), "out": "float16"}
+    text = tir.build(gemm(256, 256, 1024, **options), "cuda-sim").device_source
+    assert "#pragma unroll 1\n    for (int t = 0" in text
+    needs_gpu()
+    check_gemm(Runner("cuda"), 256, 256, 1024, **options)
 
 
 def test_float32_is_exact_unless_tf32_is_asked_for(everywhere):
@@ -166,6 +175,7 @@ def test_a_pipeline_that_is_written_by_hand(gpu):
     a, c = integers(64, 96), np.zeros((64, 64), "f4")
     gpu(main, a, c)
     np.testing.assert_array_equal(c, product(a, a.T))
+    assert gpu.target != "cuda-sim" or "setmaxnreg_dec" in tir.build(main, "cuda-sim").device_source
 
 
 def test_printing_a_fragment_shows_each_element_once(capfd):

@@ -21,6 +21,8 @@ from tir.ir.checks import without_checks
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
 
 N = TypeVar("N", bound=Node)
+# These make the lanes of a warp agree. Around a tile operation, the warps are then taken to agree too.
+_BROADCASTS = (intrinsics.INTRINSICS["tvm_warp_shuffle"], *intrinsics.WARP_VOTES)
 
 
 class Nest(NamedTuple):
@@ -163,6 +165,11 @@ class _Canonicalizer(GroupRewriter):
             return new
         if isinstance(old, If) and any(group_of(stmt) for stmt in walk(old, Attr)):
             return new
+        lets = [(each.var, each.value) for each in walk(self.kernel.body, Bind)]
+        used = variables_through_lets(heads, lets)
+        sources = [*heads, *(value for var, value in lets if var in used)]
+        if isinstance(new, If) and any(call.op in _BROADCASTS for each in sources for call in walk(each, Call)):
+            return new.replace(condition=ops.call(intrinsics.INTRINSICS["tvm_thread_invariant"], new.condition))
         hint = "if all of them agree, say so with T.tvm_thread_invariant(...)"
         raise TirError("the threads may go different ways here, and must reach a tile operation together", old, hint)
 

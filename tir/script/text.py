@@ -72,7 +72,9 @@ def programs_in(
             programs.pop(name, None)
             programs[name] = found
     if not programs:
-        raise TirError("the text defines no function under @T.prim_func and no class under @I.ir_module")
+        names = [name for name in _bound_names(tree) if hasattr(namespace.get(name), "get_tir")]
+        hint = f"give the jit function its arguments, as in `main = {names[-1]}.get_tir(...)`" if names else None
+        raise TirError("the text defines no function under @T.prim_func and no class under @I.ir_module", hint=hint)
     return programs
 
 

@@ -16,6 +16,7 @@ from tir.transforms.tile.accesses import contiguous_axis, elements_of, memory_ac
 from tir.transforms.tile.annotations import CONVERTS, SWIZZLE, layout_of
 from tir.transforms.tile.gemm import SWIZZLE_WIDTHS
 from tir.transforms.tile.pipeline_loops import bytes_with_stages
+from tir.transforms.tile.registers import SCALAR_REGISTERS, fragment_registers
 
 _SECTOR_BYTES = 32
 _STAGES = 3  # A further stage gains less than this pass does.
@@ -40,7 +41,8 @@ def _staged(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu) -> TileKernel:
     if staged.body is kernel.body:
         return kernel
     before, after = (gpu.max_shared_bytes // max(bytes_with_stages(each, _STAGES), 1) for each in (kernel, staged))
-    return staged if after >= min(max(before, 1), 2) else kernel
+    by_registers = gpu.registers // (len(kernel.everyone) * (fragment_registers(kernel) + SCALAR_REGISTERS))
+    return staged if after >= max(min(before, by_registers, 2), 1) else kernel
 
 
 def _only_store(body: Seq) -> BufferStore | None:

@@ -32,6 +32,7 @@ from tir.transforms.tile.registers import SCALAR_REGISTERS, fragment_registers, 
 
 # A row is reduced within these many lanes if there are rows enough. They still read 128 contiguous bytes.
 _MIN_ROW_LANES = 8
+_CONVERSION = 128  # What the barriers of one cost, in iterations of a loop.
 
 
 @prim_func_pass
@@ -223,11 +224,10 @@ class _Inference:
         return {each.buffer: None for each, held in known if held and not (layout and each.is_local(layout, held))}
 
     def _best(self, loop: _Loop, layouts: Sequence[Layout]) -> Layout:
-        def cost(layout: Layout) -> tuple[int, int]:
-            sizes = [
-                math.prod(constant_shape(each.shape) or ()) * each.dtype.bytes for each in self._misplaced(loop, layout)
-            ]
-            return sum(sizes), layout.register_count
+        def cost(layout: Layout) -> int:
+            """In a thread's iterations. Replicas that repeat all the work can cost more than a conversion."""
+            sizes = [math.prod(constant_shape(each.shape) or ()) for each in self._misplaced(loop, layout)]
+            return layout.register_count + sum(_CONVERSION + 4 * size // len(layout.group) for size in sizes)
 
         return layouts[0] if len(unique := dict.fromkeys(layouts)) == 1 else min(unique, key=cost)
 

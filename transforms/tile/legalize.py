@@ -17,7 +17,7 @@ from tir.ir import (
     indexing, intrinsics, ops, ptx, rewrite, seq, structural_equal, substitute, tiles, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import has_checks
-from tir.ir.function import CLUSTER, MIN_BLOCKS
+from tir.ir.function import CLUSTER, MIN_BLOCKS, RULE
 from tir.ir.target import Gpu
 from tir.ir.tiles import DISABLE_TMA, Copy, Fill, Gemm, Reduce, Scan, TileOp, is_fragment, is_parallel
 from tir.transforms.base import prim_func_pass
@@ -59,6 +59,8 @@ def LegalizeTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
         views, kernel = _without_global_views(kernel)
         kernel = _with_valid_register_counts(_rasterized(_with_valid_cluster(kernel, analyzer, gpu)), gpu)
         kernel = _Expander(_with_unplaceable_fragments_shared(kernel), analyzer).run()
+        if RULE in kernel.region.attrs:  # An automatic schedule has made its own versions for aligned arrays.
+            return seq(views, kernel.joined())
         aligned.update(dict.fromkeys(_moved_in_vectors(kernel)))
         options = {key: True for key in (DISABLE_TMA, tiles.DISABLE_WARP_SPECIALIZATION) if func.attrs.get(key)}
         kernel = kernel._replace(region=kernel.region.replace(attrs={**kernel.region.attrs, **options}))

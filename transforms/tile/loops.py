@@ -7,11 +7,11 @@ from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.symbols import defined_symbols, variables
 from tir.analysis.tile_kernels import GroupRewriter
 from tir.analysis.tile_semantics import Nest
-from tir.arith import simplify
+from tir.arith import Affine, simplify
 from tir.ir import (
-    GE, GT, INT32, LE, LT, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Cast, Compare, Conditional, Evaluate, Expr,
-    FloatImm, For, ForKind, If, IntImm, Node, Rewriter, Seq, Stmt, Var, allocate, indexing, mma, new_buffer, ops, ptx,
-    rewrite, seq, serial_loop, structural_equal, substitute, walk, with_fresh_symbols,
+    GE, GT, INT32, LE, LT, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Cast, Choice, Compare, Conditional,
+    Evaluate, Expr, FloatImm, For, ForKind, If, IntImm, Node, Rewriter, Seq, Stmt, Var, allocate, indexing, mma,
+    new_buffer, ops, ptx, rewrite, seq, serial_loop, structural_equal, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.layout import CHUNK_BYTES, Digit, Layout
 from tir.ir.stmt import UNROLL_LATE
@@ -241,12 +241,15 @@ class LoopLowerer:
     def first_lane(self, indices: Sequence[Expr], lane: For) -> tuple[Expr, ...] | None:
         """The indices at the first iteration of `lane`, if the later ones are the elements that follow it."""
         *outer, last = (simplify(each, self._analyzer) for each in indices)
-        base = (
-            simplify(last - ops.cast(last.dtype, lane.var), self._analyzer)
-            if ops.constant_value(lane.stop) != 1
-            else last
-        )
-        return None if lane.var in variables(*outer, base) else (*outer, base)
+        if lane.var in variables(*outer):
+            return None
+        if ops.constant_value(lane.stop) == 1:
+            return (*outer, last)
+        numbers = self._analyzer.numbers
+        rest = self._analyzer.index_form(last) - Affine({numbers(lane.var): 1})
+        if lane.var in variables(*(numbers.exprs[atom] for atom in rest.terms)):
+            return None
+        return (*outer, simplify(substitute(last, {lane.var: ops.like(lane.var, 0)}), self._analyzer))
 
     def _is_aligned(self, buffer: Buffer, indices: Sequence[Expr], size: int) -> bool:
         """To `size` bytes, and with its last axis contiguous."""
@@ -268,7 +271,7 @@ class LoopLowerer:
                     return self._as_cp_async(seq(a.replace(value=ops.if_then_else(condition, a.value, b.value))), lane)
             case (BufferStore() as store,) if "cp_async" in self._gpu.features:
                 value, tests = store.value, list[Expr]()
-                while isinstance(value, Conditional) and _is_zero(value.false_value):
+                while isinstance(value, Choice) and _is_zero(value.false_value):
                     tests.append(value.condition)
                     value = value.true_value
                 size = (ops.constant_value(lane.stop) or 1) * store.buffer.dtype.bytes

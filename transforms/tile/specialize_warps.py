@@ -5,22 +5,23 @@ are used together has a ring of stages, with a "full" and an "empty" mbarrier fo
 that could have been written by hand, with `T.tma_copy` and barriers.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from tir.analysis.launch import cluster_size
-from tir.analysis.tile_kernels import GroupRewriter, TileKernel, rewrite_tile_kernels, thread_group
+from tir.analysis.tile_kernels import GroupRewriter, TileKernel, group_of, rewrite_tile_kernels, thread_group
+from tir.analysis.tile_semantics import groups_of_fragments
 from tir.analysis.uniformity import Uniformity, is_group
 from tir.arith import Analyzer, simplify
 from tir.ir import (
     INT32, UINT64, AddressOf, Allocate, AllReduce, Assert, Attr, Bind, Buffer, BufferLoad, BufferStore, Call, Evaluate,
     Expr, For, If, PrimFunc, Return, Rewriter, Seq, Stmt, Var, While, allocate, indexing, intrinsics, mma, new_buffer,
-    ops, ptx, seq, substitute, walk, with_fresh_symbols,
+    ops, ptx, rewrite, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.function import CLUSTER, MIN_BLOCKS, as_attribute
 from tir.ir.intrinsics import Intrinsic
 from tir.ir.target import WARP_SIZE, Gpu
-from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, Gemm, PermuteStorage, is_parallel
+from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, Gemm, PermuteStorage, TileOp, is_parallel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.annotations import ASYNC, IS_SPECIALIZED, MULTICAST, RELEASE, Tiles, annotated
 from tir.transforms.tile.gemm import wgmma_registers
@@ -54,7 +55,8 @@ def SpecializeWarps(func: PrimFunc) -> PrimFunc:
         use(a)                                      else:
                                                         for k in range(n): wait(full); use(a[stage]); arrive(empty)
 
-    A kernel is left to PipelineLoops if TMA can make none of its copies, or if it divides its threads itself.
+    A kernel is left to PipelineLoops if TMA can make none of its copies. One that has a producer of its own only has
+    its registers shared out.
     """
     gpu = func.target.gpu if func.target else None
     if not gpu or not {"tma", "setmaxnreg"} <= gpu.features:
@@ -77,7 +79,42 @@ def _specialized(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Co
     if any(call.op.feature == "clusters" for call in walk(kernel.body, Call)):
         return kernel
     attrs = {key: value for key, value in kernel.region.attrs.items() if key != CLUSTER}
-    return kernel._replace(region=kernel.region.replace(attrs=attrs))
+    return _with_own_roles_apart(kernel._replace(region=kernel.region.replace(attrs=attrs)), gpu)
+
+
+def _with_own_roles_apart(kernel: TileKernel, gpu: Gpu) -> TileKernel:
+    """A producer that gives up registers may let another block be resident. Each role then needs its own branch."""
+    groups = {group for each in walk(kernel.body, Attr) if (group := group_of(each))}
+    idle = groups.difference(*groups_of_fragments(kernel).values())
+    used = {call.op for call in walk(kernel.body, Call)}
+    if len(idle) != 1 or ptx.MBARRIER_WAIT not in used or ptx.SETMAXNREG in used or MIN_BLOCKS in kernel.region.attrs:
+        return kernel
+    (producer,), count = idle, len(kernel.everyone)
+    start = next(at for at, stmt in enumerate(kernel.body) if any(map(is_group, walk(stmt, Attr))))
+    tail = seq(kernel.body.stmts[start:])
+
+    def only(is_kept: Callable[[range], bool]) -> Seq:
+        return rewrite(tail, {Attr: lambda each: seq() if (own := group_of(each)) and not is_kept(own) else each})
+
+    # What both roles run must be scalar code, which each can then run by itself.
+    common = only(lambda _: False)
+    is_scalar = all(each.scope() == "local" for each in walk(common, Buffer)) and not common.contains(Evaluate, TileOp)
+    are_apart = all(each == producer or each.stop <= producer.start or producer.stop <= each.start for each in groups)
+    if not (
+        is_scalar and are_apart and len(producer) == WARPGROUP and producer.start % WARPGROUP == count % WARPGROUP == 0
+    ):
+        return kernel
+    is_producer = kernel.thread // WARPGROUP == producer.start // WARPGROUP
+    roles = with_fresh_symbols(only(lambda each: each == producer)), only(lambda each: each != producer)
+    budget = _budget(kernel.with_threads(count - WARPGROUP), False, shared_bytes(kernel), gpu)
+    if not (budget and budget.blocks > 1 and budget.producer and budget.consumer) or any(
+        map(is_parallel, walk(roles[0], For))
+    ):
+        return kernel
+    limits = _call(ptx.SETMAXNREG, "dec", budget.producer), _call(ptx.SETMAXNREG, "inc", budget.consumer)
+    split = If(is_producer, *(seq(limit, role) for limit, role in zip(limits, roles, strict=True))).at(kernel.region)
+    region = kernel.region.replace(attrs={**kernel.region.attrs, MIN_BLOCKS: budget.blocks})
+    return kernel._replace(region=region, body=seq(kernel.body.stmts[:start], split))
 
 
 def _has_room_for_a_producer(kernel: TileKernel, gpu: Gpu) -> bool:
