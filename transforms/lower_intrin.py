@@ -3,9 +3,15 @@
 from tir.arith import FactRewriter
 from tir.extern.calls import extern_as_intrinsic
 from tir.extern.sources import is_imported, sources_of
-from tir.ir import Call, Div, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, intrinsics, math_ops, ops
+from tir.ir import (
+    BFLOAT16, FLOAT16, INT32, Call, Cast, Div, DType, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, intrinsics,
+    math_ops, ops,
+)  # fmt: skip
 from tir.transforms.base import prim_func_pass
 from tir.tvm_intrinsics import lower_tvm_calls
+
+# The middle of the binade in which a float's last bit counts 1, and its bits.
+_BIASES = {FLOAT16: (1536, 0x6600), BFLOAT16: (192, 0x4340)}
 
 
 @prim_func_pass
@@ -27,13 +33,15 @@ def LowerIntrin(func: PrimFunc, mod: IRModule) -> PrimFunc:
     T.call_extern("float32", "expf", x)     T.exp(x)
     i // n, with neither negative           T.truncdiv(i, n)
     """
-    return _Lowerer(sources_of(mod.values())).visit(func) if func.contains(Call, FloorDiv, FloorMod) else func
+    if not func.contains(Call, Cast, FloorDiv, FloorMod):
+        return func
+    return _Lowerer(sources_of(mod.values()), bool(func.target and func.target.is_gpu)).visit(func)
 
 
 class _Lowerer(FactRewriter):
-    def __init__(self, sources: tuple[str, ...]) -> None:
+    def __init__(self, sources: tuple[str, ...], is_for_gpu: bool) -> None:
         super().__init__()
-        self._sources = sources
+        self._sources, self._is_for_gpu = sources, is_for_gpu
 
     def _typed(self, operand: Expr) -> Expr:
         """An access pointer stays one, since its type may choose an overload or a template's argument."""
@@ -53,6 +61,20 @@ class _Lowerer(FactRewriter):
         # An intrinsic on narrow floats rounds once, at its end.
         wide = [ops.cast(arg.dtype.compute_type, arg) if call.op.is_elementwise else arg for arg in call.args]
         return self.visit(ops.cast(call.dtype, call.op.expansion(*wide)))
+
+    def visit_cast(self, cast: Cast) -> Expr:
+        """A GPU converts few integers in a cycle. A small one can be added to the bits of a float instead."""
+        cast = self.visit_children(cast)
+        dtype, value = cast.dtype, cast.value
+        if not (self._is_for_gpu and dtype.element in _BIASES and value.dtype.is_integer and not value.dtype.is_bool):
+            return cast
+        (bias, bits), (low, high) = _BIASES[dtype.element], self.analyzer.bounds(value)
+        if value.dtype.is_packed or low < -bias // 3 or high >= bias // 3:
+            return cast
+        biased = ops.cast(INT32.with_lanes(dtype.lanes), value) + bits
+        return ops.reinterpret(dtype, ops.cast(DType("uint16").with_lanes(dtype.lanes), biased)) - ops.const(
+            bias, dtype
+        )
 
     def visit_floor_div(self, division: FloorDiv | FloorMod) -> Expr:
         # This is decided now because a kernel, once it stands alone, no longer knows that sizes are not negative.

@@ -62,7 +62,7 @@ def gemms(case: Case) -> dict[str, Callable[[], Any]]:
     m, n, k = case.sizes
     a, b, out = (random(*shape, dtype=case.dtype) for shape in ((m, k), (n, k), (m, n)))
     if case.kind != "linear_gelu":
-        target = "cuda" if case.kind == "linear" else "cuda -arch=sm_80"
+        target = "cuda" if case.kind == "linear" else "cuda -arch=sm_90"  # Without the "a", it has no wgmma.
         module = tir.build(workloads.linear(m, n, k, case.dtype), target)
         module(a, b, out)
         check(out, a.double() @ b.double().T)

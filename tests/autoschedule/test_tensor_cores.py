@@ -27,7 +27,7 @@ RAGGED = [
 ]
 
 
-@pytest.fixture(params=["cuda-sim", "cuda-sim -arch=sm_80", "cuda", "cuda -arch=sm_80"])
+@pytest.fixture(params=["cuda-sim", "cuda-sim -arch=sm_80", "cuda", "cuda -arch=sm_90"])
 def target(request):
     if "sim" not in request.param and not has_gpu():
         pytest.skip("there is no GPU")
@@ -80,7 +80,7 @@ def check(module, target, layout, sizes, dtype, finish=lambda x: x, out="mn", of
 def test_any_sizes_in_each_layout(target, layout, dtype):
     module = tir.build(product(layout, {axis: T.int32() for axis in "mnk"}, dtype), target)
     assert set(module.rules.values()) == {"matmul"}
-    assert ("wgmma" in module.device_source) == ("sm_80" not in target)
+    assert ("wgmma" in module.device_source) == ("arch" not in target)
     for sizes in TINY if "sim" in target else TINY + RAGGED:
         check(module, target, layout, dict(zip("mnk", sizes, strict=True)), dtype)
     check(module, target, layout, {"m": 16, "n": 24, "k": 32}, dtype, offset=1)
@@ -105,7 +105,7 @@ def test_half_results_whose_rows_start_within_a_sector(target, sizes):
     out = np.full((m, n), np.nan, "float16")
     with mock.patch.object(product_plans, "fastest", return_value=(Tiling(128, 64, (1, 1), 32), 1)):
         module = tir.build(workloads.linear(m, n, k, "float16"), target)
-    assert ("vec<half, 8>" in module.device_source) == ("sm_80" not in target)
+    assert "vec<half, 8>" in module.device_source
     (module if "sim" in target else functools.partial(_call_on_gpu, module))(a, b, out)
     np.testing.assert_array_equal(out, a.astype("float32") @ b.astype("float32").T)
 
@@ -126,5 +126,5 @@ def test_float32_operands_stay_off_the_tensor_cores():
 def test_nvrtc_takes_both_kernels():
     pytest.importorskip("cupy")
     module = tir.build(product("km kn", dict.fromkeys("mnk", 2048), "bfloat16"), "cuda -arch=sm_90a")
-    assert "wgmma.mma_async" in module.device_source
-    assert "mma.sync" in module.device_source
+    aligned, unaligned = module.device_source.split("__global__")[1:3]
+    assert ("tma_load" in aligned, "tma_load" in unaligned, "wgmma_n" in unaligned) == (True, False, True)

@@ -1,5 +1,6 @@
 """Recognising a GEMM in a graph, whatever its axes are called and however its operands are made."""
 
+import itertools
 from typing import NamedTuple
 
 from tir.ir import Add, Cast, DType, Expr, Mul, ops
@@ -75,8 +76,23 @@ def _as_product(graph: Graph, reduction: Reduction) -> Product | None:
 def find_contraction(graph: Graph) -> Contraction | None:
     """The GEMM, if each factor has axes of its own, and nothing else is stored along the summed axes."""
     product = find_product(graph)
-    if product is None:
+    return product and _contraction_of(graph, product)
+
+
+def find_reuse(graph: Graph) -> Contraction | None:
+    """Any reduction that can be tiled as a GEMM is. `a` and `b` are then two of its loads, and its term is its own."""
+    if len(graph.reductions) != 1 or (reduction := graph.reductions[0]).summary:
         return None
+    summed = set(reduction.axes)
+    loads = [var for var in graph.needed(reduction.operands) if var in graph.loads and summed <= graph.axes_of(var)]
+    for a, b in itertools.combinations(loads, 2):
+        if found := _contraction_of(graph, Product(reduction, a, b, ())):
+            sides = [{axis.var for axis in axes} for axes in (found.rows, found.columns)]
+            return None if any(all(side & graph.axes_of(var) for side in sides) for var in loads) else found
+    return None
+
+
+def _contraction_of(graph: Graph, product: Product) -> Contraction | None:
     summed, left, right = set(product.reduction.axes), graph.axes_of(product.a), graph.axes_of(product.b)
     kept = [axis for axis in graph.axes if axis.var not in summed]
     rows = [axis for axis in kept if axis.var in left and axis.var not in right]

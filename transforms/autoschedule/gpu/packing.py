@@ -29,7 +29,8 @@ def with_packed_factors(
     for factor, own, is_packed in zip(factors, (contraction.rows, contraction.columns), are_packed, strict=True):
         if is_packed:
             rows = [*(axis for axis in contraction.batch if axis.var in graph.axes_of(factor)), *own]
-            pitch = ceil_div(work.count(contraction.depth), ALIGNED_ELEMENTS) * ALIGNED_ELEMENTS
+            unit = max(ALIGNED_ELEMENTS, VECTOR_BYTES // factor.dtype.bytes)
+            pitch = ceil_div(work.count(contraction.depth), unit) * unit
             matrix = work.code.buffer("packed", factor.dtype, (work.count(rows), pitch), "global")
             place, value = (
                 BufferLoad(matrix, (position(rows), position(contraction.depth))),

@@ -1,15 +1,13 @@
-"""Which tensor-core kernel takes a product, with which tiles, and in how many parts along k."""
+"""The tiles of Hopper's kernel for plain half operands, and its split-K factor."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tir.ir.target import gpu_of
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
 from tir.ir import Expr, ops
-from tir.ir.ptx import MAX_TENSOR_AXES
-from tir.kernels import hopper_matmul, mma_matmul
-from tir.kernels.hopper_matmul import SIDE, Tiling
+from tir.kernels import hopper_matmul
+from tir.kernels.hopper_matmul import Tiling
 from tir.kernels.products import Problem
 from tir.transforms.autoschedule.code import ceil_div
 from tir.transforms.autoschedule.gpu.hopper_tilings import LATE_COLUMNS, Alignment, Shape, fastest
@@ -17,8 +15,6 @@ from tir.transforms.autoschedule.gpu.product_sizes import bounds_of
 from tir.transforms.autoschedule.workspace import Workspace
 
 _FOR_ANY_LARGE, _FOR_ANY_SMALL = Tiling(128, 256, (2, 1), LATE_COLUMNS), Tiling(64, 128, (1, 1))
-_UNALIGNED = mma_matmul.Tiling(64, 64, 32, 2)
-_MMA_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _SECTOR = SECTOR_BYTES // 2  # In elements.
 _LINE = 4 * _SECTOR
 
@@ -29,13 +25,11 @@ class ProductPlan(NamedTuple):
     splits: int
 
 
-def plan_product(problem: Problem, is_aligned: bool, run: int, work: Workspace) -> ProductPlan:
+def plan_product(problem: Problem, run: int, work: Workspace) -> ProductPlan:
     """`run` is how many neighbouring results a thread had best store together."""
-    if is_aligned and "wgmma" in gpu_of(work.target).features and len(problem.batch) <= MAX_TENSOR_AXES - 2:
-        tiling, splits = _hopper_tiling(problem, work)
-        launch = hopper_matmul.hopper_matmul(tiling._replace(run=run if splits == 1 else 4))
-        return ProductPlan(launch, tiling.span[::-1] if tiling.is_swapped else tiling.span, splits)
-    return _plan_with_mma(problem, is_aligned, work)
+    tiling, splits = _hopper_tiling(problem, work)
+    launch = hopper_matmul.hopper_matmul(tiling._replace(run=run if splits == 1 else 4))
+    return ProductPlan(launch, tiling.span[::-1] if tiling.is_swapped else tiling.span, splits)
 
 
 def _hopper_tiling(problem: Problem, work: Workspace) -> tuple[Tiling, int]:
@@ -55,19 +49,6 @@ def _alignment(problem: Problem, work: Workspace) -> Alignment:
         return Alignment.WITHIN_SECTORS
     # This matters too little to be worth another build for an expected size.
     return Alignment.AT_SECTORS if work.sizes.is_sure(misses(_LINE)) else Alignment.AT_LINES
-
-
-def _plan_with_mma(problem: Problem, is_aligned: bool, work: Workspace) -> ProductPlan:
-    count = gpu_of(work.target).multiprocessors
-    # On Hopper, constant sizes come here only with a misaligned pointer, which is not worth a large kernel's build.
-    is_large = is_aligned and work.sizes.holds(_tiles(problem, 128, 128) >= count)
-    tiling, splits = mma_matmul.LARGE if is_large else mma_matmul.SMALL if is_aligned else _UNALIGNED, 1
-    may_split = not is_large and work.sizes.is_known_to_hold(problem.k > 8 * SIDE)
-    if may_split and (bounds := _bounds(problem, work)):
-        m, n, k, batch = bounds
-        tiles = batch * math.ceil(m / tiling.rows) * math.ceil(n / tiling.columns)
-        splits = max(each for each in _MMA_SPLITS if each == 1 or (each * tiles <= 2 * count and each * 8 * SIDE <= k))
-    return ProductPlan(mma_matmul.mma_matmul(tiling, is_aligned), (tiling.rows, tiling.columns), splits)
 
 
 def _batch(problem: Problem) -> Expr:

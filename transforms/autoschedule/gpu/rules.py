@@ -1,11 +1,15 @@
 """Choosing the rule for a graph."""
 
-from tir.transforms.autoschedule.contraction import find_contraction
+from tir.ir.target import gpu_of
+from tir.transforms.autoschedule.contraction import find_contraction, find_reuse, laid_out
+from tir.transforms.autoschedule.gpu.factors import narrow_factors, with_scale_in_epilogue
+from tir.transforms.autoschedule.gpu.gemm import write_gemm
+from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR
 from tir.transforms.autoschedule.gpu.matmul import write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
-from tir.transforms.autoschedule.gpu.tensor_cores import half_factors, write_tensor_core_matmul
-from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, find_thin, is_tiny
+from tir.transforms.autoschedule.gpu.tensor_cores import write_tensor_core_matmul
+from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, fills_a_tile, find_thin, is_tiny, with_unit_row
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import in_memory_order, joined, widest, with_strides
@@ -28,11 +32,15 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
         if not write_transpose(graph, work):
             write_pointwise(graph, work)
         return []
+    gpu = gpu_of(work.target)
+    graph = with_unit_row(with_scale_in_epilogue(graph, gpu), work)
     if contraction := find_contraction(graph):
         if thin := find_thin(graph, contraction, work):
             return as_gemvs(graph, thin, work) or write_reduction(graph, work)
-        if half_factors(graph, contraction, work):
+        if narrow_factors(graph, contraction, gpu):
             return write_tensor_core_matmul(graph, contraction, work)
         if not is_tiny(contraction, work):
             return write_matmul(graph, contraction, work)
+    elif (tiled := find_reuse(graph)) and fills_a_tile(tiled, work):
+        return write_gemm(*laid_out(graph, tiled, work), None, SCALAR, work)
     return write_reduction(graph, work)

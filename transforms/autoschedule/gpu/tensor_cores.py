@@ -1,64 +1,90 @@
-"""A product of half floats goes to the tensor cores, through the kernels of `tir.kernels`."""
+"""A GEMM of narrow factors goes to the tensor cores: which operands are stored first, and which kernel takes it."""
 
 from collections.abc import Callable, Sequence
 
 from tir.arith.polynomial import Polynomial
-from tir.ir import FLOAT32, INT32, BufferLoad, Cast, Expr, Stmt, Var, ops
+from tir.ir import FLOAT32, INT32, BufferLoad, Call, Expr, Stmt, Var, ops, walk
 from tir.ir.function import PLAIN_STORES, RULE
+from tir.ir.ptx import MAX_TENSOR_AXES
 from tir.ir.target import gpu_of
 from tir.kernels.products import Operand, Problem, Results, expand
 from tir.transforms.autoschedule.code import Code, long
 from tir.transforms.autoschedule.contraction import Contraction, laid_out
+from tir.transforms.autoschedule.gpu.factors import narrow_factors, with_accumulator
+from tir.transforms.autoschedule.gpu.gemm import moved_load, with_needless_guards_after_loads, write_gemm
+from tir.transforms.autoschedule.gpu.gemm_configs import UNALIGNED, GemmConfig, GemmShape, fastest
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, VECTOR_BYTES
-from tir.transforms.autoschedule.gpu.packing import ALIGNED_ELEMENTS, with_packed_factors
+from tir.transforms.autoschedule.gpu.packing import with_packed_factors
 from tir.transforms.autoschedule.gpu.product_plans import plan_product
-from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction
-from tir.transforms.autoschedule.layout import ONE, accesses_of
-from tir.transforms.autoschedule.online import make_reducer
+from tir.transforms.autoschedule.gpu.product_sizes import bounds_of
+from tir.transforms.autoschedule.graph import Graph, Load, calls_function, parts_of
+from tir.transforms.autoschedule.layout import ONE, accesses_of, innermost, widest
 from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import Axis, is_true
 from tir.transforms.autoschedule.tile import BOTH, COLUMNS, ROWS, ThreadLayout, Tile
 from tir.transforms.autoschedule.workspace import Workspace
 
-
-def half_factors(graph: Graph, contraction: Contraction, work: Workspace) -> tuple[Expr, Expr] | None:
-    """The two factors as half floats of one type, if they are no more than that and the GPU has tensor cores."""
-    product = contraction.product
-    a, b = (_before_widening(graph, each) for each in (product.a, product.b))
-    is_narrow = all(dtype is FLOAT32 or dtype is a.dtype for dtype in (product.a.dtype, *product.casts))
-    has_cores = "mma" in gpu_of(work.target).features
-    return (a, b) if has_cores and is_narrow and a.dtype.is_half and a.dtype is b.dtype else None
-
-
-def _before_widening(graph: Graph, factor: Expr) -> Expr:
-    meaning = graph.resolve(factor)
-    while (
-        isinstance(meaning, Cast)
-        and meaning.dtype is FLOAT32
-        and meaning.value.dtype.is_float
-        and meaning.value.dtype.bits <= 32
-    ):
-        meaning = graph.resolve(meaning.value)
-    return meaning
+_MIN_REUSE = 128  # With fewer rows on the other side, an operand is read only once anyway.
+_SMALL_SIDE = 512  # What symbolic sizes are planned for, where they turn out too small to fill the GPU.
 
 
 def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Workspace) -> list[Graph]:
-    """Write the product's kernel, or else those that must come first, and give the graphs of what is left to do."""
-    graph, contraction = laid_out(graph, contraction, work)
-    factors = half_factors(graph, contraction, work)
+    """Write the GEMM's kernel, or else those that must come first, and give the graphs of what is left to do."""
+    (graph, contraction), gpu = laid_out(graph, contraction, work), gpu_of(work.target)
+    graph = with_needless_guards_after_loads(graph)
+    factors = narrow_factors(graph, contraction, gpu)
     assert factors is not None
-    sides = contraction.rows, contraction.columns
-    a, b = (_operand(graph, factor, axes, contraction, work) for factor, axes in zip(factors, sides, strict=True))
-    if a is None or b is None:
-        return with_packed_factors(graph, contraction, factors, (a is None, b is None), work)
-    graph = _summed_in_float32(graph, contraction.product.reduction)
+    sides = contraction, contraction.transposed()
+    are_packed = [_gains_from_packing(graph, *each, work) for each in zip(factors, sides, strict=True)]
+    if any(are_packed):
+        return with_packed_factors(graph, contraction, factors, are_packed, work)
+    graph = with_accumulator(graph, contraction.product.reduction, FLOAT32 if factors[0].dtype.is_float else INT32)
+    a, b = (_operand(graph, factor, side.rows, contraction, work) for factor, side in zip(factors, sides, strict=True))
+    is_aligned = _is_aligned(graph, contraction, [each for each in (a, b) if each], work)
+    has_own_kernel = "wgmma" in gpu.features and factors[0].dtype.is_half
+    if not (a and b and is_aligned and has_own_kernel and len(contraction.batch) <= MAX_TENSOR_AXES - 2):
+        config = _config(graph, contraction, factors, is_aligned, work)
+        return write_gemm(graph, contraction, factors, config, work)
+
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
-    is_aligned = _is_aligned(graph, problem, work)
-    launch, sides_of_tile, splits = plan_product(problem, is_aligned, _best_run(graph, contraction, work), work)
+    launch, sides_of_tile, splits = plan_product(problem, _best_run(graph, contraction, work), work)
     graph, split, rest = in_parts(graph, splits, contraction.kept, work)
-    epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, is_aligned, work)
+    epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, work)
     work.code.emit(expand(launch, problem._replace(splits=splits), epilogue, {PLAIN_STORES: True, RULE: "matmul"}))
     return rest
+
+
+def _gains_from_packing(graph: Graph, factor: Expr, side: Contraction, work: Workspace) -> bool:
+    """Storing an operand costs one pass over it. A slow operand costs once for each tile of the other side."""
+    if not work.sizes.is_known_to_hold(work.count(side.columns) >= _MIN_REUSE):
+        return False
+    load = moved_load(graph, factor, work)
+    if load is None:
+        steps = [factor, *parts_of(*(graph.definitions[var] for var in graph.needed([factor])))]
+        return any(call.dtype.is_float and calls_function(call) for each in steps for call in walk(each, Call))
+    along = innermost(graph, load, work)
+    extent = next(axis.extent for axis in graph.axes if axis.var is along)
+    # Only 16-bit operands can be transposed on their way to the tensor cores.
+    is_turned = along is side.rows[-1].var and factor.dtype.bytes == 2
+    if load.strides.get(along, ONE) != ONE or not (is_turned or along is side.depth[-1].var):  # type: ignore[arg-type]
+        return True
+    count, matrix = VECTOR_BYTES // factor.dtype.bytes, _operand(graph, factor, side.rows, side, work)
+    multiples = _multiples(matrix) if matrix else [extent]
+    return work.sizes.is_known_to_hold(ops.logical_not(ops.all_of(each % count == 0 for each in multiples)))
+
+
+def _config(
+    graph: Graph, contraction: Contraction, factors: tuple[Expr, Expr], is_aligned: bool, work: Workspace
+) -> GemmConfig:
+    sizes, gpu = [*contraction.sizes(work), work.count(contraction.batch)], gpu_of(work.target)
+    bounds, (a, b) = bounds_of(sizes, work), (moved_load(graph, each, work) is None for each in factors)
+    m, n, k, batch = bounds or [max(work.sizes.estimate(each), 1) for each in sizes]
+    fills_gpu = sizes[0] * sizes[1] * sizes[3] >= gpu.multiprocessors * 128**2
+    if not bounds and is_aligned and not work.sizes.holds(fills_gpu):
+        m, n, batch = min(m, _SMALL_SIDE), min(n, _SMALL_SIDE), 1
+    shape = GemmShape(m, n, k, batch, factors[0].dtype.bytes, (a, b), 1 + factors[0].dtype.is_float8)
+    config = fastest(shape, gpu, may_split=bounds is not None)
+    return config if is_aligned else UNALIGNED._replace(splits=config.splits, is_swapped=b and not a)
 
 
 def _best_run(graph: Graph, contraction: Contraction, work: Workspace) -> int:
@@ -97,35 +123,26 @@ def _operand(
     return Operand(first, work.count(axes), work.algebra.expr(across if along == ONE else along), along == ONE, batch)
 
 
-def _summed_in_float32(graph: Graph, reduction: Reduction) -> Graph:
-    """Whatever type the program sums in, tensor cores keep float32, which is rounded once."""
-    total, (result,), zero = Var("total", FLOAT32), reduction.results, ops.const(0, FLOAT32)
-    wide = Reduction((total,), make_reducer((zero,), lambda a, b: (a + b,)), (zero,), reduction.axes, (zero,))
-    definitions: dict[Var, Definition] = {}
-    for var, definition in graph.definitions.items():
-        if var is result:
-            definitions[total] = wide
-            definition = ops.cast(result.dtype, ops.cast(FLOAT32, reduction.starts[0]) + total)
-        definitions[var] = definition
-    return Graph(graph.axes, definitions, ()).with_stores(graph.stores)
+def _multiples(operand: Operand) -> list[Expr]:
+    return [each for each in (operand.stride, *operand.batch_strides, operand.first.indices[0]) if each is not None]
 
 
-def _is_aligned(graph: Graph, problem: Problem, work: Workspace) -> bool:
+def _is_aligned(graph: Graph, contraction: Contraction, matrices: Sequence[Operand], work: Workspace) -> bool:
     """Whether the operands can be copied 16 bytes at a time, within the 32-bit coordinates of TMA."""
-    operands = problem.a, problem.b
-    strides = [stride for each in operands for stride in (each.stride, *each.batch_strides) if stride is not None]
-    multiples = [*strides, *(each.first.indices[0] for each in operands)]
-    sizes = [problem.a.rows, problem.b.rows, problem.k, *problem.batch]
+    strides = [stride for each in matrices for stride in _multiples(each)[:-1]]
+    sizes = [*contraction.sizes(work), *(axis.extent for axis in contraction.batch)]
     # The pointers of the epilogue are asked about too, or lowering would make a second kernel for them.
+    operands = [graph.loads[var] for var in graph.needed(graph.reductions[0].operands) if var in graph.loads]
     places = [
-        *(each.first for each in operands),
-        *(each.place for each in accesses_of(graph) if ONE in each.strides.values()),
+        each.place
+        for each in accesses_of(graph)
+        if ONE in each.strides.values() or each in widest(graph, operands, work)
     ]
     pointers = [
         pointer for pointer in dict.fromkeys(place.buffer.data for place in places) if pointer in work.arguments
     ]
     conditions = [
-        *(each % ALIGNED_ELEMENTS == 0 for each in multiples),
+        *(size % (VECTOR_BYTES // each.first.dtype.bytes) == 0 for each in matrices for size in _multiples(each)),
         *(each > 0 for each in (*strides, *sizes)),
         *(each < INT32.highest // 2 for each in sizes),
         *(work.sizes.is_aligned(pointer, VECTOR_BYTES) for pointer in pointers),
@@ -134,7 +151,7 @@ def _is_aligned(graph: Graph, problem: Problem, work: Workspace) -> bool:
 
 
 def _epilogue(
-    graph: Graph, contraction: Contraction, split: Var, sides: tuple[int, int], uses_vectors: bool, work: Workspace
+    graph: Graph, contraction: Contraction, split: Var, sides: tuple[int, int], work: Workspace
 ) -> Callable[[Results], Stmt]:
     def epilogue(results: Results) -> Stmt:
         code, sizes, inner = Code(), work.sizes, contraction.columns[-1].extent
@@ -159,7 +176,7 @@ def _epilogue(
             walk(contraction.columns, sides[COLUMNS], results.column, results.column_step, across, run),
         )
         fixed = {axis.var: long(index) for axis, index in zip(contraction.batch, results.batch, strict=True)}
-        tile = Tile(graph, code, walks, {**fixed, split: long(results.split)}, uses_vectors=uses_vectors)
+        tile = Tile(graph, code, walks, {**fixed, split: long(results.split)}, uses_vectors=True)
         tile.held[graph.reductions[0].results[0]] = lambda steps: BufferLoad(
             results.values, (steps[ROWS].item, steps[COLUMNS].item, steps[COLUMNS].lane)
         )

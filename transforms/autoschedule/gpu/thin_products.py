@@ -1,12 +1,17 @@
 """Products with few rows or columns, whose time goes into reading the long factor. Reductions do that best."""
 
-from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES
-from tir.ir import Expr, ops
-from tir.transforms.autoschedule.contraction import Contraction, operand_loads
+from dataclasses import replace
+
+from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, VECTOR_BYTES
+from tir.ir import INT64, Expr, Var, ops
+from tir.ir.target import gpu_of
+from tir.transforms.autoschedule.code import long
+from tir.transforms.autoschedule.contraction import Contraction, find_contraction, find_product, operand_loads
 from tir.transforms.autoschedule.gpu.packing import ALIGNED_ELEMENTS, with_packed_factors
-from tir.transforms.autoschedule.gpu.tensor_cores import half_factors
-from tir.transforms.autoschedule.graph import Graph
-from tir.transforms.autoschedule.layout import innermost
+from tir.transforms.autoschedule.gpu.factors import narrow_factors
+from tir.transforms.autoschedule.graph import Graph, Store
+from tir.transforms.autoschedule.layout import Access, innermost, with_strides
+from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.unrolling import unrolled
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -14,20 +19,28 @@ _FEW = 4  # Rows.
 # Without tensor cores, more rows gain too, if their totals fit in these bytes and k outweighs adding them up.
 _MOST_BYTES, _LEAST_DEPTH = 64, 512
 _TILE = 128  # The least side that keeps tensor cores busy.
+_MIN_SIDE = 16
 _MOST_TINY, _LONG = 64, 4096  # Results of one matrix, and k.
 _MOST_SCATTERED = 256  # Elements of the short factor. Up to these, a warp's reads of it stay within a few lines.
 
 
 def find_thin(graph: Graph, contraction: Contraction, work: Workspace) -> Contraction | None:
     """The product with its short side as the rows, if it is not worth tiles."""
-    sizes, halves = work.sizes, half_factors(graph, contraction, work)
+    sizes, halves = work.sizes, narrow_factors(graph, contraction, gpu_of(work.target))
     both_ways = contraction, contraction.transposed()
     for thin in both_ways:
         if sizes.is_known_to_hold(work.count(thin.rows) <= _FEW):
             return None if halves and _suits_tensor_cores(graph, thin, halves, work) else thin
     reduction = contraction.product.reduction
     is_known = sizes.is_known(work.count(graph.axes))  # Or else so many sums would stand in each of many kernels.
-    if halves or reduction.is_ordered or len(contraction.depth) > 1 or not is_known:
+    # Bytes in rows that are not aligned would reach the tensor cores one by one.
+    is_odd = sizes.is_known_to_hold(work.count(contraction.depth) % VECTOR_BYTES != 0)
+    if (
+        (halves and not (halves[0].dtype.bytes == 1 and is_odd))
+        or reduction.is_ordered
+        or len(contraction.depth) > 1
+        or not is_known
+    ):
         return None
     most = _MOST_BYTES // max(reduction.results[0].dtype.bytes, REGISTER_BYTES)
     for thin in both_ways:
@@ -42,6 +55,13 @@ def is_tiny(contraction: Contraction, work: Workspace) -> bool:
     m, n, k = contraction.sizes(work)
     conditions = m * n <= _MOST_TINY, k > _LONG
     return not contraction.product.reduction.is_ordered and all(map(work.sizes.is_known_to_hold, conditions))
+
+
+def fills_a_tile(contraction: Contraction, work: Workspace) -> bool:
+    """Whether a reduction with reuse may have results enough for tiles. With few, threads had better share a sum."""
+    m, n, k = contraction.sizes(work)
+    is_few = ops.logical_and(m * n * work.count(contraction.batch) < _TILE**2, k > _LONG)
+    return not any(map(work.sizes.is_known_to_hold, (m < _MIN_SIDE, n < _MIN_SIDE, is_few)))
 
 
 def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
@@ -60,7 +80,7 @@ def as_gemvs(graph: Graph, thin: Contraction, work: Workspace) -> list[Graph]:
     first: list[Graph] = []
     is_crossed = _runs_along_depth(graph, thin, product.b, work) and not _runs_along_depth(graph, thin, product.a, work)
     if is_crossed and len(thin.depth) == 1 and sizes.is_known_to_hold(m * k > _MOST_SCATTERED):
-        factors = half_factors(graph, thin, work) or (product.a, product.b)
+        factors = narrow_factors(graph, thin, gpu_of(work.target)) or (product.a, product.b)
         *first, graph = with_packed_factors(graph, thin, factors, (True, False), work)
     for axis, length in zip(thin.rows, lengths, strict=True):
         graph = unrolled(graph, axis.var, length)
@@ -72,10 +92,44 @@ def _runs_along_depth(graph: Graph, thin: Contraction, factor: Expr, work: Works
     return all(innermost(graph, load, work) in depth for load in operand_loads(graph, factor, work))
 
 
+def _is_decoded(graph: Graph, factor: Expr) -> bool:
+    """Whether it is a float that is made of integers, as a quantised weight is."""
+    loads = [
+        var for var in graph.needed([factor]) if var in graph.loads and graph.axes_of(var) == graph.axes_of(factor)
+    ]
+    return factor.dtype.is_float and any(var.dtype.is_integer for var in loads)
+
+
+def with_unit_row(graph: Graph, work: Workspace) -> Graph:
+    """A GEMV with quantised weights as a GEMM of one row, since the tensor cores then take the sums off its threads."""
+    product = find_product(graph)
+    if product is None or find_contraction(graph):
+        return graph
+    short, long_factor = sorted((product.a, product.b), key=lambda each: len(graph.axes_of(each)))
+    if not _is_decoded(graph, long_factor):
+        return graph
+    unit = Axis(Var("row", INT64), long(1))
+    own = [graph.loads[var] for var in graph.needed([short]) if var in graph.loads]
+
+    def with_row(access: Access) -> Access:
+        place = access.place
+        if not (place.indices and (isinstance(access, Store) or access in own)):
+            return access
+        last = place.indices[-1] + ops.cast(place.indices[-1].dtype, unit.var * long(place.buffer.shape[-1]))
+        access = replace(access, place=place.replace(indices=(*place.indices[:-1], last)))
+        return replace(access, axes=(unit.var, *access.axes)) if isinstance(access, Store) else access
+
+    wider = with_strides(replace(graph, axes=(unit, *graph.axes)).with_accesses(with_row), work)
+    found = find_contraction(wider)
+    return wider if found and find_thin(wider, found, work) is None else graph
+
+
 def _suits_tensor_cores(graph: Graph, thin: Contraction, factors: tuple[Expr, Expr], work: Workspace) -> bool:
-    """Reductions are slow if they must keep the order of k, or go across memory."""
+    """Reductions are slow if they must keep the order of k, go across memory, or decode the long factor."""
     m, n, k = thin.sizes(work)
     is_slow = thin.product.reduction.is_ordered or not _runs_along_depth(graph, thin, thin.product.b, work)
     are_stored = all(factor in graph.loads for factor in factors)
-    needs = [m > 1, *(each >= _TILE for each in (n, k)), *(each % ALIGNED_ELEMENTS == 0 for each in (n, k))]
-    return is_slow and are_stored and all(map(work.sizes.is_known_to_hold, needs))
+    is_decoded = _is_decoded(graph, thin.product.b)
+    needs = [*(each >= _TILE for each in (n, k)), *(each % ALIGNED_ELEMENTS == 0 for each in (n, k))]
+    is_wanted = is_decoded or (is_slow and are_stored and work.sizes.is_known_to_hold(m > 1))
+    return is_wanted and all(map(work.sizes.is_known_to_hold, needs))

@@ -1,0 +1,92 @@
+"""The term of a sum as the two narrow factors that the tensor cores take, however it is spelt."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tir.ir import FLOAT16, FLOAT32, INT32, Add, Cast, Choice, DType, Expr, FloatImm, IntImm, Mul, Var, ops
+from tir.ir.target import Gpu
+from tir.transforms.autoschedule.contraction import Contraction, find_contraction
+from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
+from tir.transforms.autoschedule.online import make_reducer
+
+
+def _narrowed(graph: Graph, value: Expr) -> Expr:
+    """The same number in the narrowest type that it is known to fit."""
+    match meaning := graph.resolve(value):
+        case Cast(dtype, inner) if dtype is inner.dtype or _is_exact_in(inner.dtype, dtype):
+            return _narrowed(graph, inner)
+        case Choice(condition, first, second):
+            sides = [_narrowed(graph, each) for each in (first, second)]
+            dtype = min((each.dtype for each in sides), key=lambda each: each.bits)
+            a, b = (_as_constant(each, dtype) for each in sides)
+            if a.dtype is b.dtype is not value.dtype:
+                return ops.if_then_else(condition, a, b)
+    return meaning if isinstance(meaning, Var | IntImm | FloatImm) else value
+
+
+def _is_exact_in(narrow: DType, wide: DType) -> bool:
+    if narrow.is_float:
+        return wide is FLOAT32 and narrow.bits <= 32
+    return wide in (FLOAT32, INT32) and narrow.bits <= 8 and not narrow.is_bool
+
+
+def _as_constant(value: Expr, dtype: DType) -> Expr:
+    is_small = isinstance(value, IntImm | FloatImm) and value.value in (0, 1)
+    return ops.cast(dtype, value) if is_small else value
+
+
+def narrow_factors(graph: Graph, contraction: Contraction, gpu: Gpu) -> tuple[Expr, Expr] | None:
+    """The factors in a type of the tensor cores, if they are no more than that."""
+    product = contraction.product
+    a, b = (_narrowed(graph, each) for each in (product.a, product.b))
+    types = product.a.dtype, *product.casts
+    if "mma" not in gpu.features:
+        return None
+    if all(dtype is INT32 for dtype in types):
+        return (a, b) if a.dtype.bits == b.dtype.bits == 8 else None
+    if a.dtype.is_float8 and b.dtype.is_float8 and "fp8_mma" in gpu.features and set(types) == {FLOAT32}:
+        return a, b
+    # Both half floats hold every value of a byte.
+    half = next((each.dtype for each in (a, b) if each.dtype.is_half), FLOAT16)
+    fits = all(each.dtype is half or each.dtype.bits <= 8 for each in (a, b)) and set(types) <= {FLOAT32, half}
+    return (ops.cast(half, a), ops.cast(half, b)) if fits else None
+
+
+def _factors(graph: Graph, term: Expr) -> Iterator[Expr]:
+    meaning = graph.resolve(term)
+    if isinstance(meaning, Mul):
+        yield from (factor for side in (meaning.a, meaning.b) for factor in _factors(graph, side))
+    else:
+        yield term
+
+
+def with_scale_in_epilogue(graph: Graph, gpu: Gpu) -> Graph:
+    """If the tensor cores can then take a sum, it is multiplied once by the factors that all its terms share."""
+    if len(graph.reductions) != 1 or not isinstance((reduction := graph.reductions[0]).reducer.results[0], Add):
+        return graph
+    term = reduction.operands[0]
+    if len(reduction.results) > 1 or term.dtype not in (FLOAT32, INT32):
+        return graph
+    factors = list(_factors(graph, term))
+    varying = [each for each in factors if not graph.axes_of(each).isdisjoint(reduction.axes)]
+    scales = [each for each in factors if graph.axes_of(each).isdisjoint(reduction.axes)]
+    if len(varying) != 2 or not scales:
+        return graph
+    plain = with_accumulator(graph, replace(reduction, operands=(varying[0] * varying[1],)), term.dtype, scales)
+    return plain if (found := find_contraction(plain)) and narrow_factors(plain, found, gpu) else graph
+
+
+def with_accumulator(graph: Graph, reduction: Reduction, dtype: DType, scales: list[Expr] | None = None) -> Graph:
+    """With the sum kept in `dtype` from zero. Its start is added, and it is rounded, at the end."""
+    total, (result,), zero = Var("total", dtype), reduction.results, ops.const(0, dtype)
+    reducer = make_reducer((zero,), lambda a, b: (a + b,))
+    wide = Reduction((total,), reducer, (ops.cast(dtype, reduction.operands[0]),), reduction.axes, (zero,))
+    definitions: dict[Var, Definition] = {}
+    for var, definition in graph.definitions.items():
+        if var is result:
+            definitions[total] = replace(wide, is_ordered=reduction.is_ordered)
+            scaled = math.prod(scales or [], start=total)
+            definition = ops.cast(result.dtype, ops.cast(dtype, reduction.starts[0]) + scaled)
+        definitions[var] = definition
+    return Graph(graph.axes, definitions, ()).with_stores(graph.stores)

@@ -1,0 +1,395 @@
+"""A reduction whose operands have reuse, as a tile program.
+
+An operand that is only moved goes straight to shared memory. One that is computed, as by a mask or a dequantisation,
+has its loads staged there, and is computed in registers. With factors that the tensor cores take, the inner step is a
+`T.gemm`, and otherwise the reduction's own update.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tir.analysis.dependence import without_casts
+from tir.analysis.symbols import variables
+from tir.arith import Analyzer, simplify
+from tir.ir import (
+    INT32, INT64, Bind, Buffer, BufferLoad, BufferRegion, Cast, Choice, DeclBuffer, Expr, FloatImm, For, ForKind, If,
+    IntImm, Let, Range, Stmt, ThreadAxis, Var, indexing, ops, ptx, rewrite, seq, substitute, tiles,
+)  # fmt: skip
+from tir.ir.checks import has_checks
+from tir.ir.tiles import FRAGMENT, Copy, Fill, Gemm, assign
+from tir.transforms.autoschedule.code import ceil_div, long, safe_delinearize
+from tir.transforms.autoschedule.contraction import Contraction
+from tir.transforms.autoschedule.gpu.gemm_configs import GemmConfig
+from tir.transforms.autoschedule.graph import Definition, Graph, Load, Store
+from tir.transforms.autoschedule.layout import Access, accesses_of, innermost, reach
+from tir.transforms.autoschedule.splitting import in_parts
+from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
+from tir.transforms.autoschedule.workspace import Workspace
+
+_PANEL = 8  # The columns of tiles that are taken together, so that a wave shares its operands in L2.
+
+Point = Mapping[Var, Expr]
+
+
+def moved_load(graph: Graph, factor: Expr, work: Workspace) -> Load | None:
+    """The load that a factor is, except for whole rows of zeros, as in the padding of an image."""
+    meaning = graph.resolve(factor)
+    if isinstance(meaning, Choice) and _is_zero(graph.resolve(meaning.false_value)):
+        load = moved_load(graph, meaning.true_value, work)
+        return load if load and innermost(graph, load, work) not in graph.axes_of(meaning.condition) else None
+    return graph.loads.get(meaning) if isinstance(meaning, Var) else None
+
+
+def with_needless_guards_after_loads(graph: Graph) -> Graph:
+    """A load that would be in bounds anyway is made everywhere, so that it can be copied in bulk."""
+    analyzer, definitions = Analyzer(), dict[Var, Definition]()
+    for axis in graph.axes:
+        analyzer.bind_range(axis.var, long(0), axis.extent)
+    for var, each in graph.definitions.items():
+        if isinstance(each, Load) and not is_true(each.condition) and not has_checks(each.place):
+            pairs = zip(each.place.indices, each.place.buffer.shape, strict=True)
+            if analyzer.can_prove(ops.all_of(test for at, size in pairs for test in (at >= 0, long(at) < long(size)))):
+                definitions[whole := var.copy()] = replace(each, condition=TRUE)
+                each = ops.if_then_else(each.condition, whole, ops.const(0, var.dtype))
+        definitions[var] = each
+    return replace(graph, definitions=definitions)
+
+
+def write_gemm(
+    graph: Graph, contraction: Contraction, factors: tuple[Expr, Expr] | None, config: GemmConfig, work: Workspace
+) -> list[Graph]:
+    """Write the kernel, and give the graphs of what is left to do. `factors` are for the tensor cores."""
+    graph, split, rest = in_parts(graph, config.splits, contraction.kept, work)
+    if config.is_swapped:
+        contraction, factors = contraction.transposed(), factors and factors[::-1]
+    _GemmWriter(graph, contraction, config, split, work).write(factors)
+    return rest
+
+
+class _Span(NamedTuple):
+    """What a tile covers of some axes, which are taken as one: `size` positions from `first`."""
+
+    axes: Sequence[Axis]
+    extent: Expr
+    first: Expr
+    size: int
+    is_whole: bool  # Whether no tile hangs over the end.
+    is_box: bool  # Whether only the last axis varies within a tile.
+
+    def point(self, offset: Expr | int) -> dict[Var, Expr]:
+        extents = [ops.cast(self.first.dtype, axis.extent) for axis in self.axes]
+        indices = safe_delinearize(self.first if self.is_box else self.first + offset, extents)
+        indices[-1] += offset if self.is_box else 0
+        return {axis.var: index for axis, index in zip(self.axes, indices, strict=True)}
+
+    def contains(self, offset: Expr) -> Expr:
+        return ops.as_expr(True) if self.is_whole else self.first + offset < self.extent
+
+
+class _GemmWriter:
+    def __init__(
+        self, graph: Graph, contraction: Contraction, config: GemmConfig, split: Axis, work: Workspace
+    ) -> None:
+        self._graph, self._contraction, self._config, self._split = graph, contraction, config, split
+        self._work, self._code = work, work.code
+        fits = work.sizes.is_sure(ops.all_of(each < INT32.highest // 2 for each in contraction.sizes(work)))
+        self._index_type = INT32 if fits else INT64
+        self._boxes = {each: box for each in accesses_of(graph) if (box := self._box(each)) is not None}
+        self._fixed: dict[Var, Expr] = {}  # What is the same throughout a tile.
+
+    # Values.
+
+    def _box(self, access: Access) -> BufferLoad | None:
+        """The access in a tensor whose edges are the graph's, so that it needs no mask and TMA may make it."""
+        place, extents = access.place, {axis.var: axis.extent for axis in (self._split, *self._graph.axes)}
+        if not is_true(access.condition) or place.dtype.is_packed:
+            return None
+        algebra, tiled = self._work.algebra, extents.keys() - {axis.var for axis in self._contraction.batch}
+        indices = [without_casts(index) for index in place.indices]
+        if all(
+            algebra.are_equal(extents[index], size)
+            if isinstance(index, Var) and index in extents
+            else tiled.isdisjoint(self._graph.axes_of(index))
+            for index, size in zip(indices, place.buffer.shape, strict=True)
+        ) and len(set(indices)) == len(indices):
+            return place.replace(indices=tuple(indices))
+        offset = algebra.poly(indexing.flat_offset(place.buffer, place.indices))
+        base, strides, is_linear = algebra.strides(offset, extents.keys() | self._graph.definitions.keys())
+        order = sorted((var for var in strides if strides[var]), key=lambda var: -self._work.estimate(strides[var]))
+        steps = tuple(algebra.expr(strides[var]) for var in order)
+        if not (is_linear and order and extents.keys() >= set(order)) or not all(
+            self._work.sizes.is_sure(each >= 0) for each in steps
+        ):
+            return None
+        shape = tuple(extents[var] for var in order)
+        view = place.buffer.copy(
+            shape=shape, strides=steps, elem_offset=algebra.expr(base), shape_before_flattening=None
+        )
+        self._code.emit(DeclBuffer(view).at(place))
+        return BufferLoad(view, tuple(order)).at(place)
+
+    def _place(self, access: Access, point: Point, evaluate: Callable[[Expr], Expr]) -> BufferLoad:
+        place, own = self._boxes.get(access, access.place), dict[Expr, Expr]({**self._fixed, **point}.items())
+        indices = [own[each] if access in self._boxes and each in own else evaluate(each) for each in place.indices]
+        return place.replace(indices=tuple(indices))
+
+    def _at(self, expr: Expr, point: Point) -> Expr:
+        """A value of the graph as one expression. `point` gives axes, and any values that are at hand."""
+        graph, lets = self._graph, list[tuple[Var, Expr]]()
+        known = {var: ops.cast(var.dtype, value) for var, value in {**self._fixed, **point}.items()}
+        needed = graph.needed([expr], known)
+        uses = [*graph.values_in([expr]), *(used for var in needed for used in graph.inputs[var])]
+        for var in needed:
+            if isinstance(meaning := graph.definitions[var], Load):
+                load = self._place(meaning, point, lambda each: substitute(each, known))
+                value = ops.if_then_else(substitute(meaning.condition, known), load, ops.const(0, var.dtype))
+            else:
+                assert isinstance(meaning, Expr)
+                value = substitute(meaning, known)
+            # Indices stay written out, where later passes can see that they are contiguous.
+            if uses.count(var) > 1 and not value.is_pure:
+                lets.append((var.copy(), value))
+                value = lets[-1][0]
+            known[var] = value
+        result = substitute(expr, known)
+        for var, value in reversed(lets):
+            result = Let(var, value, result)
+        return rewrite(result, {Cast: _without_round_trip})
+
+    def _is_total(self, *exprs: Expr) -> bool:
+        """Whether they can be evaluated outside the graph's box."""
+        definitions = [self._graph.definitions[var] for var in self._graph.needed(exprs, self._fixed)]
+        parts = [*exprs, *(each for each in definitions if isinstance(each, Expr))]
+        loads = [each for each in definitions if isinstance(each, Load)]
+        return all(each in self._boxes for each in loads) and not any(map(_may_fail, parts))
+
+    # The kernel.
+
+    def write(self, factors: tuple[Expr, Expr] | None) -> None:
+        code, config, contraction = self._code, self._config, self._contraction
+        m, n, _ = contraction.sizes(self._work)
+        outer = [self._split, *contraction.batch]
+        rows, columns = (ops.cast(INT32, each) for each in (ceil_div(m, config.block_m), ceil_div(n, config.block_n)))
+        counts = [*(ops.cast(INT32, axis.extent) for axis in outer), rows * columns]
+        total = blocks = ops.product(counts, INT32)
+        if config.is_persistent:
+            blocks = code.let("blocks", ops.minimum(total, ops.call(ptx.MULTIPROCESSOR_COUNT)))
+        with (
+            code.kernel("matmul", {tiles.TILE_KERNEL: True}),
+            code.threads("block", ThreadAxis.BLOCK_X, blocks) as block,
+            code.threads("thread", ThreadAxis.THREAD_X, config.threads),
+            code.loop(
+                "wave", ops.ceildiv(total - block, ops.maximum(blocks, 1)) if config.is_persistent else 1
+            ) as wave,
+        ):
+            *indices, number = safe_delinearize(code.let("tile", block + wave * blocks), counts)
+            indices += tiles.rasterize(number, rows, columns, _PANEL)
+            # The proofs that follow need the ranges, and cannot derive them from the quotients.
+            *indices, row, column = (
+                code.let("tile", simplify(ops.maximum(ops.minimum(index, count - 1), 0)))
+                for index, count in zip(indices, [*counts[:-1], rows, columns], strict=True)
+            )
+            self._fixed = {axis.var: index for axis, index in zip(outer, indices, strict=True)}
+            self._write_tile(
+                self._span(contraction.rows, row, config.block_m),
+                self._span(contraction.columns, column, config.block_n),
+                factors,
+            )
+
+    def _span(self, axes: Sequence[Axis], number: Expr, size: int, parts: int = 1) -> _Span:
+        count, is_sure = self._work.count(axes), self._work.sizes.is_sure
+        first, is_box = (
+            ops.cast(self._index_type, number) * size,
+            len(axes) == 1 or is_sure(axes[-1].extent % size == 0),
+        )
+        return _Span(axes, ops.cast(self._index_type, count), first, size, is_sure(count % (size * parts) == 0), is_box)
+
+    def _write_tile(self, rows: _Span, columns: _Span, factors: tuple[Expr, Expr] | None) -> None:
+        code, config, graph = self._code, self._config, self._graph
+        reduction, shape = graph.reductions[0], (rows.size, columns.size)
+        for var in graph.needed(factors or reduction.operands):
+            if graph.axes_of(var) <= self._fixed.keys():
+                self._fixed[var] = code.let(var.name, self._at(var, {}))
+        for access, box in self._boxes.items():  # A copy's corner is made of plain values.
+            indices = [code.let("index", self._at(each, {})) if has_checks(each) else each for each in box.indices]
+            self._boxes[access] = box.replace(indices=tuple(indices))
+        totals = [code.buffer("acc", var.dtype, shape, FRAGMENT) for var in reduction.results]
+        for total, start in zip(totals, reduction.starts, strict=True):
+            code.emit(self._filled(total, start, rows, columns, {}, is_zero_outside=False))
+
+        steps = ceil_div(self._work.count(self._contraction.depth), config.block_k * config.splits)
+        steps, step = ops.cast(self._index_type, steps), Var("k", self._index_type)
+        loop = For(
+            step, ops.like(step, 0), steps, seq(), ForKind.PIPELINED, annotations={tiles.NUM_STAGES: config.stages}
+        )
+        with code.nested(lambda body: loop.replace(body=body)):
+            number = self._fixed[self._split.var] * steps + step
+            depth = self._span(self._contraction.depth, number, config.block_k, config.splits)
+            if factors:
+                self._multiply(factors, totals[0], rows, columns, depth)
+            else:
+                self._update(totals, rows, columns, depth)
+        code.emit(tiles.loop_nest(shape, lambda i, j: self._epilogue(totals, rows, columns, i, j)))
+
+    def _epilogue(self, totals: Sequence[Buffer], rows: _Span, columns: _Span, i: Expr, j: Expr) -> Stmt:
+        stores, point = self._graph.stores, rows.point(i) | columns.point(j)
+        point |= {
+            var: BufferLoad(each, (i, j)) for var, each in zip(self._graph.reductions[0].results, totals, strict=True)
+        }
+        # An output may be an input too, so all is computed before anything is stored.
+        lets = [Bind(Var("result", each.value.dtype), self._at(each.value, point)) for each in stores]
+
+        def stored(store: Store, value: Expr) -> Stmt:
+            stmt = assign(self._place(store, point, lambda each: self._at(each, point)), value)
+            return stmt if is_true(store.condition) else If(self._at(store.condition, point), seq(stmt))
+
+        if len(stores) == 1:
+            body = seq(stored(stores[0], lets[0].value))
+        else:
+            body = seq(lets, [stored(store, let.var) for store, let in zip(stores, lets, strict=True)])
+        is_inside = ops.logical_and(rows.contains(i), columns.contains(j))
+        is_safe = all(each in self._boxes for each in stores) and self._is_total(*(each.value for each in stores))
+        return body if is_safe or is_true(is_inside) else If(is_inside, body)
+
+    # Operands.
+
+    def _filled(
+        self, tile: Buffer, value: Expr, down: _Span, across: _Span, held: Mapping[Var, Callable[..., Expr]],
+        strides: tuple[int, int] = (1, 1), is_zero_outside: bool = True,
+    ) -> Stmt:  # fmt: skip
+        """The statement that gives a tile the value at each of its points, or at every so many."""
+        if not variables(value):
+            return Fill(indexing.whole(tile), value)
+        load = self._graph.loads.get(value) if isinstance(value, Var) and value not in held else None
+        is_plain = load in self._boxes and self._is_total(value)
+
+        def element(i: Expr, j: Expr) -> Stmt:
+            a, b = i * strides[0], j * strides[1]
+            point = down.point(a) | across.point(b) | {var: read(i, j) for var, read in held.items()}
+            result = self._at(value, point)
+            if not (is_plain or (self._is_total(value) and not is_zero_outside)):
+                is_inside = ops.logical_and(down.contains(a), across.contains(b))
+                result = ops.if_then_else(is_inside, result, ops.const(0, result.dtype))
+            return assign(BufferLoad(tile, (i, j)), result)
+
+        ends: dict[Expr, Expr] = {
+            each.axes[-1].var: size for each, size in zip((down, across), tile.shape, strict=True)
+        }
+        if load and is_plain and down.is_box and across.is_box and strides == (1, 1):
+            template = self._boxes[load].indices
+            if [id(each) for each in template if each in ends] == list(map(id, ends)):
+                corner = self._place(load, down.point(0) | across.point(0), lambda each: self._at(each, {}))
+                sizes = [ends.get(each, 1) for each in template]
+                ranges = [Range(at, ops.cast(at.dtype, size)) for at, size in zip(corner.indices, sizes, strict=True)]
+                return Copy(BufferRegion(corner.buffer, tuple(ranges)).at(corner), indexing.whole(tile)).at(corner)
+        return tiles.loop_nest(tile.shape, element)
+
+    def _staged(self, value: Expr, side: _Span, depth: _Span, is_k_major: bool, stride: int = 1) -> Buffer:
+        """A shared tile of a value, at every `stride`-th position along k."""
+        order = 1 if is_k_major else -1
+        name = value.name.lower() if isinstance(value, Var) else "operand"
+        tile = self._code.buffer(name, value.dtype, (side.size, depth.size // stride)[::order], "shared.dyn")
+        (down, across), (first, second) = (side, depth)[::order], (1, stride)[::order]
+        self._code.emit(self._filled(tile, value, down, across, {}, (first, second)))
+        return tile
+
+    def _is_k_major(self, load: Load) -> bool:
+        return innermost(self._graph, load, self._work) in {axis.var for axis in self._contraction.depth}
+
+    def _staged_loads(
+        self, values: Sequence[Expr], side: _Span, depth: _Span, as_in_memory: bool
+    ) -> dict[Var, Callable[..., Expr]]:
+        """Stage the loads of these values that vary along both spans. Each is then read by its place along them."""
+        graph, readers = self._graph, dict[Var, Callable[..., Expr]]()
+        own, along = ({axis.var for axis in each.axes} for each in (side, depth))
+        for var, load in ((var, graph.loads[var]) for var in graph.needed(values) if var in graph.loads):
+            if load.place.dtype.is_packed:  # Threads cannot store half a byte each.
+                continue
+            if (
+                reach(graph, load) & own
+                and reach(graph, load) & along
+                and readers.keys().isdisjoint(graph.needed([var]))
+            ):
+                stride = self._repeats(var, depth)
+                is_k_major = as_in_memory and (stride > 1 or self._is_k_major(load))
+                tile = self._staged(var, side, depth, is_k_major, stride)
+                readers[var] = _reader(tile, stride, is_k_major)
+        return readers
+
+    def _repeats(self, var: Var, depth: _Span) -> int:
+        """For how many neighbours along k a load is the same, as a word of packed values or a group's scale is."""
+        group, member, axis = Var("group", self._index_type), Var("member", self._index_type), depth.axes[-1]
+        size = depth.size if depth.is_box else 1
+        while size > 1:
+            analyzer = Analyzer()
+            analyzer.bind_range(group, ops.like(group, 0), ops.like(group, INT32.highest // size))
+            analyzer.bind_range(member, ops.like(member, 0), ops.like(member, size))
+            if member not in variables(simplify(self._at(var, {axis.var: group * size + member}), analyzer)):
+                break
+            size //= 2
+        return size
+
+    def _operand(self, factor: Expr, side: _Span, depth: _Span, scope: str) -> tuple[BufferRegion, bool]:
+        """Its tile, and whether that is K-major. `scope` is where a computed one goes."""
+        if load := moved_load(self._graph, factor, self._work):
+            is_k_major = self._is_k_major(load)
+            return indexing.whole(self._staged(factor, side, depth, is_k_major)), is_k_major
+        readers = self._staged_loads([factor], side, depth, as_in_memory=True)
+        tile = self._code.buffer("operand", factor.dtype, (side.size, depth.size), scope)
+        self._code.emit(self._filled(tile, factor, side, depth, readers))
+        return indexing.whole(tile), True
+
+    def _multiply(self, factors: tuple[Expr, Expr], total: Buffer, rows: _Span, columns: _Span, depth: _Span) -> None:
+        a, is_a_k_major = self._operand(factors[0], rows, depth, FRAGMENT)
+        b, is_b_k_major = self._operand(factors[1], columns, depth, "shared.dyn")
+        gemm = Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major)
+        if not factors[0].dtype.is_float8:
+            return self._code.emit(gemm)
+        # The tensor cores add float8 products with fewer bits than float32 has, so each step starts from zero.
+        part = self._code.buffer("partial", total.dtype, total.shape, FRAGMENT)
+        self._code.emit(gemm.replace(c=indexing.whole(part), clear=ops.as_expr(True)))
+
+        def add(*at: Expr) -> Stmt:
+            return assign(BufferLoad(total, at), BufferLoad(total, at) + BufferLoad(part, at))
+
+        return self._code.emit(tiles.loop_nest(total.shape, add))
+
+    def _update(self, totals: Sequence[Buffer], rows: _Span, columns: _Span, depth: _Span) -> None:
+        """One position along k at a time, in order."""
+        reduction = self._graph.reductions[0]
+        readers = [self._staged_loads(reduction.operands, side, depth, as_in_memory=False) for side in (rows, columns)]
+
+        def update(k: Expr, i: Expr, j: Expr) -> Stmt:
+            point = rows.point(i) | columns.point(j) | depth.point(k)
+            point |= {var: read(at, k) for own, at in zip(readers, (i, j), strict=True) for var, read in own.items()}
+            places, reducer = [BufferLoad(each, (i, j)) for each in totals], reduction.reducer
+            terms = [Bind(Var("term", each.dtype), self._at(each, point)) for each in reduction.operands]
+            values = dict(zip((*reducer.left, *reducer.right), (*places, *(each.var for each in terms)), strict=True))
+            results = [Bind(Var("next", each.dtype), substitute(each, values)) for each in reducer.results]
+            body = seq(terms, results, [assign(place, let.var) for place, let in zip(places, results, strict=True)])
+            is_inside = ops.logical_and(rows.contains(i), columns.contains(j))
+            return body if self._is_total(*reduction.operands) or is_true(is_inside) else If(is_inside, body)
+
+        count = depth.size if depth.is_whole else ops.cast(INT32, ops.minimum(depth.extent - depth.first, depth.size))
+        with self._code.loop("k", count) as k:
+            self._code.emit(tiles.loop_nest(totals[0].shape, lambda i, j: update(k, i, j)))
+
+
+def _without_round_trip(cast: Cast) -> Expr:
+    """The graph's axes are int64, and a tile's coordinates are often int32."""
+    inner = cast.value
+    is_round_trip = isinstance(inner, Cast) and inner.dtype is INT64 and inner.value.dtype is cast.dtype is INT32
+    return inner.value if is_round_trip and isinstance(inner, Cast) else cast
+
+
+def _reader(tile: Buffer, stride: int, is_k_major: bool) -> Callable[..., Expr]:
+    return lambda row, k: BufferLoad(tile, (row, k // stride)[:: 1 if is_k_major else -1])
+
+
+def _may_fail(value: Expr) -> bool:
+    return has_checks(value) or not value.is_movable
+
+
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, IntImm | FloatImm) and value.value == 0
