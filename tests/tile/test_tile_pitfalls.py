@@ -159,3 +159,16 @@ def test_rows_of_192_on_128_threads(run):
     expected = x - x.sum(1, keepdims=True)
     run(main, x)
     np.testing.assert_array_equal(x, expected)
+
+
+def test_a_stage_is_not_refilled_while_it_is_being_stored(run):
+    @T.prim_func
+    def main(X: T.Buffer((160, 64), "float32"), Y: T.Buffer((160, 64), "float32")):
+        with T.Kernel(1):
+            s = T.alloc_shared((32, 64), "float32")
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(X[k * 32, 0], s)
+                T.copy(s, Y[k * 32, 0])
+
+    run(main, A, y := np.zeros_like(A))
+    np.testing.assert_array_equal(y, A)

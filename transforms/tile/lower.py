@@ -232,6 +232,12 @@ class _Lowerer(GroupRewriter):
             return self._collective(loop, lowered, "issue" if loop.annotations.get(ASYNC) else "whole")
         # The threads go on while TMA stores a tile, until they are to write it again.
         stores = [each.src.buffer.data for each in walk(loop, Copy) if not tma.is_load(each)]
+        if stores:  # Other threads, such as a producer, would not know to wait.
+            inside = {each.node for each in self._effects.find(loop)}
+            others = {
+                each.root for each in self._effects.find(self.kernel.body) if each.is_write and each.node not in inside
+            }
+            stores = [tile for tile in stores if tile not in others]
         is_one_group = not any(attr.key != RELEASE for attr in walk(loop, Attr))
         own = dict.fromkeys(stores if is_one_group and not self._deferred else ())
         self._deferred, self._loop_depth = self._deferred or own, self._loop_depth + 1
