@@ -20,7 +20,7 @@ def test_a_schedule_gives_only_what_the_semantics_allow(target, seeds):
 
 def test_a_schedule_for_the_gpu_gives_only_what_the_semantics_allow():
     needs_gpu()
-    for seed in range(8):
+    for seed in (*range(8), 105882):  # In the last, the mean of a one-pass variance overflows.
         FloatProgram(seed, "cuda").check()
 
 
