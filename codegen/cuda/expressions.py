@@ -53,7 +53,6 @@ class ExpressionPrinter:
     ) -> None:
         self.acquires: dict[int, str] = {}  # See `acquiring_atomics`.
         self.sources: tuple[str, ...] = ()  # Of `T.import_source`.
-        self.atomics_may_flush = False  # In a tile kernel they flush subnormals, since those of TMA do.
         self.names = NameTable(lambda name: is_reserved(name) or is_global(name))
         self.analyzer = Analyzer()
         self.pointees: dict[Var, DType | None] = {}  # What each pointer is declared to point at.
@@ -299,9 +298,7 @@ class ExpressionPrinter:
         if is_imported(call, self.sources):
             return user_code.imported_call(call, [self.text(arg) for arg in call.args[1:]]), Level.UNARY
         if name in intrinsics.HANDLERS:
-            may_flush = self.atomics_may_flush and name == "atomic_add" and dtype.element == "float32"
-            handler = intrinsics.flushing_atomic_add if may_flush else intrinsics.HANDLERS[name]
-            text = handler(call, *[self.text(arg) for arg in call.args])
+            text = intrinsics.HANDLERS[name](call, *[self.text(arg) for arg in call.args])
             return f"{self.acquires[id(call)]}({text})" if id(call) in self.acquires else text, Level.UNARY
         if name not in intrinsics.OPERATORS:
             raise TirError(f"T.{name} cannot run in a kernel", at=call)

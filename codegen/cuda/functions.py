@@ -34,12 +34,11 @@ from tir.ir import (
     ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX, has_checks
-from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RESTRICT, RULE, STARTS_EARLY
+from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RESTRICT, STARTS_EARLY
 from tir.ir.print_expr import NameTable
 from tir.ir.node import HAS_EFFECT
 from tir.ir.stmt import KEEP_ROLLED, UNROLL_LATE
 from tir.ir.target import Gpu, gpu_of
-from tir.ir.tiles import TILE_RULE
 from tir.runtime.signature import FailureKind, assertion_text
 from tir.transforms.kernels import enter_launch
 from tir.transforms.legalize_arithmetic import legalize_arithmetic
@@ -151,7 +150,6 @@ class _FunctionPrinter:
         self._opening_sync, self._x.acquires = opening_sync(func), acquiring_atomics(func, self._module)
         is_dependent_launch = func.is_kernel and func.attrs.get(STARTS_EARLY)
         # NVRTC takes restricted data to be constant, and could read it before the wait.
-        self._x.atomics_may_flush = func.attrs.get(RULE) == TILE_RULE
         restricted = () if is_dependent_launch else func.attrs.get(RESTRICT, ())
         params = []
         for position, param in enumerate(func.params):

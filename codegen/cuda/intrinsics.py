@@ -62,11 +62,6 @@ def _shuffle(call: Call, mask: str, value: str, lane: str, width: str) -> str:
     return f"{function}({mask}, {value}, {lane}, {width})"
 
 
-def flushing_atomic_add(call: Call, pointer: str, value: str) -> str:
-    """Of float32, by the bare instruction."""
-    return f"atomic_add_float{f'x{call.dtype.lanes}' * (call.dtype.lanes > 1)}<true>((float*)({pointer}), {value})"
-
-
 def _atomic(call: Call, pointer: str, *values: str) -> str:
     name, dtype, kind = call.op.name.removeprefix("atomic_"), call.dtype, c_type(call.dtype)
     if dtype.lanes > 1:

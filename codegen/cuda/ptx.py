@@ -54,16 +54,25 @@ template <class T> __device__ inline T {name}(T x) {{ asm volatile("fence.acq_re
         for name, scope in (("acquired", "gpu"), ("acquired_in_block", "cta"))
     },
     "atomic_add_float": """
-// In global memory, atomicAdd flushes subnormal numbers to zero. From 2**-101 up, x makes that change no sum.
+// In global memory, atomicAdd flushes subnormal numbers to zero. PTX 9.4 has a form that does not.
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1304
+#define NOFTZ ".noftz"
+#else
+#define NOFTZ ""
+#endif
 __device__ inline bool is_exact_atomic_term(float x) {
 #ifdef FLUSHES_SUBNORMALS
   return true;
 #else
-  return !(fabsf(x) < 0x1p-101f);
+  return sizeof NOFTZ > 1 || !(fabsf(x) < 0x1p-101f);  // From there up, flushing changes no sum.
 #endif
 }
-template <bool MayFlush = false> __device__ inline float atomic_add_float(float* p, float x) {
-  if (MayFlush || is_exact_atomic_term(x) || __isShared(p)) return atomicAdd(p, x);
+__device__ inline float atomic_add_float(float* p, float x) {
+  if (__isShared(p)) return atomicAdd(p, x);
+  if (is_exact_atomic_term(x)) {
+    asm volatile("atom.global.add" NOFTZ ".f32 %0, [%1], %0;" : "+f"(x) : "l"(p) : "memory");
+    return x;
+  }
   unsigned* bits = (unsigned*)p;
   if (x == 0) return __uint_as_float(atomicCAS(bits, 0x80000000u, __float_as_uint(x)));  // It can only change -0.
   for (unsigned seen = *(volatile unsigned*)bits;;) {
@@ -271,14 +280,15 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     is_float = kind == "float"
     count = int(lanes) if is_float else int(lanes) // 2
     suffix = {"float": "f32", "half": "f16x2", "bfloat": "bf16x2"}[kind]
-    instruction = f"atom.global.add{'.noftz' * (not is_float)}{f'.v{count}' * (count > 1)}.{suffix}"
+    noftz = '" NOFTZ "' if is_float else ".noftz"
+    instruction = f"atom.global.add{noftz}{f'.v{count}' * (count > 1)}.{suffix}"
     registers = placeholders(0, count) if count == 1 else f"{{{placeholders(0, count)}}}"
     operands = ", ".join(f'"+{"f" if is_float else "r"}"(r.lane[{at}])' for at in range(count))
     is_tiny = " | ".join(f"!is_exact_atomic_term(x.lane[{at}])" for at in range(count))
     # The lanes are shifted, since indexing them in a loop that stays rolled would put them in local memory.
     x, old = (", ".join(f"{each}.lane[{at}]" for at in range(1, count)) for each in ("x", "old"))
     keep_subnormals = f"""
-  if (!MayFlush && __builtin_expect({is_tiny}, 0)) {{
+  if (__builtin_expect({is_tiny}, 0)) {{
     auto old = x;
     #pragma unroll 1
     for (int at = 0; at < {count}; ++at, x = {{{{{x}}}}})
@@ -286,8 +296,7 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     return old;
   }}"""
     vector = f"vec<{kind}, {lanes}>"
-    return f"""{"template <bool MayFlush = false> " * is_float}
-__device__ inline {vector} {name}({kind}* p, {vector} x) {{{keep_subnormals * is_float}
+    return f"""__device__ inline {vector} {name}({kind}* p, {vector} x) {{{keep_subnormals * is_float}
   auto r = bit_cast<vec<{"float" if is_float else "unsigned"}, {count}>>(x);
   asm volatile("{instruction} {registers}, [%{count}], {registers};"
                : {operands} : "l"(p) : "memory");

@@ -36,7 +36,7 @@ def test_a_vectorized_loop_of_atomics_adds_every_lane(anywhere, dtype):
 )
 def test_the_widest_instruction_of_the_target_is_used(dtype, arch, instructions):
     source = tir.build(parse(VECTORIZED.format(dtype=dtype, loop=THREADS)), f"cuda-sim -arch={arch}").device_source
-    assert re.findall(r"atom\.global\.(\S+)", source) == instructions
+    assert re.findall(r"atom\.global\.(add\S+(?:v4|x2)\S*)", source.replace('" NOFTZ "', "")) == instructions
 
 
 def test_each_way_to_name_the_place_gives_the_old_values(anywhere):

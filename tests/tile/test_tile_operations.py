@@ -229,3 +229,18 @@ def test_a_gather_and_a_scatter_by_row_numbers_that_may_be_outside(everywhere):
     table, rows = integers(9, 64, dtype="float32"), np.arange(20, dtype="i4") % 12 - 1
     everywhere(main, table, rows, out := np.zeros((9, 64), "f4"))
     np.testing.assert_array_equal(out[:8], table[1:] * np.bincount(rows + 1)[2:10, None])
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_atomic_adds_of_tiles_keep_subnormals(everywhere, allocate):
+    @T.prim_func
+    def main(A: T.Buffer((8, 32), "float32"), Out: T.Buffer((8, 32), "float32")):
+        with T.Kernel(2, threads=64):
+            tile = allocate((8, 32), "float32")
+            T.copy(A, tile)
+            T.atomic_add(Out, tile)
+
+    a, out = (np.resize(np.float32(row), (8, 32)) for row in ([1e-40, 0, 0, -0.0, 1], [0, 1e-40, -0.0, -0.0, 1e-40]))
+    expected = out + a + a
+    everywhere(main, a, out)
+    assert out.tobytes() == expected.tobytes()
