@@ -1,5 +1,6 @@
 """Scans and variances where float32 runs short of digits, against float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,6 +24,25 @@ def test_a_variance_is_accurate_whatever_the_offset(target, axis):
     np.testing.assert_allclose(variance, x.var(axis, "float64"), rtol=1e-5)
     np.testing.assert_allclose(mean, x.mean(axis, "float64"), rtol=2e-7, atol=2e-8)
     assert mean[3] == np.float32(0.1)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "length", "axis"),
+    [("float32", 77, 1), ("float32", 777, 0), ("float32", 40_001, 1), ("bfloat16", 77, 1), ("float64", 77, 1)],
+)
+def test_a_constant_row_has_no_variance_at_any_magnitude(target, dtype, length, axis):
+    limits = ml_dtypes.finfo(dtype)
+    values = np.array([limits.min, float(limits.max) * 1.1e-9, float(limits.tiny) * 1.7e8], dtype)
+    x = np.stack([values] * length, axis)
+    variance, mean = run(lambda ops, x: ops.var_mean(x, [axis]), x, target=target)
+    np.testing.assert_equal([variance, mean], np.array([values * 0, values], mean.dtype))
+
+
+def test_the_variance_of_huge_values_that_barely_differ():
+    x = np.float32(2.0**82) + np.float32(2.0**59) * (np.arange(77, dtype="float32") % 3)
+    (variance,) = run(lambda ops, x: [ops.var(x, [0], 0)], x)
+    np.testing.assert_allclose(variance, x.var(dtype="float64"), rtol=1e-5)
 
 
 def test_the_mean_beside_a_variance_keeps_an_infinity():

@@ -11,8 +11,8 @@ from typing import Literal, TypeAlias, TypeGuard
 import numpy as np
 
 from tir.ir import (
-    FLOAT32, FLOAT64, Add, Call, Cast, DType, Div, Expr, FloatImm, Mul, Reducer, Select, Sub, Var, math_ops, ops,
-    structural_equal,
+    FLOAT32, FLOAT64, Add, Call, Cast, Choice, DType, Div, Expr, FloatImm, Mul, Reducer, Select, Sub, Var, math_ops,
+    ops, structural_equal,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
@@ -56,7 +56,7 @@ class Exponentials:
     def operands(self, firsts: list[Expr], centre: Expr, total: Expr) -> tuple[Expr, ...]:
         return firsts[0], total
 
-    def about(self, centre: Expr, greatest: Expr, total: Expr) -> Expr:
+    def about(self, centre: Expr, _: Expr, greatest: Expr, total: Expr) -> Expr:
         return total * _exp(greatest - centre)
 
 
@@ -99,18 +99,20 @@ class Squares:
     def operands(self, firsts: list[Expr], centre: Expr, total: Expr) -> tuple[Expr, ...]:
         return firsts[0], firsts[1], centre, total
 
-    def about(self, centre: Expr, count: Expr, pivot: Expr, offset: Expr, squares: Expr) -> Expr:
-        total = squares + count * ((distance := self._distance(centre, pivot, offset)) * distance)
+    def about(self, centre: Expr, scale: Expr, count: Expr, pivot: Expr, offset: Expr, squares: Expr) -> Expr:
+        """The sum of `((x - centre) * scale) ** 2`."""
+        distance = self._distance(centre, scale, pivot, offset)
+        total = squares * scale * scale + count * (distance * distance)
         # A finite offset means finite values, so that only an overflow or the centre can have made a NaN.
         has_overflowed = ops.all_of([total != total, ops.elementwise("isfinite", offset), centre == centre])
         return Select(has_overflowed, ops.const(math.inf, total.dtype), total)
 
-    def deviations(self, centre: Expr, count: Expr, pivot: Expr, offset: Expr, squares: Expr) -> Expr:
-        """The sum of `x - centre`."""
-        return count * self._distance(centre, pivot, offset)
+    def deviations(self, centre: Expr, scale: Expr, count: Expr, pivot: Expr, offset: Expr, squares: Expr) -> Expr:
+        """The sum of `(x - centre) * scale`."""
+        return count * self._distance(centre, scale, pivot, offset)
 
-    def _distance(self, centre: Expr, pivot: Expr, offset: Expr) -> Expr:
-        return (self._offset(pivot, centre) + offset) * self._unscale
+    def _distance(self, centre: Expr, scale: Expr, pivot: Expr, offset: Expr) -> Expr:
+        return (self._offset(pivot, centre) + offset) * (self._unscale * scale)
 
     def _offset(self, value: Expr, origin: Expr) -> Expr:
         """Scaled first, since the difference of two finite values may overflow."""
@@ -120,15 +122,15 @@ class Squares:
 def with_online_reductions(graph: Graph) -> Graph:
     found = {each: match for each in graph.reductions if (match := _match(graph, each))}
     numbers = ValueNumbering()
-    keys = {each: (numbers(graph.resolve(x)), frozenset(each.axes)) for each, (_, x, _) in found.items()}
-    squared = {keys[each] for each, (form, _, _) in found.items() if form == "squares"}
+    keys = {each: (numbers(graph.resolve(x)), frozenset(each.axes)) for each, (_, x, _, _) in found.items()}
+    squared = {keys[each] for each, (form, *_) in found.items() if form == "squares"}
     summaries: dict[Hashable, tuple[Var, ...]] = {}
     definitions: dict[Var, Definition] = {}
     for var, definition in graph.definitions.items():
         if not isinstance(definition, Reduction) or definition not in found:
             definitions[var] = definition
             continue
-        form, x, centre = found[definition]
+        form, x, centre, scale = found[definition]
         if form == "deviations" and keys[definition] not in squared:  # By itself it is not worth a summary.
             definitions[var] = definition
             continue
@@ -142,7 +144,8 @@ def with_online_reductions(graph: Graph) -> Graph:
             definitions |= dict.fromkeys(summaries[key], merged)
         finish = summary.deviations if isinstance(summary, Squares) and form == "deviations" else summary.about
         has_iterations = ops.all_of(axis.extent > 0 for axis in graph.axes if axis.var in set(definition.axes))
-        definitions[var] = ops.if_then_else(has_iterations, finish(centre, *summaries[key]), definition.starts[0])
+        result = finish(centre, scale, *summaries[key])
+        definitions[var] = ops.if_then_else(has_iterations, result, definition.starts[0])
     return Graph(graph.axes, definitions, graph.stores).with_stores(graph.stores)
 
 
@@ -151,8 +154,8 @@ def _is_sum(definition: Definition | None) -> TypeGuard[Reduction]:
     return is_single and isinstance(definition.reducer.results[0], Add)  # type: ignore[union-attr]
 
 
-def _match(graph: Graph, reduction: Reduction) -> tuple[_Form, Expr, Expr] | None:
-    """What is summed, `x` and `c`."""
+def _match(graph: Graph, reduction: Reduction) -> tuple[_Form, Expr, Expr, Expr] | None:
+    """What is summed, `x`, `c`, and a factor of `x - c`."""
     if not _is_sum(reduction) or reduction.is_ordered or reduction.results[0].dtype not in (FLOAT32, FLOAT64):
         return None
     form: _Form
@@ -165,12 +168,25 @@ def _match(graph: Graph, reduction: Reduction) -> tuple[_Form, Expr, Expr] | Non
             form = "squares"
         case argument:
             form = "deviations"
+    scale: Expr = ops.const(1, argument.dtype)
+    match graph.resolve(argument):
+        case Mul(difference, factor) | Call(_, math_ops.MUL_RN, (difference, factor)) if form != "exponentials":
+            if _only_guards_against_overflow(graph, factor) and graph.axes_of(factor).isdisjoint(reduction.axes):
+                argument, scale = difference, factor
     match graph.resolve(argument):
         case Sub(x, centre) if graph.phase_of(x) < graph.phase_of(centre):
             varies = graph.axes_of(x).issuperset(reduction.axes) and graph.axes_of(centre).isdisjoint(reduction.axes)
             if varies and (form == "exponentials" or _is_like_a_mean(graph, centre, x)):
-                return form, x, centre
+                return form, x, centre, scale
     return None
+
+
+def _only_guards_against_overflow(graph: Graph, factor: Expr) -> bool:
+    """Whether it is 1 except in some rows, as in a fusion's variance. A summary's own squares are not scaled."""
+    choice = graph.resolve(factor)
+    return (
+        isinstance(choice, Choice) and isinstance(one := graph.resolve(choice.false_value), FloatImm) and one.value == 1
+    )
 
 
 def _are_same(graph: Graph, a: Expr, b: Expr) -> bool:

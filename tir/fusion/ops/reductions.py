@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tir.fusion.dtypes import DataType, element_type, is_given
 from tir.fusion.errors import require
 from tir.fusion.graph import OpNode
@@ -75,19 +77,36 @@ def moments(arg: OpNode, axes: Sequence[int]) -> tuple[OpNode, OpNode, OpNode]:
     """
     values = wide(arg) if arg.dtype.is_float else converted(arg, FLOAT32)
     count = functools.reduce(mul, [size_of(arg, axis) for axis in axes], constant(1))
-    total = reduced("add", values, axes, keepdim=True)
-    estimate = div(total, count)
-    deviations = sub(values, estimate)
-    residual, m2 = (reduced("add", each, axes, keepdim=True) for each in (deviations, mul(deviations, deviations)))
+
+    def total(terms: OpNode) -> OpNode:
+        return reduced("add", terms, axes, keepdim=True)
+
+    def average(headroom: int) -> OpNode:
+        """Of up to `2 ** headroom` terms, whose sum is scaled so that it cannot overflow. With an FMA that is free."""
+        return div(total(mul(values, 2.0**-headroom)), mul(converted(count, values.dtype), typed(2.0**-headroom)))
+
+    def typed(number: float) -> OpNode:
+        return converted(constant(number), values.dtype)
+
+    plain_mean, estimate = average(16), average(40)
+    plain_m2 = total(mul(centred := sub(values, plain_mean), centred))
+
+    # The rounding error of a huge estimate would overflow when it is squared, so those deviations are scaled down.
+    limits = np.finfo(values.dtype.numpy)
+    is_huge, shift = lt(2.0 ** (limits.maxexp // 2 - 4), OPS["abs"](estimate)), limits.maxexp * 2 // 3
+    scale, unscale = (where(is_huge, typed(2.0**power), typed(1.0)) for power in (-shift, shift))
+    deviations, offset = mul(sub(values, estimate), scale), mul(estimate, scale)
+    residual, squares = total(deviations), total(mul(deviations, deviations))
     error = div(residual, count)
     # Where the mean is smaller than the spread, the residual is no more exact than the estimate.
-    has_offset = lt(m2, mul(estimate, total))
+    has_offset = lt(squares, add(mul(mul(offset, offset), count), float(limits.tiny)))
+    mean = where(has_offset, add(estimate, mul(error, unscale)), estimate)
+    m2 = mul(mul(where(has_offset, maximum(sub(squares, mul(residual, error)), 0), squares), unscale), unscale)
 
     def corrected(plain: OpNode, better: OpNode) -> OpNode:
-        return OpNode("corrected", plain.dtype, plain.rank, (plain, where(has_offset, better, plain), values), axes)
+        return OpNode("corrected", plain.dtype, plain.rank, (plain, better, values), axes)
 
-    corrected_m2 = maximum(sub(m2, mul(residual, error)), 0)
-    return corrected(estimate, add(estimate, error)), corrected(m2, corrected_m2), count
+    return corrected(plain_mean, mean), corrected(plain_m2, m2), count
 
 
 @op
