@@ -3,6 +3,8 @@
 import contextlib
 import contextvars
 import functools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -32,19 +34,19 @@ def build(
     fast_math: bool = False,
     line_info: bool | None = None,
 ) -> Module:
-    """Compile a function or a module.
-
-    `target` is "llvm", "cuda" or "cuda-sim", with options as in "cuda -arch=sm_80", or a dict such as
-    {"kind": "cuda", "arch": "sm_80"}. Without one, it is the function's own "target" attribute, or "llvm".
-    `fast_math` allows approximate functions, and assumes that there is no NaN, infinity or signed zero.
-    `line_info` lets profilers show the program's own lines in kernels. By default, TIR_LINE_INFO=1 turns it on.
-    """
+    """`tir.build`, but for its tuning."""
     module = as_module(program)
     recipe = Recipe.in_context(module, resolve_target(target, module), bool(fast_math), line_info)
     artefact = artefact_for(recipe, {})
     for text, span in artefact.warnings:
-        warnings.warn(f"{text}\n{span.excerpt()}" if span else text, PerformanceWarning, stacklevel=3)
+        warnings.warn(f"{text}\n{span.excerpt()}" if span else text, PerformanceWarning, stacklevel=_caller_level())
     return link(recipe, artefact, contextvars.copy_context() if recipe.has_own_passes else None)
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the first frame outside tir, for the function that calls this."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith("tir.")), 1)
 
 
 def artefact_for(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:

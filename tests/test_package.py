@@ -35,8 +35,8 @@ LAYERS = {
     "kernels": 6,
     "transforms": 7,
     "codegen": 8,
-    "fusion": 9,
     "tools": 9,
+    "fusion": 10,
     "tile": 10,
 }
 

@@ -9,7 +9,6 @@ from tir import forks as _forks  # noqa: F401  From here on, a fork waits for ot
 if TYPE_CHECKING:
     from tir import analysis, fusion, ir, kernels, script, tile, transforms
     from tir.analysis import verify_well_formed
-    from tir.codegen.build import build
     from tir.codegen.export import load
     from tir.errors import PerformanceWarning, ScheduleError, TirError
     from tir.interpreter import interpret
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from tir.runtime.processor import get_num_threads, set_num_threads
     from tir.schedule import Schedule
     from tir.tools.benchmark import benchmark
+    from tir.tools.build import build
     from tir.tools.check_passes import check_passes
     from tir.tools.jit.function import jit
     from tir.tools.tune import tune
@@ -45,7 +45,7 @@ _HOMES = {
     "assert_structural_equal": "tir.ir",
     "auto_schedule": "tir.transforms.autoschedule",
     "benchmark": "tir.tools.benchmark",
-    "build": "tir.codegen.build",
+    "build": "tir.tools.build",
     "check_passes": "tir.tools.check_passes",
     "get_num_threads": "tir.runtime.processor",
     "interpret": "tir.interpreter",

@@ -7,6 +7,8 @@ import tir
 from tests.support import Runner, parse
 from tests.tile.programs import integers, product
 from tir.script import from_source
+from tir.transforms.autoschedule import schedule_function
+from tir.transforms.targets import resolve_target
 
 pytestmark = pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
 
@@ -124,3 +126,57 @@ def test_small_integers_are_converted_exactly(target, dtype, low, high):
     values = np.arange(low - 2, high + 3, dtype="i4")
     got = Runner(target).map(f'T.Cast("{dtype}", T.min(T.max(X[i], {low}), {high}))', dtype, X=values[-1024:])
     assert got.tobytes() == values[-1024:].clip(low, high).astype("f4").astype(got.dtype).tobytes()
+
+
+def gated(m, n, k, dtype="float16", first="X[i, k]", second="X[i, k]", out="Y[i, j]"):
+    return parse(f"""
+        @T.prim_func
+        def main(X: T.Buffer(({m}, {k}), "{dtype}"), A: T.Buffer(({n}, {k}), "{dtype}"),
+                 B: T.Buffer(({k}, {n}), "{dtype}"), Y: T.Buffer({(m, n) if out == "Y[i, j]" else (n, m)}, "float32")):
+            Gate, Up = T.alloc_buffer(({m}, {n}), "float32"), T.alloc_buffer(({m}, {n}), "float32")
+            Active = T.alloc_buffer(({m}, {n}), "float32")
+            for a, b, c in T.grid({m}, {n}, {k}):
+                with T.block("gate"):
+                    i, j, k = T.axis.remap("SSR", [a, b, c])
+                    with T.init():
+                        Gate[i, j] = 0
+                    Gate[i, j] += {WIDE(first)} * {WIDE("A[j, k]")}
+            for i, j in T.grid({m}, {n}):
+                Active[i, j] = T.max(Gate[i, j], 0)
+            for a, b, c in T.grid({m}, {n}, {k}):
+                with T.block("up"):
+                    i, j, k = T.axis.remap("SSR", [a, b, c])
+                    with T.init():
+                        Up[i, j] = 1
+                    Up[i, j] += {WIDE("B[k, j]")} * {WIDE(second)}
+            for i, j in T.grid({m}, {n}):
+                {out} = Active[i, j] * Up[i, j]
+    """)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "rules"),
+    [
+        ((70, 40, 72), {}, ["matmul"]),
+        ((72, 40, 72), {"out": "Y[j, i]"}, ["matmul"]),
+        ((24, 16, 2048), {}, ["matmul", "reduction"]),
+        ((70, 40, 72), {"second": "T.abs(X[i, k])"}, ["matmul", "matmul"]),
+        ((70, 40, 72), {"dtype": "float32"}, ["matmul", "matmul"]),
+        ((2, 40, 72), {}, ["gemv", "gemv"]),
+    ],
+    ids=["plain", "transposed", "split-K", "nothing shared", "float32", "skinny"],
+)
+def test_two_gemms_that_share_an_operand_and_an_epilogue_are_one_kernel(target, sizes, options, rules):
+    (m, n, k), dtype = sizes, options.get("dtype", "float16")
+    x, a, b = integers(m, k, dtype=dtype), integers(n, k, dtype=dtype), integers(k, n, dtype=dtype)
+    expected = np.maximum(product(x, a.T), 0) * (product(abs(x) if "second" in options else x, b) + 1)
+    expected = expected.T if "out" in options else expected
+    func = gated(*sizes, **options)
+    Runner(target).build(func, is_verified=False)(x, a, b, y := np.zeros(expected.shape, "float32"))
+    np.testing.assert_array_equal(y, expected)
+    assert rules_for_aligned_arrays(func) == rules
+
+
+def rules_for_aligned_arrays(func):
+    scheduled = schedule_function(func, resolve_target("cuda-sim"), dict.fromkeys(func.params, 0))
+    return [each.attrs["tir.rule"] for each in tir.ir.walk(scheduled, tir.ir.DeviceRegion)]

@@ -4,7 +4,8 @@ stages.py takes each nest apart, regions.py and grouping.py decide what shares a
 values (graph.py). The rules under gpu/ and cpu/ write the loops of a graph, mostly through tile.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tir.analysis.calls import is_only_called_from_python
 from tir.analysis.verify import faults_as_error, find_faults
@@ -14,6 +15,7 @@ from tir.ir import (
     walk,
 )  # fmt: skip
 from tir.ir.function import IN_BOUNDS, IS_SCHEDULED, PACKED_PARAMS, as_module
+from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.cpu.program import schedule_for_host
 from tir.transforms.autoschedule.gpu.bindings import without_block_bindings
 from tir.transforms.autoschedule.gpu.program import GpuScheduler
@@ -33,6 +35,17 @@ def is_unscheduled(func: PrimFunc) -> bool:
 def _plain_loops(func: PrimFunc, target: Target) -> PrimFunc:
     is_kept = func.attrs.get(IS_SCHEDULED) or func.is_kernel or PACKED_PARAMS in func.attrs or not target.is_gpu
     return func if is_kept else without_block_bindings(func)
+
+
+def offered_candidates(
+    func: PrimFunc, target: Target, expected: Mapping[Var, int] | None = None
+) -> list[Sequence[Candidate[Any]]]:
+    """Those of each choice that the rules meet in this function."""
+    plain = _plain_loops(func, target)
+    if not (target.is_gpu and is_unscheduled(plain)) or func.contains(FunctionCall):
+        return []
+    (scheduler := GpuScheduler(plain, target, expected)).run()
+    return scheduler.choices.offered
 
 
 def schedule_function(func: PrimFunc, target: Target, expected: Mapping[Var, int] | None = None) -> PrimFunc:

@@ -79,6 +79,13 @@ def find_contraction(graph: Graph) -> Contraction | None:
     return product and _contraction_of(graph, product)
 
 
+def find_pair(graph: Graph) -> tuple[Contraction, Contraction] | None:
+    """Two GEMMs over the same axes, if those are the graph's reductions."""
+    products = [_as_product(graph, each) for each in graph.reductions] if len(graph.reductions) == 2 else [None, None]
+    first, second = (each and _contraction_of(graph, each) for each in products)
+    return (first, second) if first and second else None
+
+
 def find_reuse(graph: Graph) -> Contraction | None:
     """Any reduction that can be tiled as a GEMM is. `a` and `b` are then two of its loads, and its term is its own."""
     if len(graph.reductions) != 1 or (reduction := graph.reductions[0]).summary:

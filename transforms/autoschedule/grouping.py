@@ -19,10 +19,15 @@ _MAX_ACCESSES = 96
 
 
 def group_stages(
-    stages: Sequence[Stage], outputs: Container[Buffer], arguments: Container[Buffer], algebra: OffsetAlgebra
-) -> list[Graph]:
-    """Graphs that, run in order, leave in `outputs` what the stages of one region would."""
+    stages: Sequence[Stage], outputs: Container[Buffer], arguments: Container[Buffer], algebra: OffsetAlgebra,
+    pairs_gemms: bool,
+) -> list[Graph]:  # fmt: skip
+    """Graphs that, run in order, leave in `outputs` what the stages of one region would.
+
+    With `pairs_gemms`, two GEMMs that share a buffer may share a graph, if one epilogue needs them both.
+    """
     inlined = choose_inlined(stages, outputs, algebra)
+    partners = _reductions_that_meet(stages) if pairs_gemms else set()
     groups: list[_Group] = []
     producers: dict[Buffer, int] = {}
     for stage in stages:
@@ -31,7 +36,7 @@ def group_stages(
         alone = _Group(stage, inlined, arguments, algebra)
         earliest = max((producers[buffer] for buffer in alone.loaded if buffer in producers), default=0)
         positions = dict.fromkeys([earliest, *range(max(earliest, len(groups) - _MAX_SIBLINGS), len(groups))])
-        position = next((at for at in positions if groups and groups[at].absorb(alone)), len(groups))
+        position = next((at for at in positions if groups and groups[at].absorb(alone, partners)), len(groups))
         if position == len(groups):
             groups.append(alone)
         producers.update(dict.fromkeys(stage.written, position))
@@ -45,10 +50,20 @@ def group_stages(
     return graphs[::-1]
 
 
+def _reductions_that_meet(stages: Sequence[Stage]) -> set[frozenset[Stage]]:
+    """The pairs of them that some elementwise work is computed from."""
+    sources: dict[Buffer, frozenset[Stage]] = {}
+    for stage in stages:
+        read = frozenset().union(*(sources.get(load.buffer, ()) for load in stage.loads))
+        sources |= dict.fromkeys(stage.written, frozenset([stage]) if stage.reducer else read)
+    return {each for each in sources.values() if len(each) == 2}
+
+
 class _Member(NamedTuple):
     stage: Stage
     spatial: frozenset[Var]
     reduced: frozenset[Var]
+    is_contraction: bool
 
 
 class _Group:
@@ -61,21 +76,25 @@ class _Group:
         self.builder = GraphBuilder(list(self._axes.values()), inlined, arguments, algebra)
         mapping = {var: axis.var for var, axis in self._axes.items()}
         self.builder.add(stage, mapping)
-        self._members = [_member(stage, mapping)]
         graph = self.builder.graph()
         self._loads = [load.place for load in graph.loads.values()]
         self.loaded = dict.fromkeys(load.buffer for load in self._loads)
         self._is_contraction = find_contraction(graph) is not None
+        self._members = [self._as_member(mapping)]
 
-    def absorb(self, other: "_Group") -> bool:
+    def absorb(self, other: "_Group", partners: Container[frozenset[Stage]]) -> bool:
         """Take in the one stage of `other`, if the two share a buffer and one kernel can do both."""
-        if other._is_contraction or len(self._loads) + len(other._loads) + len(self._members) > _MAX_ACCESSES:
+        reductions = frozenset([other._first, *(each.stage for each in self._members if each.reduced)])
+        is_pair = self._is_contraction and reductions in partners and self._is_independent(other)
+        if other._is_contraction and not is_pair:
+            return False
+        if len(self._loads) + len(other._loads) + len(self._members) > _MAX_ACCESSES:
             return False
         matched = self._match_axes(other)
         if matched is None:
             return False
         mapping = {var: matched[axis.var] for var, axis in other._axes.items()}
-        members = [*self._members, _member(other._first, mapping)]
+        members = [*self._members, other._as_member(mapping)]
         if not self._fit_together(members):
             return False
         try:
@@ -85,6 +104,14 @@ class _Group:
         self._members = members
         self._loads = [load.place for load in self.builder.graph().loads.values()]
         return True
+
+    def _as_member(self, mapping: Mapping[Var, Var]) -> _Member:
+        stage = self._first
+        spatial, reduced = (frozenset(mapping[axis.var] for axis in axes) for axes in (stage.spatial, stage.reduced))
+        return _Member(stage, spatial, reduced, self._is_contraction)
+
+    def _is_independent(self, other: "_Group") -> bool:
+        return not any(store.place.buffer in other.loaded for store in self.builder.stores)
 
     def _match_axes(self, other: "_Group") -> dict[Var, Var] | None:
         """For each axis of `other`, one of ours: first as shared buffers pair them, and then by extent."""
@@ -119,19 +146,15 @@ class _Group:
         if self._is_contraction or any(each.stage.is_ordered for each in reductions):
             # One thread goes through all of a reduction, and would write whole rows badly.
             is_alike = len({(each.stage.is_ordered, tuple(each.reduced)) for each in reductions}) == 1
-            has_room = len(reductions) == 1 or (
-                is_alike and not self._is_contraction and len(reductions[0].reduced) == 1
-            )
+            # Only a GEMM's partner is a GEMM too, since `absorb` lets no other in.
+            is_pair = all(each.is_contraction for each in reductions)
+            may_share = is_pair if self._is_contraction else len(reductions[0].reduced) == 1
+            has_room = len(reductions) == 1 or (is_alike and may_share)
             return has_room and all(axes in kept for axes in others)
         is_shared = everything in others or len(reductions) > 1
         if is_shared and any(_reads_itself(each.stage) for each in members if each.spatial != everything):
             return False  # All the threads of a row would read the old value while one writes the new.
         return all(axes == everything or axes in kept for axes in others)
-
-
-def _member(stage: Stage, mapping: Mapping[Var, Var]) -> _Member:
-    spatial, reduced = (frozenset(mapping[axis.var] for axis in axes) for axes in (stage.spatial, stage.reduced))
-    return _Member(stage, spatial, reduced)
 
 
 def _reads_itself(stage: Stage) -> bool:

@@ -17,6 +17,7 @@ from tir.ir import (
 from tir.ir.function import IS_SCHEDULED, OVERLAP_RULES, RULES
 from tir.runtime.processor import host_processor
 from tir.transforms.autoschedule.aliasing import Aliasing
+from tir.transforms.autoschedule.choices import Choices
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.grouping import group_stages
 from tir.transforms.autoschedule.nests import with_exact_extents, with_private_buffers
@@ -39,6 +40,7 @@ class ProgramScheduler(abc.ABC):
         self.target, self.algebra, self.analyzer = target, OffsetAlgebra(), Analyzer()
         self.analyzer.enter(func)
         self.sizes, self.aliasing = Sizes(self.analyzer, expected), Aliasing(func, self.algebra)
+        self.choices = Choices(func)
         self.rules: list[str] = []  # For targets that have no kernels to carry the names.
         self._uses: Counter[Buffer] = Counter()
         self._tangled: set[Buffer] = set()
@@ -122,7 +124,8 @@ class ProgramScheduler(abc.ABC):
             outputs |= {load.buffer for stage in region for load in stage.loads if load.buffer in stage.written}
             seen |= touched
         arguments = {buffer for buffer in inside if buffer.data in self._arguments}
-        graphs = [graph for region in regions for graph in group_stages(region, outputs, arguments, self.algebra)]
+        groups = (group_stages(region, outputs, arguments, self.algebra, self.target.is_gpu) for region in regions)
+        graphs = [graph for group in groups for graph in group]
         self.aliasing.add_run(stages, graphs)
         stored = {store.place.buffer for graph in graphs for store in graph.stores}
         stored.update(load.place.buffer for graph in graphs for load in graph.loads.values())
@@ -141,8 +144,11 @@ class ProgramScheduler(abc.ABC):
     def apply_rule(self, rule: Callable[[Workspace], None]) -> Stmt:
         """What a rule writes, in a variant for each answer to its questions about the sizes."""
 
+        first_choice = len(self.choices.offered)
+
         def write() -> Stmt:
-            work = Workspace(self.target, self.sizes, self.algebra, self._arguments)
+            self.choices.next = first_choice
+            work = Workspace(self.target, self.sizes, self.algebra, self._arguments, self.choices)
             rule(work)
             self.rules += work.rules
             return work.code.result()

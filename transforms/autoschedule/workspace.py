@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from tir.arith.algebra import OffsetAlgebra
 from tir.arith.polynomial import Polynomial
 from tir.ir import INT32, Buffer, BufferLoad, DeclBuffer, Expr, IntImm, Target, Var, indexing, ops
+from tir.transforms.autoschedule.choices import Choices
 from tir.transforms.autoschedule.code import Code
 from tir.transforms.autoschedule.graph import Graph, Load, Store
 from tir.transforms.autoschedule.sizes import Sizes
@@ -13,9 +14,12 @@ from tir.transforms.flatten_buffer import is_flat
 
 
 class Workspace:
-    def __init__(self, target: Target, sizes: Sizes, algebra: OffsetAlgebra, arguments: Container[Var]) -> None:
+    def __init__(
+        self, target: Target, sizes: Sizes, algebra: OffsetAlgebra, arguments: Container[Var], choices: Choices
+    ) -> None:
         self.target, self.sizes, self.algebra, self.code = target, sizes, algebra, Code()
         self.arguments = arguments  # The pointers that the caller gives.
+        self.choose = choices.choose
         self.rules: list[str] = []  # Those used, where no kernel carries the name.
         self._views: dict[Buffer, Buffer] = {}
 

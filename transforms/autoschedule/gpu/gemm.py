@@ -30,6 +30,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 _PANEL = 8  # The columns of tiles that are taken together, so that a wave shares its operands in L2.
 
 Point = Mapping[Var, Expr]
+Factors = Sequence[tuple[Expr, Expr]]  # Those of each reduction, for the tensor cores.
 
 
 def moved_load(graph: Graph, factor: Expr, work: Workspace) -> Load | None:
@@ -57,12 +58,12 @@ def with_needless_guards_after_loads(graph: Graph) -> Graph:
 
 
 def write_gemm(
-    graph: Graph, contraction: Contraction, factors: tuple[Expr, Expr] | None, config: GemmConfig, work: Workspace
+    graph: Graph, contraction: Contraction, factors: Factors, config: GemmConfig, work: Workspace
 ) -> list[Graph]:
-    """Write the kernel, and give the graphs of what is left to do. `factors` are for the tensor cores."""
+    """Write the kernel, and give the graphs of what is left to do."""
     graph, split, rest = in_parts(graph, config.splits, contraction.kept, work)
     if config.is_swapped:
-        contraction, factors = contraction.transposed(), factors and factors[::-1]
+        contraction, factors = contraction.transposed(), [(b, a) for a, b in factors]
     _GemmWriter(graph, contraction, config, split, work).write(factors)
     return rest
 
@@ -166,7 +167,7 @@ class _GemmWriter:
 
     # The kernel.
 
-    def write(self, factors: tuple[Expr, Expr] | None) -> None:
+    def write(self, factors: Factors) -> None:
         code, config, contraction = self._code, self._config, self._contraction
         m, n, _ = contraction.sizes(self._work)
         outer = [self._split, *contraction.batch]
@@ -205,17 +206,18 @@ class _GemmWriter:
         )
         return _Span(axes, ops.cast(self._index_type, count), first, size, is_sure(count % (size * parts) == 0), is_box)
 
-    def _write_tile(self, rows: _Span, columns: _Span, factors: tuple[Expr, Expr] | None) -> None:
+    def _write_tile(self, rows: _Span, columns: _Span, factors: Factors) -> None:
         code, config, graph = self._code, self._config, self._graph
-        reduction, shape = graph.reductions[0], (rows.size, columns.size)
-        for var in graph.needed(factors or reduction.operands):
+        shape = rows.size, columns.size
+        for var in graph.needed([each for pair in factors for each in pair] or graph.reductions[0].operands):
             if graph.axes_of(var) <= self._fixed.keys():
                 self._fixed[var] = code.let(var.name, self._at(var, {}))
         for access, box in self._boxes.items():  # A copy's corner is made of plain values.
             indices = [code.let("index", self._at(each, {})) if has_checks(each) else each for each in box.indices]
             self._boxes[access] = box.replace(indices=tuple(indices))
-        totals = [code.buffer("acc", var.dtype, shape, FRAGMENT) for var in reduction.results]
-        for total, start in zip(totals, reduction.starts, strict=True):
+        results = [var for each in graph.reductions for var in each.results]
+        totals = [code.buffer("acc", var.dtype, shape, FRAGMENT) for var in results]
+        for total, start in zip(totals, [start for each in graph.reductions for start in each.starts], strict=True):
             code.emit(self._filled(total, start, rows, columns, {}, is_zero_outside=False))
 
         steps = ceil_div(self._work.count(self._contraction.depth), config.block_k * config.splits)
@@ -227,16 +229,15 @@ class _GemmWriter:
             number = self._fixed[self._split.var] * steps + step
             depth = self._span(self._contraction.depth, number, config.block_k, config.splits)
             if factors:
-                self._multiply(factors, totals[0], rows, columns, depth)
+                self._multiply(factors, totals, rows, columns, depth)
             else:
                 self._update(totals, rows, columns, depth)
-        code.emit(tiles.loop_nest(shape, lambda i, j: self._epilogue(totals, rows, columns, i, j)))
+        held = dict(zip(results, totals, strict=True))
+        code.emit(tiles.loop_nest(shape, lambda i, j: self._epilogue(held, rows, columns, i, j)))
 
-    def _epilogue(self, totals: Sequence[Buffer], rows: _Span, columns: _Span, i: Expr, j: Expr) -> Stmt:
+    def _epilogue(self, totals: Mapping[Var, Buffer], rows: _Span, columns: _Span, i: Expr, j: Expr) -> Stmt:
         stores, point = self._graph.stores, rows.point(i) | columns.point(j)
-        point |= {
-            var: BufferLoad(each, (i, j)) for var, each in zip(self._graph.reductions[0].results, totals, strict=True)
-        }
+        point |= {var: BufferLoad(each, (i, j)) for var, each in totals.items()}
         # An output may be an input too, so all is computed before anything is stored.
         lets = [Bind(Var("result", each.value.dtype), self._at(each.value, point)) for each in stores]
 
@@ -340,11 +341,16 @@ class _GemmWriter:
         self._code.emit(self._filled(tile, factor, side, depth, readers))
         return indexing.whole(tile), True
 
-    def _multiply(self, factors: tuple[Expr, Expr], total: Buffer, rows: _Span, columns: _Span, depth: _Span) -> None:
-        a, is_a_k_major = self._operand(factors[0], rows, depth, FRAGMENT)
-        b, is_b_k_major = self._operand(factors[1], columns, depth, "shared.dyn")
-        gemm = Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major)
-        if not factors[0].dtype.is_float8:
+    def _multiply(self, factors: Factors, totals: Sequence[Buffer], rows: _Span, columns: _Span, depth: _Span) -> None:
+        """Several GEMMs share their left operand."""
+        a, is_a_k_major = self._operand(factors[0][0], rows, depth, FRAGMENT)
+        rights = [self._operand(b, columns, depth, "shared.dyn") for _, b in factors]
+        for (b, is_b_k_major), total in zip(rights, totals, strict=True):
+            self._accumulate(Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major))
+
+    def _accumulate(self, gemm: Gemm) -> None:
+        total = gemm.c.buffer
+        if not gemm.a.buffer.dtype.is_float8:
             return self._code.emit(gemm)
         # The tensor cores add float8 products with fewer bits than float32 has, so each step starts from zero.
         part = self._code.buffer("partial", total.dtype, total.shape, FRAGMENT)

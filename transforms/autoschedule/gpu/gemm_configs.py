@@ -1,4 +1,4 @@
-"""The candidate tilings of a GEMM in tiles, and a model of their times that chooses among them."""
+"""The candidate tilings of a GEMM in tiles, and what each has the GPU do."""
 
 import itertools
 import math
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tir.ir.target import Gpu
+from tir.transforms.autoschedule.choices import Candidate
+from tir.transforms.autoschedule.gpu.cost_model import Workload, ranked
 from tir.transforms.tile.registers import WARPGROUP
 
 # What a step takes of each row. The warps of an mma kernel also copy, so it needs room for several blocks.
@@ -14,12 +16,8 @@ _SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _MIN_STEPS = 4  # In each part of a split k.
 _MAX_STAGES = 4
 _SUMS_PER_THREAD = 128  # At most.
-# What a multiprocessor does in a cycle: bytes of products on the tensor cores by each instruction, bytes from L2, and
-# elements of a computed operand. All of them share the bytes from memory.
-_PRODUCT_BYTES = {"wgmma": 8192, "mma": 2048}
-_L2_BYTES, _COMPUTED_ELEMENTS, _MEMORY_BYTES = 48, 24, 1700
-# Cycles: the latency of a step, a tile's start and end, and a kernel that adds up the parts of a split k.
-_STEP, _TILE, _COMBINE = 300, 2000, 5000
+_PRODUCT_BYTES = {"wgmma": 8192, "mma": 2048}  # What a multiprocessor's tensor cores take in a cycle.
+_PARTIAL_BYTES = 8  # A partial sum is written and read again.
 
 
 class GemmConfig(NamedTuple):
@@ -55,7 +53,7 @@ def _instruction(gpu: Gpu) -> str:
     return "wgmma" if "wgmma" in gpu.features else "mma"
 
 
-def candidates(shape: GemmShape, gpu: Gpu, may_split: bool) -> Iterator[GemmConfig]:
+def _configs(shape: GemmShape, gpu: Gpu, may_split: bool) -> Iterator[GemmConfig]:
     """Only the left operand can come from registers, so that is the side for a computed one."""
     has_wgmma = "wgmma" in gpu.features
     for is_swapped, block_m, block_n in itertools.product((False, True), (128, 64), (256, 128, 64, 32, 16)):
@@ -76,21 +74,34 @@ def candidates(shape: GemmShape, gpu: Gpu, may_split: bool) -> Iterator[GemmConf
                 yield GemmConfig(block_m, block_n, block_k, threads, stages, splits, is_swapped, is_persistent)
 
 
-def cycles(config: GemmConfig, shape: GemmShape, gpu: Gpu) -> float:
+def _workload(config: GemmConfig, shape: GemmShape, gpu: Gpu) -> Workload:
     shape = shape.swapped if config.is_swapped else shape
     sides, size = (config.block_m, config.block_n), shape.element_bytes
-    blocks = shape.batch * config.splits * math.ceil(shape.m / sides[0]) * math.ceil(shape.n / sides[1])
-    waves, steps = math.ceil(blocks / gpu.multiprocessors), math.ceil(shape.k / config.block_k / config.splits)
-    rate = _PRODUCT_BYTES[_instruction(gpu)]
     computed = sum(side for side, is_computed in zip(sides, shape.are_computed, strict=True) if is_computed)
-    limits = math.prod(sides) * size / rate, sum(sides) * size / _L2_BYTES, computed / _COMPUTED_ELEMENTS
-    # Small blocks are resident together, and hide each other's latencies.
-    resident = min(waves, max(128 * 256 // (math.prod(sides) * shape.accumulators), 1), 4)
-    step = math.hypot(max(limits) * config.block_k, _STEP / resident)
-    memory = shape.batch * (shape.m + shape.n) * shape.k * size / _MEMORY_BYTES * (not computed)
-    combining = _COMBINE + shape.batch * shape.m * shape.n * config.splits * 8 / _MEMORY_BYTES
-    return math.hypot(waves * (steps * step + _TILE / resident), memory) + combining * (config.splits > 1)
+    results = shape.batch * shape.m * shape.n
+    return Workload(
+        blocks=shape.batch * config.splits * math.ceil(shape.m / sides[0]) * math.ceil(shape.n / sides[1]),
+        resident=min(max(128 * 256 // (math.prod(sides) * shape.accumulators), 1), 4),
+        iterations=math.ceil(shape.k / config.block_k / config.splits),
+        tensor_core_cycles=math.prod(sides) * config.block_k * size / _PRODUCT_BYTES[_instruction(gpu)],
+        l2_bytes=sum(sides) * config.block_k * size,
+        computed_elements=computed * config.block_k,
+        memory_bytes=shape.batch * (shape.m + shape.n) * shape.k * size * (not computed),
+        partial_bytes=results * config.splits * _PARTIAL_BYTES * (config.splits > 1),
+    )
 
 
-def fastest(shape: GemmShape, gpu: Gpu, may_split: bool) -> GemmConfig:
-    return min(candidates(shape, gpu, may_split), key=lambda each: cycles(each, shape, gpu))
+def best_configs(shape: GemmShape, gpu: Gpu, may_split: bool) -> list[Candidate[GemmConfig]]:
+    return ranked(((each, _workload(each, shape, gpu)) for each in _configs(shape, gpu, may_split)), gpu)
+
+
+def best_pair_configs(shape: GemmShape, gpu: Gpu, may_split: bool, is_swapped: bool) -> list[Candidate[GemmConfig]]:
+    """Two GEMMs that share their left operand cost what one of twice the width does, and each has half its tile."""
+    own = shape.swapped if is_swapped else shape
+    wide = own._replace(n=2 * own.n)
+    configs = (each for each in _configs(wide, gpu, may_split) if not each.is_swapped and each.block_n > 16)
+    halves = (
+        (each._replace(block_n=each.block_n // 2, is_swapped=is_swapped), _workload(each, wide, gpu))
+        for each in configs
+    )
+    return ranked(halves, gpu)

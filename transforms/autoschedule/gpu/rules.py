@@ -1,19 +1,19 @@
 """Choosing the rule for a graph."""
 
 from tir.ir.target import gpu_of
-from tir.transforms.autoschedule.contraction import find_contraction, find_reuse, laid_out
+from tir.transforms.autoschedule.contraction import find_contraction, find_pair, find_reuse, laid_out
 from tir.transforms.autoschedule.gpu.factors import narrow_factors, with_scale_in_epilogue
 from tir.transforms.autoschedule.gpu.gemm import write_gemm
 from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR
 from tir.transforms.autoschedule.gpu.matmul import write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
-from tir.transforms.autoschedule.gpu.tensor_cores import write_tensor_core_matmul
+from tir.transforms.autoschedule.gpu.tensor_cores import write_gemm_pair, write_tensor_core_matmul
 from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, fills_a_tile, find_thin, is_tiny, with_unit_row
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import in_memory_order, joined, widest, with_strides
-from tir.transforms.autoschedule.splitting import by_stored_axes
+from tir.transforms.autoschedule.splitting import by_stored_axes, cut_after
 from tir.transforms.autoschedule.workspace import Workspace
 
 
@@ -33,6 +33,10 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
             write_pointwise(graph, work)
         return []
     gpu = gpu_of(work.target)
+    if pair := find_pair(graph):
+        if (rest := write_gemm_pair(graph, pair, work)) is not None:
+            return rest
+        return [each for each in cut_after(graph, graph.reductions[:1], work) if each]
     graph = with_unit_row(with_scale_in_epilogue(graph, gpu), work)
     if contraction := find_contraction(graph):
         if thin := find_thin(graph, contraction, work):
@@ -42,5 +46,5 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
         if not is_tiny(contraction, work):
             return write_matmul(graph, contraction, work)
     elif (tiled := find_reuse(graph)) and fills_a_tile(tiled, work):
-        return write_gemm(*laid_out(graph, tiled, work), None, SCALAR, work)
+        return write_gemm(*laid_out(graph, tiled, work), (), SCALAR, work)
     return write_reduction(graph, work)

@@ -1,22 +1,25 @@
 """A GEMM of narrow factors goes to the tensor cores: which operands are stored first, and which kernel takes it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tir.arith.polynomial import Polynomial
-from tir.ir import FLOAT32, INT32, BufferLoad, Call, Expr, Stmt, Var, ops, walk
+from tir.ir import FLOAT32, INT32, BufferLoad, Call, DType, Expr, Stmt, Var, ops, structural_equal, walk
 from tir.ir.function import PLAIN_STORES, RULE
 from tir.ir.ptx import MAX_TENSOR_AXES
 from tir.ir.target import gpu_of
 from tir.kernels.products import Operand, Problem, Results, expand
+from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.code import Code, long
-from tir.transforms.autoschedule.contraction import Contraction, laid_out
+from tir.transforms.autoschedule.contraction import Contraction, find_pair, laid_out
 from tir.transforms.autoschedule.gpu.factors import narrow_factors, with_accumulator
 from tir.transforms.autoschedule.gpu.gemm import moved_load, with_needless_guards_after_loads, write_gemm
-from tir.transforms.autoschedule.gpu.gemm_configs import UNALIGNED, GemmConfig, GemmShape, fastest
+from tir.transforms.autoschedule.gpu.gemm_configs import UNALIGNED, GemmShape, best_configs, best_pair_configs
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, VECTOR_BYTES
 from tir.transforms.autoschedule.gpu.packing import with_packed_factors
 from tir.transforms.autoschedule.gpu.product_plans import plan_product
 from tir.transforms.autoschedule.gpu.product_sizes import bounds_of
+from tir.transforms.autoschedule.gpu.thin_products import find_thin
 from tir.transforms.autoschedule.graph import Graph, Load, calls_function, parts_of
 from tir.transforms.autoschedule.layout import ONE, accesses_of, innermost, widest
 from tir.transforms.autoschedule.splitting import in_parts
@@ -38,20 +41,57 @@ def write_tensor_core_matmul(graph: Graph, contraction: Contraction, work: Works
     are_packed = [_gains_from_packing(graph, *each, work) for each in zip(factors, sides, strict=True)]
     if any(are_packed):
         return with_packed_factors(graph, contraction, factors, are_packed, work)
-    graph = with_accumulator(graph, contraction.product.reduction, FLOAT32 if factors[0].dtype.is_float else INT32)
+    graph = with_accumulator(graph, contraction.product.reduction, _accumulator_type(factors))
     a, b = (_operand(graph, factor, side.rows, contraction, work) for factor, side in zip(factors, sides, strict=True))
     is_aligned = _is_aligned(graph, contraction, [each for each in (a, b) if each], work)
     has_own_kernel = "wgmma" in gpu.features and factors[0].dtype.is_half
     if not (a and b and is_aligned and has_own_kernel and len(contraction.batch) <= MAX_TENSOR_AXES - 2):
-        config = _config(graph, contraction, factors, is_aligned, work)
-        return write_gemm(graph, contraction, factors, config, work)
+        shape, may_split = _shape(graph, contraction, factors, is_aligned, work)
+        configs = best_configs(shape, gpu, may_split)
+        if not is_aligned:
+            is_swapped = shape.are_computed == (False, True)
+            configs = [Candidate(UNALIGNED._replace(splits=configs[0].config.splits, is_swapped=is_swapped))]
+        return write_gemm(graph, contraction, [factors], work.choose(configs), work)
 
+    candidates: list[Candidate[Any]] = [Candidate(None)]  # Hopper's own kernel.
+    if work.sizes.is_known(work.count(graph.axes)):
+        shape, may_split = _shape(graph, contraction, factors, is_aligned, work)
+        candidates += best_configs(shape, gpu, may_split)
+    if config := work.choose(candidates):
+        return write_gemm(graph, contraction, [factors], config, work)
     problem = Problem(a, b, work.count(contraction.depth), [axis.extent for axis in contraction.batch])
     launch, sides_of_tile, splits = plan_product(problem, _best_run(graph, contraction, work), work)
     graph, split, rest = in_parts(graph, splits, contraction.kept, work)
     epilogue = _epilogue(graph, contraction, split.var, sides_of_tile, work)
     work.code.emit(expand(launch, problem._replace(splits=splits), epilogue, {PLAIN_STORES: True, RULE: "matmul"}))
     return rest
+
+
+def write_gemm_pair(graph: Graph, pair: tuple[Contraction, Contraction], work: Workspace) -> list[Graph] | None:
+    """Two GEMMs that share an operand, as in SwiGLU, in one kernel. None if they are better taken one by one."""
+    gpu = gpu_of(work.target)
+    sides = [{frozenset(axis.var for axis in axes) for axes in (each.rows, each.columns)} for each in pair]
+    if sides[0] != sides[1] or not all(narrow_factors(graph, each, gpu) for each in pair):
+        return None
+    if find_thin(graph, pair[0], work):
+        return None
+    graph, contraction = laid_out(graph, pair[0], work)
+    graph, rows = with_needless_guards_after_loads(graph), contraction.rows[0].var
+    oriented = [each if rows in graph.axes_of(each.product.a) else each.transposed() for each in find_pair(graph) or ()]
+    factors = [found for each in oriented if (found := narrow_factors(graph, each, gpu))]
+    shares_a, shares_b = (structural_equal(*each) for each in zip(*factors, strict=True))
+    operands = [each for own in factors for each in zip(own, (contraction, contraction.transposed()), strict=True)]
+    if shares_a == shares_b or any(_gains_from_packing(graph, *each, work) for each in operands):
+        return None
+    matrices = [_operand(graph, factor, side.rows, contraction, work) for factor, side in operands]
+    if not _is_aligned(graph, contraction, [each for each in matrices if each], work):
+        return None
+    shape, may_split = _shape(graph, contraction, factors[0], True, work)
+    if not (configs := best_pair_configs(shape, gpu, may_split, is_swapped=shares_b)):
+        return None
+    for reduction, own in zip(graph.reductions, factors, strict=True):
+        graph = with_accumulator(graph, reduction, _accumulator_type(own))
+    return write_gemm(graph, contraction, factors, work.choose(configs), work)
 
 
 def _gains_from_packing(graph: Graph, factor: Expr, side: Contraction, work: Workspace) -> bool:
@@ -73,18 +113,21 @@ def _gains_from_packing(graph: Graph, factor: Expr, side: Contraction, work: Wor
     return work.sizes.is_known_to_hold(ops.logical_not(ops.all_of(each % count == 0 for each in multiples)))
 
 
-def _config(
+def _accumulator_type(factors: tuple[Expr, Expr]) -> DType:
+    return FLOAT32 if factors[0].dtype.is_float else INT32
+
+
+def _shape(
     graph: Graph, contraction: Contraction, factors: tuple[Expr, Expr], is_aligned: bool, work: Workspace
-) -> GemmConfig:
+) -> tuple[GemmShape, bool]:
+    """What to plan for, and whether that is known well enough for split-K."""
     sizes, gpu = [*contraction.sizes(work), work.count(contraction.batch)], gpu_of(work.target)
     bounds, (a, b) = bounds_of(sizes, work), (moved_load(graph, each, work) is None for each in factors)
     m, n, k, batch = bounds or [max(work.sizes.estimate(each), 1) for each in sizes]
     fills_gpu = sizes[0] * sizes[1] * sizes[3] >= gpu.multiprocessors * 128**2
     if not bounds and is_aligned and not work.sizes.holds(fills_gpu):
         m, n, batch = min(m, _SMALL_SIDE), min(n, _SMALL_SIDE), 1
-    shape = GemmShape(m, n, k, batch, factors[0].dtype.bytes, (a, b), 1 + factors[0].dtype.is_float8)
-    config = fastest(shape, gpu, may_split=bounds is not None)
-    return config if is_aligned else UNALIGNED._replace(splits=config.splits, is_swapped=b and not a)
+    return GemmShape(m, n, k, batch, factors[0].dtype.bytes, (a, b), 1 + factors[0].dtype.is_float8), bounds is not None
 
 
 def _best_run(graph: Graph, contraction: Contraction, work: Workspace) -> int:
@@ -132,7 +175,7 @@ def _is_aligned(graph: Graph, contraction: Contraction, matrices: Sequence[Opera
     strides = [stride for each in matrices for stride in _multiples(each)[:-1]]
     sizes = [*contraction.sizes(work), *(axis.extent for axis in contraction.batch)]
     # The pointers of the epilogue are asked about too, or lowering would make a second kernel for them.
-    operands = [graph.loads[var] for var in graph.needed(graph.reductions[0].operands) if var in graph.loads]
+    operands = [graph.loads[var] for var in graph.needed(parts_of(*graph.reductions)) if var in graph.loads]
     places = [
         each.place
         for each in accesses_of(graph)
