@@ -166,6 +166,8 @@ class Halves:
 # What the entry stub is handed. A process that finds the stub in the cache needs these, but not stub.py.
 STUB_SYMBOL = "tir_enter"
 
+LAUNCHER_SYMBOL = "tir.launch_list.run"  # An entry that calls other entries.
+
 
 class EntryWord(IntEnum):
     """The record of one entry. The stub's `self` is a tuple of its address and two Python callables."""

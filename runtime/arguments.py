@@ -203,6 +203,16 @@ def to_words(argument: object, device: int) -> list[int]:
     return words
 
 
+def from_words(words: Sequence[int]) -> Array | int | float:
+    """The host array or the number that an `ArgumentWord` record describes."""
+    traits, value = words[ArgumentWord.TRAITS], words[ArgumentWord.VALUE]
+    if traits & Trait.NUMBER:
+        return value if traits & Trait.SIGNED else struct.unpack("d", struct.pack("q", words[ArgumentWord.REAL]))[0]
+    dtype, rank = DType(type_name(traits >> TYPE_SHIFT)), words[ArgumentWord.NDIM]
+    shape, strides = (tuple(words[start : start + rank]) for start in (ArgumentWord.SHAPE, ArgumentWord.STRIDES))
+    return Array(value, dtype, dtype.bytes, shape, strides, is_writable=bool(traits & Trait.WRITABLE))
+
+
 def _as_number(value: Any) -> int | float | None:
     """None for what is no real number, or is too large for a float64."""
     if isinstance(value, np.timedelta64):  # NumPy counts it among the integers.

@@ -18,7 +18,7 @@ from tir.runtime.arguments import Array, cupy_type, describe_all, numpy_type_nam
 from tir.runtime.device import Device, Session
 from tir.runtime.signature import Failure, FailureKind, Signature
 
-_Compiled = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+Compiled = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 _Call = ctypes.c_int64 * CallWord.SIZE
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 
@@ -95,9 +95,9 @@ class HostFunction:
         for_arch: Callable[[str], "HostFunction"],
     ) -> None:
         self._on_overlap, self._for_arch = on_overlap, for_arch
-        self.signature, self._failures, self._device = signature, failures, device
+        self.signature, self.failures, self._device = signature, failures, device
         self._library, self._address = library, library.address(symbol)
-        self._function = _Compiled(self._address)
+        self._function = Compiled(self._address)
         self._stub: _SharedStub | None = None
         self._routes = (ctypes.c_uint64 * RouteWord.SIZE * MAX_DEVICES)()
         self._rebuilt: dict[int, HostFunction] = {}  # By the number of a GPU that this one does not suit.
@@ -121,6 +121,13 @@ class HostFunction:
         }
         record = (ctypes.c_uint64 * EntryWord.SIZE)(*(words[position] for position in sorted(words)))
         return shared.builtin((ctypes.addressof(record), self, self._failure_handler, record, written))
+
+    def loaded_for(self, like: Array) -> tuple["HostFunction", int, int]:
+        """The function that suits this array's device, its address, and its device table, for native code to call."""
+        arch = self._device.other_arch([like])
+        entry = self._for_arch(arch) if arch else self
+        with entry._device.session([like]) as session:
+            return entry, entry._address, session.table
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
@@ -164,11 +171,11 @@ class HostFunction:
 
     def _mark_written(self, args: Sequence[Any], status: int) -> None:
         """A call that fails may have written too, unless it has rejected an argument."""
-        if not status or self._failures[status - 1].kind is not FailureKind.ARGUMENT:
+        if not status or self.failures[status - 1].kind is not FailureKind.ARGUMENT:
             torch_tensors.mark_written(args[position] for position in self.signature.written)
 
     def _fallback(self, status: int) -> Callable[..., Any] | None:
-        return self._on_overlap if self._failures[status - 1].is_overlap else None
+        return self._on_overlap if self.failures[status - 1].is_overlap else None
 
     def _failure_handler(self, status: int, call: int, device: int) -> Callable[..., Any]:
         """What the stub calls, with the call's arguments, once the compiled code has failed."""
@@ -182,7 +189,7 @@ class HostFunction:
         return entry._fallback(status) or fail
 
     def _error(self, status: int, details: Sequence[int], arguments: Sequence[object], device: int) -> TirError:
-        failure = self._failures[status - 1]
+        failure = self.failures[status - 1]
         match failure.kind:
             case FailureKind.ARGUMENT:
                 return self.signature.argument_error(failure, details, arguments, device)
@@ -193,6 +200,12 @@ class HostFunction:
             case FailureKind.DETAILED | FailureKind.DEFERRED:
                 return TirError(failure.text.format(*details), failure.span)
         return TirError(failure.text, failure.span)
+
+
+def host_function(function: Callable[..., Any]) -> HostFunction | None:
+    """The function behind a builtin that `fastest_path` has made. None for any other callable."""
+    context = getattr(function, "__self__", None)
+    return context[1] if isinstance(context, tuple) else None
 
 
 def _decode_result(kind: ResultKind, word: int) -> int | float | bool | None:

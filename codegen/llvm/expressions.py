@@ -138,7 +138,8 @@ class ExpressionWriter:
         addresses = self._addresses(buffer, index)
         dtype = buffer.dtype.with_lanes(index.dtype.lanes)
         part = dtype if len(addresses) == 1 else buffer.dtype
-        values = [self.b.load(address, align=buffer.dtype.bytes, typ=storage_type(part)) for address in addresses]
+        # No alignment is claimed, since a function with READS_UNALIGNED takes arrays that start at any byte.
+        values = [self.b.load(address, align=1, typ=storage_type(part)) for address in addresses]
         if dtype.is_bool:
             values = [self.b.icmp_unsigned("!=", value, value.type(None)) for value in values]
         return values[0] if len(values) == 1 else self.e.pack(dtype, values)

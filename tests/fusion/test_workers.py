@@ -26,7 +26,9 @@ def test_workers_build_the_same_kernels_and_other_sizes_find_them(monkeypatch):
         fd = define(lambda ops, x: ops.exp(ops.segment_set(ops.sum(x, [1]))), x)
         concretizer, _, groups = segmented(fd._recorder.graph, [read_array(x)])
         functions = [lower(group, concretizer.symbols, True) for group in groups]
-        return [each.device_source for each in kernels.compiled(functions, resolve_target("cuda"))]
+        return [
+            each.device_source for each in kernels.compiled(functions, resolve_target("cuda"), kernels.BuildOptions())
+        ]
 
     monkeypatch.setattr(kernels, "_specializations", functools.cache(kernels._specializations.__wrapped__))
     here = sources(1000)

@@ -10,6 +10,7 @@ from tir.ir import (
     IRModule, IntImm, Mul, PrimFunc, Stmt, StringImm, Sub, Var, intrinsics, ops, walk,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
+from tir.ir.function import READS_UNALIGNED
 from tir.runtime.abi import MAX_RANK
 from tir.runtime.signature import NOT_OVERLAP
 
@@ -203,7 +204,8 @@ class _Unpacker:
             self._check(position, self._is(position, "compact"), "contiguous, with its last axis innermost")
         address = ops.call(intrinsics.ARG_VALUE, self._args, position, dtype=INT64)
         is_aligned = ops.logical_or((address & (element.bytes - 1)) == 0, is_empty)
-        self._check(position, is_aligned, f"at an address that is a multiple of {element.bytes}")
+        if is_written or not self._func.attrs.get(READS_UNALIGNED):
+            self._check(position, is_aligned, f"at an address that is a multiple of {element.bytes}")
         pointer: Expr = ops.call(intrinsics.ARG_VALUE, self._args, position, dtype=HANDLE)
         if ops.constant_value(buffer.elem_offset) != 0:
             # The array is the buffer itself, and the buffer's pointer is that far before its first element.

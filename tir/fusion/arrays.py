@@ -1,7 +1,6 @@
 """The arrays of torch, CuPy and NumPy: reading their layouts, making new ones, and choosing where a fusion runs."""
 
 import functools
-import importlib
 import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -57,17 +56,11 @@ def read_array(value: Any, name: str = "the array") -> TensorMeta | None:
     return TensorMeta(library, dtype, shape, strides, CPU, value.ctypes.data, value.flags.writeable)
 
 
-# For each library, all that a plan depends on. These run on every call.
-_SIGNATURES: dict[str | None, Callable[[Any], Hashable]] = {
-    "torch": lambda x: (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15, x.is_neg()),
-    "cupy": lambda x: (x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr & 15),
-    "numpy": lambda x: (x.shape, x.strides, x.dtype, x.ctypes.data & 15, x.flags.writeable),
-    None: type,
-}
-
-
-def signature_reader(value: object) -> Callable[[Any], Hashable]:
-    return _SIGNATURES[library_of(value)]
+def place_of(array: Any) -> Hashable:
+    """What decides the library and the device of a run's outputs. This runs on every call."""
+    if isinstance(array, np.ndarray):
+        return "numpy"
+    return ("torch", array.get_device()) if hasattr(array, "get_device") else ("cupy", array.data.device_id)
 
 
 class Placement(NamedTuple):
@@ -77,9 +70,9 @@ class Placement(NamedTuple):
     device: int
     target: Target
 
-    def allocator(self, extents: tuple[int, ...], order: Sequence[int], dtype: DType) -> Callable[[], Any]:
+    def allocator(self, dtype: DType, order: Sequence[int], extents: tuple[int, ...]) -> Callable[[], Any]:
         if self.library == "torch":
-            torch, strides = importlib.import_module("torch"), dense_strides(extents, order)
+            torch, strides = sys.modules["torch"], dense_strides(extents, order)
             return functools.partial(
                 torch.empty_strided, extents, strides, dtype=getattr(torch, dtype), device=torch_device(self.device)
             )
@@ -111,7 +104,7 @@ class Placement(NamedTuple):
 _NO_CAPTURE = "a CUDA graph would repeat the same random values on each replay"
 
 
-def view(base: Any, extents: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+def view(extents: tuple[int, ...], strides: tuple[int, ...], offset: int, base: Any) -> Any:
     """Strides and offset are in elements, from the first element of `base`."""
     library = library_of(base)
     if library == "torch":

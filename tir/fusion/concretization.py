@@ -28,6 +28,15 @@ _POLYNOMIAL: dict[str, Callable[..., Size]] = {
     "mul": operator.mul,
     "neg": lambda x: x * number(-1),
 }
+# As the formulas compute them, given that no operand of a division is negative.
+_EXACT: dict[str, Callable[..., int]] = {
+    **{name: getattr(operator, name) for name in _POLYNOMIAL},
+    **dict.fromkeys(("fmod", "mod", "remainder"), operator.mod),
+    "div": operator.floordiv,
+    "cast": lambda x: x,
+    "maximum": max,
+    "minimum": min,
+}
 # A size may be computed in float32, as in `n * reciprocal(m)`.
 _ROUNDING = 1e-6
 
@@ -265,6 +274,7 @@ class _ScalarEvaluator:
     def __init__(self, inputs: Sequence[Any], symbols: Symbols) -> None:
         self._inputs, self._symbols = inputs, symbols
         self._numbers: dict[Value, Expr] = {}
+        self._integers: dict[Value, int | None] = {}
         self._sizes: dict[Value, Size] = {}
 
     def number(self, scalar: Value) -> float:
@@ -281,11 +291,31 @@ class _ScalarEvaluator:
             if value.detail in DIVISIONS and value.dtype.is_integer:
                 require(ops.constant_value(operands[1]) != 0, "a size or an index comes from a division by zero")
             return fold(formula(value.detail, value.dtype, operands, fold))
+        return ops.const(self._given(value), value.dtype)
+
+    def _given(self, value: Value) -> Any:
         if value.op == "size":
-            return ops.const(self._symbols.value(value.detail), value.dtype)
-        return ops.const(value.detail if value.op == "constant" else self._inputs[value.detail], value.dtype)
+            return self._symbols.value(value.detail)
+        return value.detail if value.op == "constant" else self._inputs[value.detail]
+
+    def _exact(self, value: Value) -> int | None:
+        """By Python's own arithmetic, under which a SymInt stays one. None if that cannot tell."""
+        operands: list[Any] = [self._integers[each] for each in value.operands]
+        if not value.dtype.is_integer or any(each is None for each in operands):
+            return None
+        if value.op != "map":
+            result: int = self._given(value)
+        elif value.detail in _EXACT and (value.detail not in DIVISIONS or (operands[0] >= 0 and operands[1] > 0)):
+            result = _EXACT[value.detail](*operands)
+        else:
+            return None
+        return result if value.dtype.lowest <= result <= value.dtype.highest else None
 
     def integer(self, scalar: Value) -> int:
+        for value in postorder([scalar], lambda value: value.operands, self._integers):
+            self._integers[value] = self._exact(value)
+        if (exact := self._integers[scalar]) is not None:
+            return exact
         result = self.number(scalar)
         is_integer = math.isfinite(result) and math.isclose(result, round(result), rel_tol=_ROUNDING)
         require(is_integer, f"a size or an index must be an integer, not {result}")

@@ -169,13 +169,16 @@ class FusionDefinition:
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[Any]:
-        """Run the fusion where its inputs are, and give its outputs. The options after `print_repro` change nothing."""
+        """Run the fusion where its inputs are, and give its outputs.
+
+        `_enable_options` may name "all_sizes" and "autotune". The other options after `print_repro` change nothing.
+        """
         __tracebackhide__ = True
         try:
             program = self._program or self._define()
             if print_repro:
                 print(self)
-            self._last, outputs = program.run(inputs, device, target)
+            self._last, outputs = program.run(inputs, device, target, tuple(_enable_options))
         except TirError as error:
             raise error.with_traceback(None) from error.__cause__
         return outputs

@@ -115,8 +115,7 @@ class Elements:
 
     def _is_before(self, index: Expr, boundary: Size) -> Expr:
         """At a boundary between two vectors, this is in a form that is plainly the same for all the lanes of each."""
-        value = self._parameters.symbols.value(boundary)
-        width = next((each for each in _VECTOR_WIDTHS if value % each == 0), 1)
+        width = next((each for each in _VECTOR_WIDTHS if self._parameters.symbols.is_multiple(boundary, each)), 1)
         return index // width < self._size(boundary) // width
 
     def _padded(self, value: Value, index: list[Expr]) -> Expr:

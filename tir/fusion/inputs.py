@@ -1,24 +1,21 @@
 """The inputs of a run: checking them, giving them symbolic shapes and strides, and copying those that need it."""
 
+import dataclasses
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from tir.fusion.arrays import TensorMeta, read_array
 from tir.fusion.dtypes import dtype_label
 from tir.fusion.errors import FusionError, require
-from tir.fusion.graph import Declaration, FusionGraph, OpNode
+from tir.fusion.graph import Declaration, FusionGraph, OpNode, postorder
 from tir.fusion.parameters import ALIGNMENT
 from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, ZERO, Size, number
 from tir.fusion.strides import may_overlap_itself, order_of_strides
+from tir.fusion.symints import Guards, hint
 from tir.fusion.values import Input, Value, Values
-from tir.ir import DType
-
-_ADDRESSES: dict[str, Callable[[Any], int]] = {
-    "torch": lambda x: x.data_ptr(),
-    "cupy": lambda x: x.data.ptr,
-    "numpy": lambda x: x.ctypes.data,
-}
+from tir.ir import DType, Target
+from tir.runtime.arguments import Array
 
 
 def read_inputs(graph: FusionGraph, inputs: Sequence[Any]) -> list[Any]:
@@ -90,43 +87,60 @@ def array_value(values: Values, dtype: DType, declared: Declaration, array: Tens
     return values.expand(values.make("input", dtype, stored, (), detail, order), shape)
 
 
-class _ByteRange(NamedTuple):
-    """The bytes that an input lies within, counted from its first element."""
+def symbolic_inputs(graph: FusionGraph, given: Sequence[Any], guards: Guards) -> list[Any]:
+    """`given` with a symbol for each size, stride or scalar that may vary. A scalar that decides no shape is None."""
+    sizes = [size for node in graph.nodes() for size in node.sizes]
+    in_shapes = set(postorder(sizes, lambda node: () if node.op == "size" else node.parts))
+    result = []
+    for position, (node, each) in enumerate(zip(graph.inputs, given, strict=True)):
+        name = f"inputs[{position}]"
+        if node.op == "input":
+            each = _symbolic_array(node.detail, each, name, guards)
+            if node in graph.updates:
+                _check_written(each, f"input {position}")  # For its guards.
+        elif node not in in_shapes:
+            each = None
+        elif node.dtype.is_integer:
+            each = guards.size(f"int({name})", int(each))
+        result.append(each)
+    return result
 
-    position: int
-    address: Callable[[Any], int]
-    start: int
-    end: int
 
-    @staticmethod
-    def of(position: int, array: TensorMeta) -> "_ByteRange":
-        width = DType(array.dtype).bytes
-        spans = [(size - 1) * stride * width for size, stride in zip(array.shape, array.strides, strict=True)]
-        start, last = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
-        return _ByteRange(position, _ADDRESSES[array.library], start, last + width)
+def _symbolic_array(declared: Declaration, array: TensorMeta, name: str, guards: Guards) -> TensorMeta:
+    sizes = enumerate(zip(declared.shape, array.shape, strict=True))
+    shape = [guards.size(f"{name}.shape[{axis}]", size) if fixed == -1 else size for axis, (fixed, size) in sizes]
+    strides, dense = list(array.strides), 1
+    for axis in reversed(order_of_strides(array.shape, array.strides)):
+        if array.shape[axis] > 1 and array.strides[axis]:
+            source = (
+                f"{name}.stride({axis})" if array.library == "torch" else f"{name}.strides[{axis}] // {name}.itemsize"
+            )
+            strides[axis] = dense if strides[axis] == hint(dense) else guards.size(source, strides[axis])
+            dense = strides[axis] * shape[axis]
+    return dataclasses.replace(array, shape=tuple(shape), strides=tuple(strides))
 
 
-class InputCopies:
-    """The inputs that must be read from copies: those that are misaligned, or alias an input that is written.
+def inputs_to_copy(arrays: Mapping[int, TensorMeta], written: Collection[int], target: Target) -> list[int]:
+    """The positions of those that overlap an input that is written, or whose elements are misaligned.
 
-    A kernel needs aligned elements, and a fusion reads the values from before its writes.
+    A fusion reads the values from before its writes. The CPU reads from any address, as mapped weights may need.
     """
+    described = {}
+    for position, array in arrays.items():
+        width = DType(array.dtype).bytes
+        strides = tuple(stride * width for stride in array.strides)
+        if 0 not in array.shape:
+            described[position] = Array(array.address, array.dtype, width, array.shape, strides)
+    copied = [at for at, each in described.items() if each.address % each.itemsize and (target.is_gpu or at in written)]
+    if not written:
+        return copied
+    from tir.interpreter.arguments import overlapping  # Most runs need not wait for the interpreter to load.
 
-    def __init__(self, arrays: Mapping[int, TensorMeta], written: Collection[int]) -> None:
-        ranges = [_ByteRange.of(position, array) for position, array in arrays.items() if 0 not in array.shape]
-        self._written = [each for each in ranges if each.position in written]
-        self._read = [each for each in ranges if each.position not in written]
-        # Weights that are mapped from a file may start at any byte.
-        widths = {each.position: DType(arrays[each.position].dtype).bytes for each in self._read}
-        self.misaligned = [position for position, width in widths.items() if arrays[position].address % width]
+    for group in overlapping(described):
+        kept = next((position for position in group if position in written), None)
+        copied += [position for position in group if kept not in (None, position)]
+    return copied
 
-    def applied(self, inputs: Sequence[Any]) -> list[Any] | None:
-        """The inputs with those copies in their places, or None if they need none."""
-        written = [((at := address(inputs[position])) + a, at + b) for position, address, a, b in self._written]
-        result = None
-        for position, address, start, end in self._read:
-            at = address(array := inputs[position])
-            if position in self.misaligned or any(at + start < high and low < at + end for low, high in written):
-                result = result or list(inputs)
-                result[position] = array.detach().clone() if hasattr(array, "clone") else array.copy("K")
-        return result
+
+def copy_of(array: Any) -> Any:
+    return array.detach().clone() if hasattr(array, "clone") else array.copy("K")

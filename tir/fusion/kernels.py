@@ -3,17 +3,24 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tir.arith import simplify
 from tir.codegen.build import build
 from tir.codegen.module import Module
+from tir.errors import TirError
 from tir.fusion.errors import Origin
 from tir.fusion.parameters import Lowered
+from tir.fusion.symints import hint
 from tir.fusion.values import Value
-from tir.ir import Assert, Expr, PrimFunc, Target, Var, ops, seq, substitute, walk
+from tir.ir import (
+    EQ, GE, GT, LE, LT, NE, Add, And, Assert, Binary, Choice, Expr, FloorDiv, FloorMod, IntImm, Max, Min, Mul, Not, Or,
+    PrimFunc, Sub, Target, Var, ops, seq, substitute, walk,
+)  # fmt: skip
+from tir.ir.function import READS_UNALIGNED
 from tir.runtime import driver
 from tir.runtime.workers import in_workers, worker_count
 from tir.transforms.autoschedule import is_unscheduled, schedule_function
@@ -24,6 +31,21 @@ _SMALL = 5
 # A worker takes about as long to start as three small kernels take to build.
 _MIN_PARALLEL_BUILDS = 5
 
+_OPERATORS: dict[type[Expr], Callable[[Any, Any], Any]] = {
+    Add: operator.add, Sub: operator.sub, Mul: operator.mul, FloorDiv: operator.floordiv, FloorMod: operator.mod,
+    Min: min, Max: max, EQ: operator.eq, NE: operator.ne, LT: operator.lt, LE: operator.le, GT: operator.gt,
+    GE: operator.ge,
+}  # fmt: skip
+
+
+class BuildOptions(NamedTuple):
+    is_for_all_sizes: bool = False  # A kernel chooses among its schedules at the call, so that no size needs a build.
+    is_tuned: bool = False
+
+    @staticmethod
+    def named(names: Collection[str]) -> "BuildOptions":
+        return BuildOptions("all_sizes" in names, "autotune" in names)
+
 
 class _Specialization(NamedTuple):
     """One schedule of a function, and the guards on its sizes under which the heuristics chose it."""
@@ -31,9 +53,29 @@ class _Specialization(NamedTuple):
     guards: list[Expr]
     module: Module
 
-    def matches(self, sizes: dict[str, int]) -> bool:
-        given = {var: ops.const(sizes[var.name], var.dtype) for each in self.guards for var in walk(each, Var)}
-        return all(ops.constant_value(simplify(substitute(each, given))) == 1 for each in self.guards)
+    def matches(self, sizes: Mapping[str, int]) -> bool:
+        return all(_evaluated(each, sizes) for each in self.guards)
+
+
+def _evaluated(expr: Expr, sizes: Mapping[str, int]) -> Any:
+    """By Python's operators, so that a schedule's guard on a SymInt becomes a guard of the plan."""
+    match expr:
+        case Var():
+            return sizes[expr.name]
+        case IntImm():
+            return expr.value
+        case Not(a):
+            return not _evaluated(a, sizes)
+        case And(a, b):
+            return _evaluated(a, sizes) and _evaluated(b, sizes)
+        case Or(a, b):
+            return _evaluated(a, sizes) or _evaluated(b, sizes)
+        case Choice(condition, a, b):
+            return _evaluated(a if _evaluated(condition, sizes) else b, sizes)
+        case Binary(a, b) if type(expr) in _OPERATORS:
+            return _OPERATORS[type(expr)](_evaluated(a, sizes), _evaluated(b, sizes))
+    given = {var: ops.const(sizes[var.name], var.dtype) for var in walk(expr, Var)}
+    return ops.constant_value(simplify(substitute(expr, given)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,52 +94,64 @@ class _BuildJob(NamedTuple):
 
     func: PrimFunc
     values: dict[str, int]  # The expected sizes and addresses by name, which is the same in any process.
+    sizes: list[str]  # The names of the symbols, expected or not.
     target: Target
+    is_tuned: bool
     origins: tuple[Origin, ...]
 
 
 class _Request:
     """A function, the sizes that it is wanted for, and its `module` once a specialization matches those."""
 
-    def __init__(self, lowered: Lowered, target: Target) -> None:
-        expected = lowered.expected
-        traits = tuple(value if var.dtype.is_handle else min(max(value, -1), _SMALL) for var, value in expected.items())
-        orders = tuple(each.order for each in lowered.arguments if isinstance(each, Value))
-        self.key = (lowered.func.script(), str(target), pass_context(), traits, orders, lowered.origins)
-        self.job = _BuildJob(
-            lowered.func, {var.name: value for var, value in expected.items()}, target, lowered.origins
-        )
-        self.is_slow_to_build = lowered.is_slow_to_build
-        self.module: Module | None = None
+    def __init__(self, lowered: Lowered, target: Target, options: BuildOptions) -> None:
+        func, expected = lowered.func, lowered.expected
+        addresses = {var.name: value for var, value in expected.items() if var.dtype.is_handle and target.is_gpu}
         self._sizes = {var.name: value for var, value in expected.items() if not var.dtype.is_handle}
+        # A GPU's GEMM has too many schedules to build them all.
+        is_left_to_call = options.is_for_all_sizes and self._sizes and not (target.is_gpu and lowered.is_slow_to_build)
+        is_tuned = options.is_tuned and not is_left_to_call and target.device != "simulator"
+        if is_left_to_call:
+            self._sizes = {}
+        if not target.is_gpu:
+            func = func.with_attr(READS_UNALIGNED, True)
+        traits = (*addresses.values(), *(int(min(max(value, -1), _SMALL)) for value in self._sizes.values()))
+        orders = tuple(each.order for each in lowered.arguments if isinstance(each, Value))
+        self.key = (func.script(), str(target), pass_context(), traits, orders, is_tuned, lowered.origins)
+        self._hints = {name: hint(value) for name, value in self._sizes.items()}
+        symbols = [var.name for var in expected if var.is_size]
+        self.job = _BuildJob(func, self._hints | addresses, symbols, target, is_tuned, lowered.origins)
+        self.is_slow_to_build = lowered.is_slow_to_build
+        self._found: _Specialization | None = None
         self._specializations = _specializations(self.key)
         self._tried = 0
 
-    def find(self) -> Module | None:
+    def find(self) -> _Specialization | None:
         """Try the specializations that have come since the last call."""
-        while self.module is None and self._tried < len(self._specializations):
+        while self._found is None and self._tried < len(self._specializations):
             found = self._specializations[self._tried]
             self._tried += 1
-            self.module = found.module if found.matches(self._sizes) else None
-        return self.module
+            self._found = found if found.matches(self._hints) else None
+        return self._found
 
-    def add(self, scheduled: PrimFunc, module: Module) -> Module:
+    def add(self, scheduled: PrimFunc, module: Module) -> _Specialization:
         asserted = [stmt.condition for stmt in scheduled.body if isinstance(stmt, Assert)]
         guards = [each for each in asserted if all(var.name in self._sizes for var in walk(each, Var))]
-        self._specializations.append(_Specialization(guards, module))
-        self.module = module
-        return module
+        self._found = _Specialization(guards, module)
+        self._specializations.append(self._found)
+        return self._found
 
     def found_or_built(self) -> Module:
-        module = self.find()
-        return self.add(*_build(*self.job)) if module is None else module
+        found = self.find() or self.add(*_build(*self.job))
+        found.matches(self._sizes)  # This records the guards.
+        return found.module
 
 
-def compiled(functions: Sequence[Lowered], target: Target) -> list[Module]:
+def compiled(functions: Sequence[Lowered], target: Target, options: BuildOptions) -> list[Module]:
     """A module is the same whether it is found or built, so no code depends on what the process did before."""
-    requests = [_Request(each, target) for each in functions]
-    if target.device == "cuda" and worker_count() > 1 and pass_context() is None:
-        missing = {each.key: each for each in requests if each.find() is None}
+    requests = [_Request(each, target, options) for each in functions]
+    if target.device != "simulator" and worker_count() > 1 and pass_context() is None:
+        # Timing needs the machine to itself.
+        missing = {each.key: each for each in requests if each.find() is None and not each.job.is_tuned}
         if len(missing) >= _MIN_PARALLEL_BUILDS:
             _build_in_parallel(sorted(missing.values(), key=lambda each: not each.is_slow_to_build))
     return [each.found_or_built() for each in requests]
@@ -109,7 +163,7 @@ def _build_in_parallel(requests: Sequence[_Request]) -> None:
 
     def meanwhile() -> None:
         ours.found_or_built()
-        if driver.device_count():
+        if ours.job.target.is_gpu and driver.device_count():
             with contextlib.suppress(ImportError):  # The first launch needs it, and says so if it is missing.
                 importlib.import_module("cupy")
 
@@ -118,12 +172,24 @@ def _build_in_parallel(requests: Sequence[_Request]) -> None:
             request.add(*result)
 
 
-def _build(func: PrimFunc, values: dict[str, int], target: Target, origins: Hashable) -> tuple[PrimFunc, Module]:
+def _build(
+    func: PrimFunc, values: dict[str, int], sizes: list[str], target: Target, is_tuned: bool, origins: Hashable
+) -> tuple[PrimFunc, Module]:
     variables = {var.name: var for var in (*func.params, *func.sizes)}
     expected = {variables[name]: value for name, value in values.items()}
-    scheduled = schedule_function(func, target, expected) if is_unscheduled(func) else func
-    ready = _with_size_assumptions(scheduled, [var for var in expected if var.is_size])
+    schedule = _tuned_schedule if is_tuned else schedule_function
+    scheduled = schedule(func, target, expected) if is_unscheduled(func) else func
+    ready = _with_size_assumptions(scheduled, [variables[name] for name in sizes])
     return scheduled, _module(_ModuleKey((ready.script(), str(target), pass_context(), origins), ready, target))
+
+
+def _tuned_schedule(func: PrimFunc, target: Target, expected: Mapping[Var, int]) -> PrimFunc:
+    from tir.tools.autotune import best_schedule
+
+    try:
+        return best_schedule(func, target, expected)
+    except TirError:  # No arguments can be made up for it, as where a scalar is an index.
+        return schedule_function(func, target, expected)
 
 
 @dataclass(frozen=True)

@@ -124,9 +124,6 @@ class Outputs:
         value = concretizer.arrange(
             value, [given[own.index(axis)] if axis in own else None for axis in range(array.rank)]
         )
-        source = value
-        while source.is_inlined and source.operands:
-            source = source.operands[0]
-        # What is written must not come straight from an array that is being written.
-        value = concretizer.copy(value) if source in self._written else value
+        # What is written is a value of its own, which can be computed in place, and no array that is being written.
+        value = concretizer.copy(value, array.order) if value.is_inlined or value.op == "input" else value
         return concretizer.make("update", array.dtype, array.shape, (value,), array, array.order, is_shared=False)

@@ -42,6 +42,7 @@ class Parameters:
         return self._scalars[value]
 
     def array(self, value: Value) -> Buffer:
+        value = value.home or value
         if value not in self._arrays:
             dense = _dense_strides(value, range(value.rank))
             shape, strides = value.shape, _dense_strides(value, value.order)

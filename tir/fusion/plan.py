@@ -1,28 +1,42 @@
-"""The execution plan for one input signature: a list of instructions, which allocate, launch and free, over slots."""
+"""An execution plan: for all the inputs that pass its guards, the allocations and the native calls of a run.
 
+A run fills a list of slots, which starts with the inputs. The kernels are launched by as few launch lists as the peak
+of memory allows, mostly one. What depends on the sizes is worked out once for each of them, as a binding.
+"""
+
+import array
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tir.codegen.module import Module
 from tir.errors import entry_point
 from tir.fusion import arrays
-from tir.fusion.arrays import Placement, choose_placement
+from tir.fusion.arrays import Placement, TensorMeta
 from tir.fusion.concretization import Concretizer
 from tir.fusion.flash import flash_call, has_flash
 from tir.fusion.graph import FusionGraph
-from tir.fusion.inputs import InputCopies
-from tir.fusion.kernels import compiled
+from tir.fusion.in_place import updated_in_place
+from tir.fusion.inputs import symbolic_inputs
+from tir.fusion.kernels import BuildOptions, compiled
 from tir.fusion.lowering import lower
+from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.outputs import GeneratorState, GivenInput, Outputs, Result, StoredOutput
-from tir.fusion.parameters import Lowered
+from tir.fusion.parameters import ALIGNMENT, Lowered
+from tir.fusion.records import Records
 from tir.fusion.segmenter import SegmentedGroup, segment
-from tir.fusion.values import VIEWS, Value, guard_failures, view_base
-from tir.ir import INT64, PrimFunc
-from tir.transforms.targets import TargetLike
+from tir.fusion.symints import Guards, source_of
+from tir.fusion.values import Value, guard_failures, numel, view_base
+from tir.ir import INT64, UINT8, PrimFunc
+from tir.runtime.abi import ArgumentWord
+from tir.runtime.arguments import Array, describe_all
+from tir.runtime.launch_list import Check, Launch, LaunchList, Move
 
-Instruction = Callable[[list[Any]], None]
+Instruction = Callable[[list[Any]], bool | None]  # It gives True if it finds that the inputs do not fit.
+
+_MAX_BINDINGS = 256
 
 
 class Segment(NamedTuple):
@@ -39,145 +53,294 @@ class Segment(NamedTuple):
 
 class ExecutionPlan(NamedTuple):
     segments: list[Segment]
-    constants: list[Any]  # The slots after the inputs, as they are at the start.
+    read_sizes: Callable[[Sequence[Any]], tuple[int, ...]]
+    bind: Callable[..., list[Any] | None]  # From those sizes to the slots after the inputs, as they are at the start.
+    bindings: dict[tuple[int, ...], list[Any]]
+    check: Instruction
     instructions: list[Instruction]
     results: list[int]
-    copies: InputCopies | None  # Only if an input is written or misaligned.
+
+    def run(self, slots: list[Any]) -> list[Any] | None:
+        """`slots` has the inputs. If they do not fit, it is left as it was, nothing is written, and this gives None."""
+        count = len(slots)
+        try:
+            sizes = self.read_sizes(slots)
+        except Exception:  # These may be inputs of any other kind.
+            return None
+        binding = self.bindings.get(sizes) or self._new_binding(sizes, slots)
+        if binding is None:
+            return None
+        slots += binding
+        for instruction in self.instructions:
+            if instruction(slots):
+                del slots[count:]
+                return None
+        return [slots[slot] for slot in self.results]
+
+    def _new_binding(self, sizes: tuple[int, ...], inputs: list[Any]) -> list[Any] | None:
+        """The inputs are checked first, since sizes that are misread could ask for any amount of memory."""
+        try:
+            binding = self.bind(*sizes)
+        except OverflowError:
+            return None
+        if binding is None or self.check([*inputs, *binding]):
+            return None
+        if len(self.bindings) >= _MAX_BINDINGS:
+            self.bindings.clear()
+        self.bindings[sizes] = binding
+        return binding
 
 
 def segmented(
-    graph: FusionGraph, given: Sequence[Any], with_flash: bool = False
+    graph: FusionGraph, given: Sequence[Any], with_flash: bool = False, is_for_all_sizes: bool = False
 ) -> tuple[Concretizer, Outputs, list[SegmentedGroup]]:
     """`given` has a number or an `TensorMeta` for each input."""
     concretizer = Concretizer(given, with_flash)
+    concretizer.symbols.is_for_all_sizes = is_for_all_sizes
     concretizer.bind_graph(graph.nodes())
     outputs = Outputs(graph, concretizer)
     guard_failures(concretizer, outputs.roots)
-    return concretizer, outputs, segment(outputs.roots)
+    groups = segment(outputs.roots, concretizer.symbols)
+    return concretizer, outputs, updated_in_place(groups, outputs.roots, concretizer)
 
 
 @entry_point
-def make_plan(graph: FusionGraph, given: Sequence[Any], device: Any, target: TargetLike | None) -> ExecutionPlan:
-    """`given` is as `read_inputs` gives it."""
-    declared = [node.detail for node in graph.inputs if node.op == "input"]
-    tensors = {each.position: given[each.position] for each in declared if not each.is_cpu}
-    on_cpu = {each.position: given[each.position] for each in declared if each.is_cpu}
-    placement = choose_placement(tensors, list(on_cpu.values()), device, target)
-    copies = InputCopies(tensors, {node.detail.position for node in graph.updates})
-    if copies.misaligned:  # The run goes on with the plan of the copies.
-        return ExecutionPlan([], [], [], [], copies)
-    concretizer, outputs, groups = segmented(graph, given, has_flash(placement.target))
-    return _PlanBuilder(placement, concretizer, len(given), on_cpu).plan(
-        outputs, groups, copies if graph.updates else None
-    )
+def make_plan(
+    graph: FusionGraph, given: Sequence[Any], placement: Placement, options: BuildOptions, is_donated: bool
+) -> ExecutionPlan:
+    """`given` is as `read_inputs` gives it. A plan for donated inputs drops each after the stage that last reads it."""
+
+    def planned(guards: Guards) -> ExecutionPlan:
+        return _PlanBuilder(graph, symbolic_inputs(graph, given, guards), guards, placement, options).plan(is_donated)
+
+    # A step that cannot take a SymInt only costs a plan for each size. Any other error comes again.
+    with contextlib.suppress(Exception):
+        return planned(Guards())
+    return planned(Guards(has_symbols=False))
 
 
 class _PlanBuilder:
     def __init__(
-        self, placement: Placement, concretizer: Concretizer, input_count: int, on_cpu: Collection[int]
+        self, graph: FusionGraph, given: Sequence[Any], guards: Guards, placement: Placement, options: BuildOptions
     ) -> None:
-        self._placement, self._concretizer = placement, concretizer
-        self._input_count, self._on_cpu = input_count, on_cpu
+        self._graph, self._given, self._guards, self._placement = graph, given, guards, placement
+        self._options, self._records = options, Records()
+        self._concretizer, self._outputs, self._groups = segmented(
+            graph, given, has_flash(placement.target), options.is_for_all_sizes
+        )
+        self._written = {node.detail.position for node in graph.updates}
+        self._on_cpu = {at for at, node in enumerate(graph.inputs) if node.op == "input" and node.detail.is_cpu}
         self._slots: dict[Hashable, int] = {}
         self._constants: list[Any] = []
+        self._bound: list[tuple[int, Callable[..., Any], tuple[Any, ...]]] = []
         self._instructions: list[Instruction] = []
-        increment = concretizer.philox_increment
-        next_state = functools.partial(placement.next_philox_state, increment)
-        self._seed_and_offset = self._made(next_state) if increment else self._new_slot((0, 0))
+        self._values_address = self._new_slot()
+        (like,) = describe_all([placement.allocator(UINT8, (0,), (1,))()])
+        assert isinstance(like, Array)
+        self._like = like
 
-    def plan(self, outputs: Outputs, groups: Sequence[SegmentedGroup], copies: InputCopies | None) -> ExecutionPlan:
-        lowered = [self._lowered(group) for group in groups]
-        arrays_of = [_arrays(function) for function in lowered]
-        last_use = {each: at for at, used in enumerate(arrays_of) for each in used}
-        returned = {result.base for result in outputs.results if isinstance(result, StoredOutput)}
-        returned_inputs = {result.position for result in outputs.results if isinstance(result, GivenInput)}
-        segments = []
-        modules = compiled(lowered, self._placement.target)
-        for at, (group, function, module) in enumerate(zip(groups, lowered, modules, strict=True)):
-            self._instructions.append(_call(module["main"], [self._slot(each) for each in function.arguments]))
-            dead = [self._slot(each) for each in arrays_of[at] if last_use[each] == at and each not in returned]
-            if at + 1 < len(groups):  # The last segment's arrays go with the slots.
-                self._instructions.append(_release([slot for slot in dead if slot not in returned_inputs]))
-            is_transpose = group.scheduler == "pointwise" and "transpose" in module.rules.values()
-            segments.append(Segment("transpose" if is_transpose else group.scheduler, function.func, module))
-        if not segments or any(isinstance(result, StoredOutput) and result.layout for result in outputs.results):
+    def plan(self, is_donated: bool) -> ExecutionPlan:
+        lowered = [self._lowered(group) for group in self._groups]
+        modules = compiled(lowered, self._placement.target, self._options)
+        inputs = {at: None for at in range(len(self._given)) if at not in self._on_cpu}
+        check = self._call(list(inputs), [], is_checked=True)
+        increment = int(self._concretizer.philox_increment)
+        if increment:  # Only a plan that fits may advance the generator.
+            self._instructions.append(check)
+        next_state = functools.partial(self._placement.next_philox_state, increment)
+        self._seed_and_offset = self._made(self._new_slot(next_state)) if increment else self._new_slot((0, 0))
+        lifetimes = self._lifetimes(lowered, is_donated)
+        for stage in list(stages(len(lowered), lifetimes.values())) or [range(0)]:
+            self._add_stage(stage, lowered, modules, lifetimes, {} if stage.start else inputs)
+        results = [self._result(result) for result in self._outputs.results]
+        segments = [
+            Segment(_scheduler(group, module), function.func, module)
+            for group, function, module in zip(self._groups, lowered, modules, strict=True)
+        ]
+        if not segments or any(isinstance(result, StoredOutput) and result.layout for result in self._outputs.results):
             segments.append(Segment("alias"))
-        results = [self._result(result) for result in outputs.results]
-        return ExecutionPlan(segments, self._constants, self._instructions, results, copies)
+        return ExecutionPlan(segments, self._guards.reader(), self._binder(), {}, check, self._instructions, results)
 
     def _lowered(self, group: SegmentedGroup) -> Lowered:
         if group.scheduler == "attention":
             return flash_call(group, self._concretizer)
         return lower(group, self._concretizer.symbols, self._placement.target.is_gpu)
 
+    def _lifetimes(self, lowered: Sequence[Lowered], is_donated: bool) -> dict[Value, Lifetime]:
+        results = self._outputs.results
+        returned = {result.base for result in results if isinstance(result, StoredOutput)}
+        returned_inputs = {result.position for result in results if isinstance(result, GivenInput)}
+        uses: dict[Value, list[int]] = {}
+        for at, function in enumerate(lowered):
+            for each in filter(_is_array, function.arguments):
+                uses.setdefault(_holder(each), []).append(at)
+        lifetimes = {}
+        for value, launches in uses.items():
+            is_input = value.op == "input"
+            stays = value in returned or (is_input and (not is_donated or value.detail.position in returned_inputs))
+            first, last = -1 if is_input else launches[0], len(lowered) if stays else launches[-1]
+            lifetimes[value] = Lifetime(first, last, numel(value) * value.dtype.bytes)
+        return lifetimes
+
+    def _add_stage(
+        self,
+        stage: range,
+        lowered: Sequence[Lowered],
+        modules: Sequence[Module],
+        lifetimes: dict[Value, Lifetime],
+        checked: dict[int, None],
+    ) -> None:
+        """The slots `checked` are the inputs, which the first stage checks before it launches anything."""
+        inner = {value: each for value, each in lifetimes.items() if each.first in stage and each.last in stage}
+        offsets, size = workspace_offsets(inner)
+        workspace = self._made(self._bound_slot(self._placement.allocator, UINT8, (0,), (size,))) if inner else -1
+        arguments = {slot: position for position, slot in enumerate(checked)}
+
+        def position(slot: int) -> int:
+            return arguments.setdefault(slot, len(arguments))
+
+        @functools.cache
+        def moves_of(value: Value) -> list[Move]:
+            if value.op == "constant":
+                return self._records.number(value.detail)
+            if value.op == "argument":
+                return self._records.passed_number(position(self._slot(value)))
+            holder = _holder(value)
+            slot = workspace if holder in inner else self._slot(holder)
+            return self._records.array(position(slot), self._described(value, offsets.get(holder, 0)))
+
+        launches = []
+        for at in stage:
+            records = [moves_of(x) if isinstance(x, Value) else self._records.number(x) for x in lowered[at].arguments]
+            moves = [
+                Move(number * ArgumentWord.SIZE + word, origin, value)
+                for number, record in enumerate(records)
+                for word, origin, value in record
+            ]
+            launches.append(Launch(modules[at]["main"], len(records), moves))
+        self._instructions.append(self._call(list(arguments), launches, is_checked=not stage.start))
+        if stage.stop < len(lowered):  # The last stage's arrays go with the slots.
+            dead = [self._slot(x) for x, each in lifetimes.items() if each.last in stage and x not in inner]
+            self._instructions.append(_release([*dead, *[workspace] * bool(inner)]))
+
+    def _described(self, value: Value, start: int) -> Array:
+        """A kernel's argument, whose holder's first element is `start` bytes into an argument of the launch list."""
+        base = view_base(value)
+        viewed, base = (_holder(value),) * 2 if value is base else (value, base)
+        layout, width = self._concretizer.layout(viewed, base), value.dtype.bytes
+        assert layout is not None
+        shape = self._concretizer.symbols.extents(viewed.detail.shape) if viewed.op == "input" else viewed.extents
+        return Array(start + layout.offset * width, value.dtype, width, shape, tuple(x * width for x in layout.strides))
+
+    def _call(self, slots: Sequence[int], launches: Sequence[Launch], is_checked: bool) -> Instruction:
+        inputs = {position: slot for position, slot in enumerate(slots) if slot < len(self._given)}
+        written = [position for position, slot in inputs.items() if slot in self._written]
+        checks = [each for position, slot in inputs.items() if is_checked for each in self._checks(position, slot)]
+        apart = [
+            position
+            for position, slot in (inputs.items() if is_checked and written else ())
+            if isinstance(self._given[slot], TensorMeta) and 0 not in self._given[slot].shape
+        ]
+        launch_list = LaunchList(len(slots), checks, apart, written, launches, self._like)
+        return _native_call(launch_list, [self._new_slot(launch_list.program), self._values_address, *slots])
+
+    def _checks(self, position: int, slot: int) -> list[Check]:
+        node, given, is_written = self._graph.inputs[slot], self._given[slot], slot in self._written
+        if node.op == "scalar":
+            return list(self._records.scalar_checks(position, node.dtype, given))
+        alignment = ALIGNMENT if self._placement.target.is_gpu else node.dtype.bytes if is_written else 1
+        return list(self._records.array_checks(position, given, alignment, is_written))
+
+    def _binder(self) -> Callable[..., list[Any] | None]:
+        constants, first = self._constants, len(self._given)
+        address, keeper = self._values_address - first, self._new_slot() - first
+        bound = [(slot - first, function) for slot, function, _ in self._bound]
+        evaluate = self._guards.evaluator([tuple(self._records.values), *(sizes for _, _, sizes in self._bound)])
+
+        def bind(*sizes: int) -> list[Any] | None:
+            if (results := evaluate(*sizes)) is None:
+                return None
+            binding, values = constants.copy(), array.array("q", results[0])
+            binding[keeper], binding[address] = values, values.buffer_info()[0]
+            for (slot, function), arguments in zip(bound, results[1:], strict=True):
+                binding[slot] = function(*arguments)
+            return binding
+
+        return bind
+
     def _new_slot(self, constant: Any = None) -> int:
         self._constants.append(constant)
-        return self._input_count + len(self._constants) - 1
+        return len(self._given) + len(self._constants) - 1
 
-    def _made(self, function: Callable[[], Any]) -> int:
-        """A slot that an instruction fills."""
+    def _bound_slot(self, function: Callable[..., Any], fixed: Hashable, *sizes: Any) -> int:
+        """A slot that each binding fills with `function(fixed, *sizes)`."""
+        key = (function, fixed, source_of(sizes))
+        if key not in self._slots:
+            self._slots[key] = self._new_slot()
+            self._bound.append((self._slots[key], functools.partial(function, fixed), sizes))
+        return self._slots[key]
+
+    def _made(self, maker: int, *sources: int) -> int:
+        """A slot that an instruction fills, by calling the slot `maker` on the slots `sources`."""
         slot = self._new_slot()
 
         def make(slots: list[Any]) -> None:
-            slots[slot] = function()
-
-        self._instructions.append(make)
-        return slot
-
-    def _derived(self, function: Callable[[Any], Any], source: int) -> int:
-        """A slot that an instruction fills from the slot `source`."""
-        slot = self._new_slot()
+            slots[slot] = slots[maker]()
 
         def derive(slots: list[Any]) -> None:
-            slots[slot] = function(slots[source])
+            slots[slot] = slots[maker](slots[sources[0]])
 
-        self._instructions.append(derive)
+        self._instructions.append(derive if sources else make)
         return slot
 
-    def _slot(self, item: Value | int) -> int:
-        if item not in self._slots:
-            self._slots[item] = self._new_slot(item) if isinstance(item, int) else self._first_use(item)
-        return self._slots[item]
+    def _slot(self, value: Value) -> int:
+        if value not in self._slots:
+            self._slots[value] = self._first_use(value)
+        return self._slots[value]
 
     def _first_use(self, value: Value) -> int:
         match value.op, value.detail:
             case "input", detail:
                 return int(detail.position)
-            case "constant", number:
-                return self._new_slot(number)
-            case op, _ if op in VIEWS:
-                layout = self._concretizer.layout(value, view_base(value))
-                assert layout is not None
-                return self._result(StoredOutput(view_base(value), value.extents, layout))
             case "argument", ("seed", _):
-                return self._derived(operator.itemgetter(0), self._seed_and_offset)
+                return self._made(self._new_slot(operator.itemgetter(0)), self._seed_and_offset)
             case "argument", ("offset", earlier):
-                return self._derived(lambda state: state[1] + earlier, self._seed_and_offset)
+                return self._made(self._new_slot(lambda state, by=int(earlier): state[1] + by), self._seed_and_offset)
             case "argument", position:
-                return self._derived(operator.methodcaller("item"), position) if position in self._on_cpu else position
-        return self._made(self._placement.allocator(value.extents, value.order, value.dtype))
+                item = operator.methodcaller("item")
+                return self._made(self._new_slot(item), position) if position in self._on_cpu else int(position)
+        return self._made(self._bound_slot(self._placement.allocator, value.dtype, value.order, value.extents))
 
     def _result(self, result: Result) -> int:
         if isinstance(result, GivenInput):
             return result.position
         if isinstance(result, GeneratorState):
             make, factor = self._placement.cpu_scalar, result.factor
-            return self._derived(lambda value: make(INT64.wrap(value * factor)), self._slot(result.argument))
+            argument = self._slot(result.argument)
+            return self._made(self._new_slot(lambda value: make(INT64.wrap(value * factor))), argument)
         base, extents, layout = result
         if layout is None:
             return self._slot(base)
-        return self._derived(lambda array: arrays.view(array, extents, *layout), self._slot(base))
+        return self._made(self._bound_slot(functools.partial, arrays.view, extents, *layout), self._slot(base))
 
 
-def _arrays(function: Lowered) -> list[Value]:
-    """Those among its arguments, and what they view."""
-    values = [each for item in function.arguments if isinstance(item, Value) for each in (item, view_base(item))]
-    return [each for each in values if each.op not in ("argument", "constant")]
+def _is_array(argument: Any) -> bool:
+    return isinstance(argument, Value) and argument.op not in ("argument", "constant")
 
 
-def _call(function: Callable[..., Any], arguments: Sequence[int]) -> Instruction:
+def _holder(value: Any) -> Value:
+    """The value in whose memory this one lies."""
+    base = view_base(value)
+    return base.home or base
+
+
+def _scheduler(group: SegmentedGroup, module: Module) -> str:
+    return "transpose" if group.scheduler == "pointwise" and "transpose" in module.rules.values() else group.scheduler
+
+
+def _native_call(launch_list: LaunchList, arguments: Sequence[int]) -> Instruction:
     pick = operator.itemgetter(*arguments)
-    return (lambda slots: function(*pick(slots))) if len(arguments) > 1 else (lambda slots: function(pick(slots)))
+    return lambda slots: launch_list.call(*pick(slots))
 
 
 def _release(dead: Sequence[int]) -> Instruction:

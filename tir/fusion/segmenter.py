@@ -7,11 +7,13 @@ group: each reader repeats them.
 Segmentation decides only the speed. The automatic schedules give any segment as many kernels as it needs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tir.fusion.graph import postorder
+from tir.fusion.sizes import Symbols
 from tir.fusion.values import Value
 
 # Larger kernels spill registers, and take long to compile.
@@ -26,7 +28,7 @@ class SegmentedGroup(NamedTuple):
     stored: list[Value]
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     """An operand, as the value that is computed or loaded, and the views of that from the inside out."""
 
     source: Value
@@ -47,9 +49,9 @@ class _RowMapping(NamedTuple):
 @dataclass(eq=False)
 class _FusionGroup:
     level: int
-    kind: str = "map"  # Or the op that sets its loops: reduce, matmul, scan, attention or update.
+    kind: str = "map"  # Or the op that sets its loops: reduce, matmul, scan, attention, scatter or update.
     members: list[Value] = field(default_factory=list)
-    domain: tuple[int, ...] = ()  # The extents of a reduction's operand, without those of 1.
+    domain: tuple[Hashable, ...] = ()  # The sizes of a reduction's operand, without those of 1.
     directions: dict[frozenset[int], bool] = field(default_factory=dict)  # What is reduced, and if that is innermost.
     is_persistent: bool = False
 
@@ -64,24 +66,35 @@ class _FusionGroup:
         return "inner_persistent" if all(self.directions.values()) else "outer_persistent"
 
 
-def segment(roots: Sequence[Value]) -> list[SegmentedGroup]:
+def segment(roots: Sequence[Value], symbols: Symbols) -> list[SegmentedGroup]:
     """Segments that, run in order, store the roots."""
-    return _Segmenter(roots).segments()
+    return _Segmenter(roots, symbols).segments()
+
+
+def successive_values(update: Value) -> list[Value]:
+    """What an input could hold in turn: the value that is written, after the scatters that lead to it."""
+    chain = [update.operands[0]]
+    while chain[0].op == "scatter" and chain[0].operands[0].op == "scatter":
+        chain.insert(0, chain[0].operands[0])
+    return chain
 
 
 class _Segmenter:
-    def __init__(self, roots: Sequence[Value]) -> None:
-        self._roots = dict.fromkeys(roots)
+    def __init__(self, roots: Sequence[Value], symbols: Symbols) -> None:
+        self._roots, self._symbols = dict.fromkeys(roots), symbols
+        updates = [root for root in roots if root.op == "update"]
+        # These are to run in place, so their groups hold nothing that would stand in the way.
+        self._scatters = {each for root in updates for each in successive_values(root) if each.op == "scatter"}
         self._values = [each for each in postorder(roots, lambda value: value.operands) if _is_computed(each)]
-        self._reads = {value: [read for read in map(_read, value.operands) if read] for value in self._values}
+        self._reads = {value: [read for read in map(read_of, value.operands) if read] for value in self._values}
         self._group: dict[Value, _FusionGroup] = {}
         self._rows: dict[Value, _RowMapping] = {}
-        self._readers: dict[Value, list[tuple[Value, _Read]]] = {value: [] for value in self._values}
+        self._readers: dict[Value, list[tuple[Value, Read]]] = {value: [] for value in self._values}
         for value in self._values:
             for read in self._computed_reads(value):
                 self._readers[read.source].append((value, read))
             self._assign(value)
-        self._updates = [self._group[root] for root in self._roots if root.op == "update"]
+        self._updates = [self._group[root] for root in updates]
         self._refine()
 
     def _refine(self) -> None:
@@ -96,7 +109,7 @@ class _Segmenter:
             self._sink(group)
         self._merge_siblings()
 
-    def _computed_reads(self, value: Value) -> list[_Read]:
+    def _computed_reads(self, value: Value) -> list[Read]:
         return [read for read in self._reads[value] if read.source.op != "input"]
 
     def _groups(self) -> list[_FusionGroup]:
@@ -113,7 +126,7 @@ class _Segmenter:
             self._order_matmuls(value, reads)
         level = max((self._group[read.source].level for read in reads), default=0)
         near = [read for read in reads if self._group[read.source].level == level]
-        self._group[value] = own = _singleton(value, level)
+        self._group[value] = own = self._singleton(value, level)
         groups = [*dict.fromkeys(self._group[read.source] for read in near), own]
         if near and not (_can_merge(groups) and self._fuses(value, near, groups)):
             own.level += 1
@@ -122,7 +135,7 @@ class _Segmenter:
         if value.op in ("reduce", "matmul", "scan"):
             self._rows[value] = _rows_of_result(value)
 
-    def _order_matmuls(self, value: Value, reads: Sequence[_Read]) -> None:
+    def _order_matmuls(self, value: Value, reads: Sequence[Read]) -> None:
         """Two matmuls cannot share a kernel. If one waits for the other, its epilogue can combine them."""
         groups = list(dict.fromkeys(self._group[read.source] for read in reads))
         if len(groups) == 2 and all(each.kind == "matmul" and each.level == groups[0].level for each in groups):
@@ -131,10 +144,13 @@ class _Segmenter:
             if all(reader is value or self._group[reader] is later for reader in readers):
                 later.level += 1
 
-    def _fuses(self, value: Value, reads: Sequence[_Read], groups: Sequence[_FusionGroup]) -> bool:
+    def _fuses(self, value: Value, reads: Sequence[Read], groups: Sequence[_FusionGroup]) -> bool:
         """Whether each thread would have what it needs of the reductions. If so, note how `value` follows from them."""
         if value.op in ("matmul", "scan", "update") or any(read.is_segment_set for read in reads):
             return False
+        if any(group.kind == "scatter" for group in groups):
+            sources = (read.source for group in groups[:-1] for each in group.members for read in self._reads[each])
+            return value in self._scatters and value.operands[0] not in {*sources, *(read.source for read in reads)}
         dependent = [read for read in reads if read.source in self._rows]
         if not dependent:
             return True
@@ -149,8 +165,8 @@ class _Segmenter:
             is_aligned = all(axis in (None, position) for axis, position in zip(rows.axes, positions, strict=True))
             own.is_persistent = is_aligned and (rows.reduced in own.directions or leader.directions[rows.reduced])
             return own.is_persistent
-        across = [extent for extent, axis in zip(value.extents, rows.axes, strict=True) if axis is None and extent != 1]
-        if across and across != [leader.domain[position] for position in sorted(rows.reduced)]:
+        across = self._domain(value, [axis for axis, position in enumerate(rows.axes) if position is None])
+        if across and across != tuple(leader.domain[position] for position in sorted(rows.reduced)):
             return False
         own.is_persistent, self._rows[value] = bool(across), rows
         return True
@@ -201,26 +217,30 @@ class _Segmenter:
         if len(readers) != 1 or any(read.is_segment_set or reader.op == "matmul" for reader, read in uses):
             return
         (reader,) = readers
-        if reader.kind == "update":
-            fits = len(self._updates) == 1 and self._is_in_place([*group.members, *reader.members])
-        else:
-            fits = _can_merge([group, reader]) and reader.kind != "scan"
-        if fits:
+        if reader.kind not in ("scan", "scatter", "update") and _can_merge([group, reader]):
             self._merge([group, reader], reader.level)
 
-    def _is_in_place(self, members: Sequence[Value]) -> bool:
-        """Whether these maps and their update read the written input only at the element that they write."""
-        own = {*members, *(member.detail for member in members if member.op == "update")}
-        moved = (read.views for member in members for read in self._reads[member] if read.source in own)
-        return all(member.op in ("map", "update") for member in members) and not any(moved)
+    def _domain(self, value: Value, axes: Iterable[int] | None = None) -> tuple[Hashable, ...]:
+        chosen = range(value.rank) if axes is None else axes
+        return tuple(self._symbols.identity(value.shape[axis]) for axis in chosen if value.extents[axis] != 1)
+
+    def _singleton(self, value: Value, level: int) -> _FusionGroup:
+        sets_loops = value.op in ("reduce", "matmul", "scan", "attention", "update") or value in self._scatters
+        group = _FusionGroup(level, value.op if sets_loops else "map", [value])
+        if value.op == "reduce":
+            (operand,) = value.operands
+            group.domain = self._domain(operand)
+            group.directions[_rows_of_result(value).reduced] = operand.nonunit_axes[-1] in value.detail[1]
+        return group
 
     def _merge_siblings(self) -> None:
         """Horizontal fusion: groups that read the same array in the same loops read it once."""
-        firsts: dict[tuple[int, Value, tuple[int, ...]], Value] = {}
+        firsts: dict[tuple[int, Value, tuple[Hashable, ...]], Value] = {}
         for value in self._values:
+            domain = self._domain(value.operands[0] if value.op == "reduce" else value)
             for read in self._reads[value]:
-                group, domain = self._group[value], _domain(value.operands[0] if value.op == "reduce" else value)
-                if group.kind in ("map", "reduce") and sorted(domain) == sorted(_domain(read.source)):
+                group = self._group[value]
+                if group.kind in ("map", "reduce") and Counter(domain) == Counter(self._domain(read.source)):
                     sibling = self._group[firsts.setdefault((group.level, read.source, domain), value)]
                     if sibling is not group and _can_merge([sibling, group]):
                         self._merge([sibling, group])
@@ -255,7 +275,7 @@ def _is_computed(value: Value) -> bool:
     return not value.is_inlined and value.op != "input"
 
 
-def _read(operand: Value) -> _Read | None:
+def read_of(operand: Value) -> Read | None:
     views = []
     while operand.is_inlined:
         if operand.is_uniform or not operand.operands:
@@ -263,11 +283,7 @@ def _read(operand: Value) -> _Read | None:
         if not operand.is_widening:
             views.append(operand)
         operand = operand.operands[0]
-    return _Read(operand, tuple(reversed(views)))
-
-
-def _domain(value: Value) -> tuple[int, ...]:
-    return tuple(extent for extent in value.extents if extent != 1)
+    return Read(operand, tuple(reversed(views)))
 
 
 def _positions(value: Value) -> list[int | None]:
@@ -282,16 +298,6 @@ def _rows_of_result(value: Value) -> _RowMapping:
     positions, axes = _positions(value.operands[0]), value.detail[1]
     reduced = frozenset(position for axis in axes if (position := positions[axis]) is not None)
     return _RowMapping(reduced, tuple(position for axis, position in enumerate(positions) if axis not in axes))
-
-
-def _singleton(value: Value, level: int) -> _FusionGroup:
-    sets_loops = value.op in ("reduce", "matmul", "scan", "attention", "update")
-    group = _FusionGroup(level, value.op if sets_loops else "map", [value])
-    if value.op == "reduce":
-        (operand,) = value.operands
-        group.domain = _domain(operand)
-        group.directions[_rows_of_result(value).reduced] = operand.nonunit_axes[-1] in value.detail[1]
-    return group
 
 
 def _can_merge(groups: Sequence[_FusionGroup]) -> bool:

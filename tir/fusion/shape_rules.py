@@ -8,7 +8,7 @@ from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, ZERO, Size, Symbols, produc
 from tir.fusion.strides import reshape_groups
 from tir.fusion.values import Value, Values, numel
 
-_SHORT_ROWS = range(8, 257, 8)
+_SHORT_ROW, _VECTOR = 256, 8
 
 
 def broadcast_size(symbols: Symbols, sizes: Sequence[Size], operands: Sequence[Value]) -> Size:
@@ -167,9 +167,9 @@ def _merged_slices(values: Values, pieces: Sequence[Value], axis: int, shape: Se
 
 def _fix_short_row(symbols: Symbols, piece: Value, axes: Sequence[int]) -> None:
     """Where a cat or a pad splits short rows of whole vectors, a constant position spares a predicate per element."""
-    if len(piece.nonunit_axes) > 1:
+    if len(piece.nonunit_axes) > 1 and not symbols.is_for_all_sizes:
         innermost = piece.nonunit_axes[-1]
-        if innermost in axes and piece.extents[innermost] in _SHORT_ROWS:
+        if innermost in axes and (extent := piece.extents[innermost]) <= _SHORT_ROW and extent % _VECTOR == 0:
             symbols.fix(piece.shape[innermost])
 
 

@@ -1,14 +1,18 @@
-"""Symbolic sizes. Each symbol has a hint, its value for the inputs at hand, which decides every question about it."""
+"""The symbolic sizes of kernels. The value of each symbol is an int or a SymInt, which decides every question."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
 from tir.arith.polynomial import Atom, Polynomial
 
 Size: TypeAlias = Polynomial
 
-number = Polynomial
+
+def number(value: int) -> Size:
+    return Polynomial(int(value))
+
+
 ZERO, ONE = number(0), number(1)
 
 
@@ -28,6 +32,9 @@ class Symbols:
     def __init__(self) -> None:
         self.values = [1]
         self._solved: dict[int, Size] = {0: ONE}
+        self._evaluated: dict[Size, int] = {}
+        # Whether one kernel is to serve every value of its symbols, so that no choice of speed may look at them.
+        self.is_for_all_sizes = False
 
     def new(self, value: int) -> Size:
         """0 and 1 are never symbolic, since they change what there is to compute."""
@@ -37,7 +44,17 @@ class Symbols:
         return _symbol(len(self.values) - 1)
 
     def value(self, size: Size) -> int:
-        return size.evaluate(self.values.__getitem__)
+        if (value := size.constant) is None and (value := self._evaluated.get(size)) is None:
+            value = self._evaluated[size] = size.evaluate(self.values.__getitem__)
+        return value
+
+    def identity(self, size: Size) -> Hashable:
+        """Equal for the sizes that a choice of speed may take to be equal."""
+        return self.resolved(size) if self.is_for_all_sizes else self.value(size)
+
+    def is_multiple(self, size: Size, factor: int) -> bool:
+        """For a choice of speed: False if a kernel may not rely on it."""
+        return (self.resolved(size).content if self.is_for_all_sizes else self.value(size)) % factor == 0
 
     def extents(self, sizes: Iterable[Size]) -> tuple[int, ...]:
         return tuple([self.value(size) for size in sizes])
@@ -65,6 +82,8 @@ class Symbols:
         """Record that two sizes of one value are equal. If no symbol follows from that, they all become constants."""
         if a == b:
             return
+        is_equal = self.value(a) == self.value(b)  # This records the guard.
+        assert is_equal
         a, b = self.resolved(a), self.resolved(b)
         difference = a - b
         used = [symbol for monomial in difference.terms for symbol in monomial]

@@ -43,6 +43,7 @@ class Value:
     is_uniform: bool  # It depends on scalars alone.
     origin: Origin | None = None  # Only if it may fail.
     allows_fma: bool = True
+    home: "Value | None" = None  # The written input in whose memory it is computed.
 
     @property
     def rank(self) -> int:

@@ -23,6 +23,7 @@ NO_ALIAS = "tir.noalias"
 IS_KERNEL = "tir.is_global_func"
 RESTRICT = "tir.restrict"  # The positions of a kernel's parameters that `DeviceRegion.restrict` named.
 IS_SCHEDULED = "tir.is_scheduled"  # `build` runs the loops as they stand.
+READS_UNALIGNED = "tir.reads_unaligned"  # On the CPU, an array that it only reads may start at any byte.
 IN_BOUNDS = "tir.in_bounds"  # It has all the checks that it needs, so `build` adds none.
 RULE = "tir.rule"  # The automatic schedule that made a kernel.
 RULES = "tir.rules"  # Those that made the parts of a function.

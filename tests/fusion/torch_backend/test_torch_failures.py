@@ -42,7 +42,7 @@ def test_whatever_stage_fails_pytorch_takes_over(monkeypatch, recwarn, stage):
 
 
 def test_pytorch_takes_over_when_a_launch_fails(monkeypatch):
-    monkeypatch.setattr("tir.fusion.plan._call", lambda *args: _fail)
+    monkeypatch.setattr("tir.fusion.plan._native_call", lambda *args: _fail)
     with pytest.warns(RuntimeWarning, match="a fault in tir"):
         assert check(lambda x: x * 0.123, torch.ones(3)).share == 0
 
@@ -85,12 +85,13 @@ def test_the_backward_pass_frees_a_saved_tensor_after_the_last_kernel_that_reads
             x = (x @ weight).sin()
         return x.sum()
 
-    def counted(module, arguments, call=plan._call):
-        step = call(module, arguments)
-        return lambda slots: (alive.append(sum(not each.expired() for each in saved)), step(slots))
+    def counted(launch_list, arguments, call=plan._native_call):
+        step = call(launch_list, arguments)
+        return lambda slots: alive.append(sum(not each.expired() for each in saved)) or step(slots)
 
     alive, saved = [], []
-    monkeypatch.setattr(plan, "_call", counted)
+    monkeypatch.setattr(plan, "_native_call", counted)
+    monkeypatch.setattr("tir.fusion.memory._MIN_SLACK", 0)
     loss = compiled(function)[0](torch.randn(6, 9), torch.randn(9, 9, requires_grad=True))
     saved += [StorageWeakRef(each.untyped_storage()) for each in loss.grad_fn.saved_tensors]
     alive.clear()

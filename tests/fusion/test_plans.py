@@ -1,0 +1,204 @@
+"""Plans: one native call for a run, the memory of its intermediates, and one plan for many sizes."""
+
+import operator
+import random
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tir
+from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, define, execute, normal, schedulers
+from tests.fusion.test_random_graphs import Builder
+from tir.fusion import DataType, FusionDefinition, executor, kernels
+from tir.fusion.memory import Lifetime, stages, workspace_offsets
+from tir.fusion.symints import Guards
+
+
+def counted(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or function(*args))
+    return calls
+
+
+def chain(length):
+    def function(ops, x):
+        for _ in range(length):
+            x = ops.segment_set(ops.tanh(x))
+        return x
+
+    return define(function, normal(2))
+
+
+def after_chain(x, length):
+    return after_chain(np.tanh(x), length - 1) if length else x
+
+
+def test_no_python_runs_between_kernels():
+    def python_calls(length):
+        fd, x, events = chain(length), normal(64), []
+        fd.execute([x])
+        sys.setprofile(lambda *event: events.append(event))
+        results = fd.execute([x])
+        sys.setprofile(None)
+        assert_close(results, [after_chain(x, length)])
+        assert schedulers(fd).count("pointwise") == length
+        return len(events)
+
+    assert python_calls(30) == python_calls(3)
+
+
+def test_intermediates_share_the_workspace():
+    fd, x = chain(30), normal(1 << 15)
+    fd.execute([x])
+    tracemalloc.start()
+    fd.execute([x])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3.2 * x.nbytes
+
+
+def test_threads_share_a_plan_and_no_workspace():
+    fd, inputs = chain(8), [normal(size) for size in (5000, 5000, 7001, 300) * 20]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: fd.execute([x])[0], inputs))
+    assert_close(results, [after_chain(x, 8) for x in inputs])
+
+
+def test_arrays_that_are_live_together_lie_apart_at_any_sizes():
+    dice, guards = random.Random(0), Guards()
+    n, m = guards.size("inputs[0]", 100), guards.size("inputs[1]", 7)
+    firsts = [dice.randrange(20) for _ in range(40)]
+    lifetimes = [Lifetime(at, at + dice.randrange(5), dice.choice([n * 4, m * 64, n * m, 1000])) for at in firsts]
+    offsets, whole = workspace_offsets(dict(enumerate(lifetimes)))
+    evaluate = guards.evaluator([whole, *((offsets[at], each.size) for at, each in enumerate(lifetimes))])
+    for sizes in ((100, 7), (2, 5000), (9000, 3)):
+        total, *places = evaluate(*sizes)
+        for launch in range(25):
+            live = sorted(at for at, each in zip(places, lifetimes, strict=True) if each.first <= launch <= each.last)
+            starts = [*(start for start, _ in live), total]
+            assert all(start + size <= following for (start, size), following in zip(live, starts[1:], strict=True))
+
+
+def test_a_stage_ends_only_where_that_lowers_the_peak():
+    size = 1 << 30
+    layers = [Lifetime(at, at + 1, size) for at in range(8)]
+    assert list(stages(8, [*layers, Lifetime(-1, 8, 100 * size)])) == [range(8)]
+    saved, gradients = [Lifetime(-1, at, size) for at in range(200)], [Lifetime(at, 200, size) for at in range(200)]
+    assert list(stages(200, [*saved, *gradients])) == [range(at, at + 5) for at in range(0, 200, 5)]
+
+
+def test_sizes_that_pass_the_guards_give_what_plain_integers_give():
+    names = "add sub mul floordiv mod lt le eq ne gt ge".split()
+    passed = 0
+
+    def program(seed, *values):
+        dice, values = random.Random(seed), [*values, 0, 1, 3, 8, -4]
+        for _ in range(6):
+            name, a, b = dice.choice(names), dice.choice(values), dice.choice(values)
+            values.append(max(a, b) if name in ("floordiv", "mod") and b == 0 else getattr(operator, name)(a, b))
+        return tuple(values)
+
+    for seed in range(300):
+        guards = Guards()
+        evaluate = guards.evaluator(program(seed, guards.size("n", 12), guards.size("m", 5)))
+        assert evaluate(12, 5) == program(seed, 12, 5)
+        for sizes in ((13, 5), (2, 2), (8, 3), (4, 40), (1, 5)):
+            if results := evaluate(*sizes):
+                assert results == program(seed, *sizes)
+                passed += 1
+    assert passed > 400
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_a_plan_that_is_reused_gives_what_a_new_one_does(seed):
+    def defined(extra_lines):
+        with FusionDefinition() as fd:
+            builder = Builder(fd, seed)
+            for _ in range(4):
+                builder.grow()
+            fd.add_output(builder.pool[-1][0])
+            for _ in range(extra_lines):  # Equal definitions would share their plans.
+                fd.define_scalar(0)
+        return fd, builder.inputs
+
+    def outcome(fd, inputs):
+        try:
+            return fd.execute(inputs, _enable_options=["all_sizes"])[0]
+        except tir.TirError as error:
+            return np.array(len(error.message))
+
+    fd, inputs = defined(0)
+    for number, growth in enumerate((8, 9, 10, 1, 0), 1):
+        shapes = [[size + growth * (size > 1) for size in each.shape] for each in inputs]
+        resized = [normal(*shape, dtype="float64") for shape in shapes]
+        assert_close([outcome(fd, resized)], [outcome(defined(number)[0], resized)], 1e-9)
+
+
+@pytest.mark.parametrize("target", HOST_TARGETS)
+def test_decoding_needs_no_new_plan_and_no_build(monkeypatch, target):
+    with FusionDefinition() as fd:
+        cache, new = fd.define_tensor([2, -1, 8]), fd.define_tensor([2, 1, 8])
+        fd.add_output(keys := fd.ops.cat([cache, new], 1))
+        fd.add_output(fd.ops.sum(fd.ops.segment_set(keys * new), [1]))
+    plans, builds = counted(monkeypatch, executor, "make_plan"), counted(monkeypatch, kernels, "_build")
+    for length in (3, 2, 4, 7, 8, 16, 65, 300):
+        inputs = [normal(2, length, 8), normal(2, 1, 8)]
+        expected = np.concatenate(inputs, 1)
+        results = fd.execute(inputs, target=target, _enable_options=["all_sizes"])
+        assert_close(results, [expected, (expected * inputs[1]).sum(1)], 1e-4)
+        assert len(plans) == 1 and len(builds) <= 2
+
+
+def test_sizes_that_were_equal_by_chance_may_differ_later():
+    fd = define(lambda ops, x: x * 0.625, normal(2, 3))
+    for shape in ((4, 4), (1 << 20, 2), (4, 5), (4, 4)):  # As a square, the second would not fit in memory.
+        assert_close(fd.execute([normal(*shape)]), [normal(*shape) * 0.625])
+
+
+def test_a_plan_that_does_not_fit_leaves_the_generator_alone():
+    fd, results = define(lambda ops, x: x + ops.rand_like(x), normal(2)), []
+    dense, strided = normal(6), np.repeat(normal(6), 2)[::2]
+    for x in (dense, strided, dense):
+        np.random.seed(0)
+        results += fd.execute([x])
+    assert_close(results[1:], results[:-1])
+
+
+def test_the_cpu_reads_a_misaligned_input_where_it_lies():
+    x = np.frombuffer(b"\0" + normal(40, 40).tobytes(), "float32", offset=1).reshape(40, 40)
+    product, view = define(lambda ops, x: [ops.matmul(x, x), ops.permute(x, [1, 0])], x).execute([x])
+    assert_close([product], [normal(40, 40) @ normal(40, 40)], 1e-4)
+    assert np.shares_memory(view, x)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_optimizers_state_is_updated_by_one_kernel(target):
+    with FusionDefinition() as fd:
+        weight, mean, square, gradient = (fd.define_tensor([-1]) for _ in range(4))
+        fd.add_output(new_mean := fd.ops.lerp(mean, gradient, 0.25), alias_input=mean)
+        fd.add_output(new_square := square * 0.5 + gradient * gradient, alias_input=square)
+        fd.add_output(weight - new_mean / (fd.ops.abs(new_square) + 1), alias_input=weight)
+        for each in (weight, mean, square):
+            fd.add_output(each)
+    w, m, s, g = inputs = [normal(1000, seed=seed) for seed in range(4)]
+    m, s = m * 0.75 + g * 0.25, s * 0.5 + g * g
+    expected = [w - m / (abs(s) + 1), m, s]
+    assert_close(execute(fd, inputs, target), expected)
+    assert schedulers(fd) == ["pointwise"] and len(fd.last_segments()[0].func.buffers) == 4
+
+
+@pytest.mark.parametrize("target", HOST_TARGETS)
+def test_updates_that_need_each_others_old_values_get_them(target):
+    with FusionDefinition() as fd:
+        a, b = fd.define_tensor([-1]), fd.define_tensor([-1])
+        fd.add_output(a + b, alias_input=a)
+        fd.add_output(a * b, alias_input=b)
+        fd.add_output(fd.ops.cast(fd.ops.sum(fd.ops.segment_set(a + b) * a), DataType.Double))
+    x, y = normal(9), normal(9, seed=1)
+    total = fd.execute(inputs := [x.copy(), y.copy()], target=target)
+    assert_close([*inputs, *total], [x + y, x * y, ((x + y) * x).sum()])
+    fd.execute([both := x.copy(), both], target=target)
+    assert_close([both], [x * x])
