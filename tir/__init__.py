@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tir.interpreter import interpret
     from tir.ir import IRModule, PrimFunc, assert_structural_equal, structural_equal
     from tir.runtime.processor import get_num_threads, set_num_threads
-    from tir.schedule import Schedule
+    from tir.schedule import IndexMap, Schedule, TensorIntrin, Trace
     from tir.tools.benchmark import benchmark
     from tir.tools.build import build
     from tir.tools.check_passes import check_passes
@@ -28,20 +28,23 @@ __version__ = "0.1.0"
 _IMPORTED_AT = time.time()  # A source file that changes after this may differ from what the process runs.
 
 __all__ = [
-    "IRModule", "PerformanceWarning", "PrimFunc", "Schedule", "ScheduleError", "TirError", "analysis",
-    "assert_structural_equal", "auto_schedule", "benchmark", "build", "check_passes", "fusion", "get_num_threads",
-    "interpret", "ir", "jit", "kernels", "load", "lower", "script", "set_num_threads", "structural_equal", "tile",
-    "transforms", "tune", "verify_well_formed",
+    "IRModule", "IndexMap", "PerformanceWarning", "PrimFunc", "Schedule", "ScheduleError", "TensorIntrin", "TirError",
+    "Trace", "analysis", "assert_structural_equal", "auto_schedule", "benchmark", "build", "check_passes", "fusion",
+    "get_num_threads", "interpret", "ir", "jit", "kernels", "load", "lower", "script", "set_num_threads",
+    "structural_equal", "tile", "transforms", "tune", "verify_well_formed",
 ]  # fmt: skip
 
 # Each part loads on first use, so a program waits only for those that it needs.
 _HOMES = {
     "IRModule": "tir.ir",
+    "IndexMap": "tir.schedule",
     "PerformanceWarning": "tir.errors",
     "PrimFunc": "tir.ir",
     "Schedule": "tir.schedule",
     "ScheduleError": "tir.errors",
+    "TensorIntrin": "tir.schedule",
     "TirError": "tir.errors",
+    "Trace": "tir.schedule",
     "assert_structural_equal": "tir.ir",
     "auto_schedule": "tir.transforms.autoschedule",
     "benchmark": "tir.tools.benchmark",

@@ -2,6 +2,12 @@
 
 from tir.errors import ScheduleError
 from tir.schedule.state import BlockRV, LoopRV
+from tir.schedule.index_map import IndexMap
 from tir.schedule.schedule import Schedule
+from tir.schedule.trace import Instruction, InstructionKind, Trace
+from tir.tvm_intrinsics.registry import TensorIntrin
 
-__all__ = ["BlockRV", "LoopRV", "Schedule", "ScheduleError"]
+__all__ = [
+    "BlockRV", "IndexMap", "Instruction", "InstructionKind", "LoopRV", "Schedule", "ScheduleError", "TensorIntrin",
+    "Trace",
+]  # fmt: skip

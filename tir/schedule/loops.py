@@ -17,7 +17,7 @@ from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_eff
 from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, loops_in, nest
 
 
-def _require_plain(loop: For, refuse: Refusal) -> None:
+def require_plain(loop: For, refuse: Refusal) -> None:
     if loop.kind is not ForKind.SERIAL or loop.annotations:
         state = "annotated" if loop.kind is ForKind.SERIAL else f"a T.{loop.kind} loop"
         refuse(f"`{loop.var}` is already {state}", "split and fuse loops first", loop)
@@ -70,7 +70,7 @@ def split(
                                         B[i_0 * 8 + i_1] = 0
     """
     refuse: Refusal = Refusal(f"split `{loop.var}`", loop)
-    _require_plain(loop, refuse)
+    require_plain(loop, refuse)
     algebra = program.algebra
     extent, given = algebra.poly(loop.extent), [factor for factor in factors if factor is not None]
     if not factors or len(factors) - len(given) > 1:
@@ -126,7 +126,7 @@ def fuse(program: ScheduledFunc, loops: Sequence[For], keeps_units: bool) -> tup
     refuse: Refusal = Refusal("fuse " + " and ".join(f"`{loop.var}`" for loop in loops), loops[0])
     _require_chain(loops, refuse)
     for loop in loops:
-        _require_plain(loop, refuse)
+        require_plain(loop, refuse)
         if variables(loop.start, loop.stop) & {each.var for each in loops}:
             refuse(f"the bounds of `{loop.var}` depend on another of them", at=loop)
     algebra = program.algebra

@@ -1,25 +1,29 @@
 """The functions of a schedule as they stand, and the meaning of the arguments that refer to their parts."""
 
+import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tir.analysis import verify_well_formed
 from tir.analysis.calls import callees
 from tir.errors import ScheduleError, did_you_mean
-from tir.ir import Block, Buffer, For, IRModule, PrimFunc, rewrite, seq
+from tir.ir import Block, Buffer, For, IRModule, PrimFunc, Stmt, rewrite, seq
 from tir.ir.function import UNFINISHED, as_module
 from tir.schedule.coverage import coverage
-from tir.schedule.scheduled_func import BlockName, ScheduledFunc, key_of, with_regions
+from tir.schedule.scheduled_func import BlockName, Refusal, ScheduledFunc, key_of, with_regions
+from tir.schedule.tensorize import Tensorized, match, require_own_threads, why_orders_differ, with_implementation
 from tir.schedule.verify_threads import why_unfinished
+
+N = TypeVar("N", PrimFunc, Stmt)
 
 
 @dataclass(frozen=True)
 class Handle:
-    function: str
-    key: object
-    name: str = field(compare=False)
+    function: str = ""
+    key: object = field(default_factory=object)
+    name: str = ""
 
     def __hash__(self) -> int:
         return id(self.key)
@@ -67,63 +71,98 @@ def _begin(func: PrimFunc) -> ScheduledFunc:
     return ScheduledFunc(_renamed(plain.func, lambda block: BlockName(block.name, found[key_of(block)])))
 
 
-def _finish(program: ScheduledFunc) -> PrimFunc:
-    func = _renamed(program.func, lambda block: str(block.name))
-    reason = why_unfinished(program)
+def _implemented(stmt: N, tensorized: Mapping[object, Tensorized]) -> N:
+    def implemented(block: Block) -> Stmt:
+        return with_implementation(block, found) if (found := tensorized.get(key_of(block))) else block
+
+    return rewrite(stmt, {Block: implemented}) if tensorized else stmt
+
+
+def _finish(program: ScheduledFunc, tensorized: Mapping[object, Tensorized]) -> PrimFunc:
+    func = _renamed(_implemented(program.func, tensorized), lambda block: str(block.name))
+    reason = why_unfinished(program) or why_orders_differ(program, tensorized)
     return func if reason is None else func.with_attr(UNFINISHED, reason)
 
 
 class ModuleState:
     def __init__(self, program: PrimFunc | IRModule, verifies: bool) -> None:
         verify_well_formed(as_module(program))
-        self._original = IRModule.from_expr(program) if isinstance(program, PrimFunc) else program
+        self.original = IRModule.from_expr(program) if isinstance(program, PrimFunc) else program
         self._verifies = verifies
         self._programs: dict[str, ScheduledFunc] = {}  # Those that have been looked at.
         self._changed: dict[str, PrimFunc | None] = {}  # With what each looks like outside, once that is asked.
-        self.current = next(iter(self._original)) if len(self._original) == 1 else None
+        self._tensorized: dict[str, dict[object, Tensorized]] = {}  # By function, and by the key of the block.
+        self.current = next(iter(self.original)) if len(self.original) == 1 else None
 
     def copy(self) -> "ModuleState":
         other = object.__new__(ModuleState)
-        vars(other).update(vars(self), _programs=dict(self._programs), _changed=dict(self._changed))
+        vars(other).update(
+            {name: copy.copy(value) if type(value) is dict else value for name, value in vars(self).items()}
+        )
         return other
 
     def module(self) -> IRModule:
-        functions = dict(self._original)
+        functions = dict(self.original)
         for name, func in self._changed.items():
-            functions[name] = self._changed[name] = func or _finish(self._programs[name])
-        return IRModule(functions, self._original.attrs)
+            functions[name] = self._changed[name] = func or _finish(self._programs[name], self._tensorized[name])
+        return IRModule(functions, self.original.attrs)
 
     def function(self, name: str | None) -> str:
         """The function of this name, or the one that is being worked on."""
         if name is None:
-            if self.current is None and "main" not in self._original:
-                if not self._original:
+            if self.current is None and "main" not in self.original:
+                if not self.original:
                     raise ScheduleError("the module has no functions")
                 raise ScheduleError("the module has several functions", hint="choose one with sch.work_on(name)")
             return self.current or "main"
-        if isinstance(name, str) and name in self._original:
+        if isinstance(name, str) and name in self.original:
             return name
-        if name == "main" and len(self._original) == 1:
-            return next(iter(self._original))
-        hint = f"it has {', '.join(self._original) or 'none'}"
+        if name == "main" and len(self.original) == 1:
+            return next(iter(self.original))
+        hint = f"it has {', '.join(self.original) or 'none'}"
         raise ScheduleError(f"the module has no function `{name}`", hint=hint)
 
     def callers(self, function: str) -> list[str]:
-        return [name for name, func in self._original.items() if function in callees(func)]
+        return [name for name, func in self.original.items() if function in callees(func)]
 
     def program(self, function: str) -> ScheduledFunc:
         if function not in self._programs:
-            self._programs[function] = _begin(self._original[function])
+            self._programs[function] = _begin(self.original[function])
         return self._programs[function]
 
-    def commit(self, function: str, program: ScheduledFunc) -> None:
+    def commit(self, function: str, program: ScheduledFunc, added: Tensorized | None = None) -> None:
+        """Go on with `program`, if each block that has been tensorized still does what its intrinsic does."""
+        earlier = {**self._tensorized.get(function, {}), **({key_of(added.block): added} if added else {})}
+        tensorized = {}
+        for key, found in earlier.items():
+            refuse = Refusal(
+                f"{'tensorize' if found is added else 'keep'} `{found.block.name}` with {found.name}", found.block
+            )
+            if key not in program.paths:
+                refuse("the block would be gone")
+            if (block := program.block(found.block)) is not found.block:
+                found = match(program, block, found.name, found.intrinsic, refuse)
+            require_own_threads(program, found, refuse)
+            tensorized[key] = found
         if self._verifies:
-            verify_well_formed(self._original.with_functions([*{**self._original, function: program.func}.values()]))
-        self._programs[function], self._changed[function] = program, None
+            func = _implemented(program.func, tensorized)
+            verify_well_formed(self.original.with_functions([*{**self.original, function: func}.values()]))
+        self._programs[function], self._changed[function], self._tensorized[function] = program, None, tensorized
+
+    def shown(self, function: str, stmt: For | Block) -> For | Block:
+        """A statement as it is in `module()`."""
+        result = _implemented(stmt, self._tensorized.get(function, {}))
+        assert isinstance(result, For | Block)
+        return result
+
+    def is_replaced(self, function: str, stmt: For | Block) -> bool:
+        """Whether it is among the loops that an intrinsic stands in for."""
+        path = self._programs[function].path(stmt)
+        return any(each in path for found in self._tensorized.get(function, {}).values() for each in found.block.body)
 
     def named(self, name: str, function: str | None) -> BlockRV:
         function = self.function(function)
-        blocks = self.program(function).blocks()
+        blocks = [block for block in self.program(function).blocks() if not self.is_replaced(function, block)]
         match [block for block in blocks if block.name == name]:
             case [block]:
                 return block_handle(function, block)
@@ -150,6 +189,8 @@ class ModuleState:
             raise ScheduleError(f"`{handle.name}` is not in the program any more", hint=hint)
         stmt = program.paths[handle.key][-1]
         assert isinstance(stmt, For | Block)
+        if self.is_replaced(handle.function, stmt):
+            raise ScheduleError(f"`{handle.name}` has been replaced by an intrinsic", stmt, "tensorize last")
         return handle.function, program, stmt
 
     def block(self, handle: Any, beside: str | None = None) -> tuple[str, ScheduledFunc, Block]:

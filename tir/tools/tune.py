@@ -22,7 +22,7 @@ from tir.runtime.arguments import Array, describe_all, show
 from tir.runtime.cache import key_of, open_cache
 from tir.runtime.processor import get_num_threads, usable_cores
 from tir.runtime.workers import in_workers, worker_count
-from tir.schedule import Schedule
+from tir.schedule import Schedule, Trace
 from tir.tools.benchmark import Timing, check_seconds, clock_for
 from tir.tools.correctness import Reference, run_once
 from tir.tools.gpu import GpuStream, stream_of
@@ -37,6 +37,7 @@ _ROUNDS = 3
 _PRUNE_RATIO = 2  # A candidate that is this many times slower than the best is timed no further.
 _ALIGNMENT = 16  # The most that a kernel asks of an array.
 _MAX_REASONS = 5
+_DRAWS_PER_SAMPLE = 8  # Many draws of a schedule repeat an earlier one, or are refused.
 _MIN_BUILDS_FOR_WORKERS = 8  # Fewer do not pay for starting Python in each.
 
 
@@ -48,6 +49,7 @@ class Trial:
     program: Program | None = None
     timing: Timing | None = None
     rejection: str | None = None
+    trace: Trace | None = None  # If the program came as a schedule.
 
     def __repr__(self) -> str:
         return f"{self.config}: {self.timing or f'rejected, since {self.rejection}'}"
@@ -63,6 +65,7 @@ class Tuned:
     timing: Timing
     trials: list[Trial]
     is_remembered: bool
+    trace: Trace | None
 
     def __repr__(self) -> str:
         ranked = sorted(self.trials, key=lambda trial: float(trial.timing or "inf"))
@@ -71,8 +74,8 @@ class Tuned:
 
 @entry_point
 def tune(
-    make_func: Callable[..., Program | Schedule],
-    configs: Iterable[Any] | Mapping[str, Iterable[Any]],
+    make_func: Callable[..., Program | Schedule] | Schedule,
+    configs: Iterable[Any] | Mapping[str, Iterable[Any]] | int,
     args: Sequence[Any],
     target: TargetLike | None = None,
     *,
@@ -88,6 +91,7 @@ def tune(
     """Build `make_func(**config)` for each configuration, and give the fastest on `args` of those that are right.
 
     `configs` is a list of dicts, a list of single values, or a dict of lists that stands for every combination.
+    In place of the two, a schedule with sampling primitives and a count try that many of its different samples.
     Builds run on `executor`, or else in parallel here. A candidate is right if it leaves copies of the arrays as
     `reference` does, or else as the first candidate that runs does, floats within `tolerance`. `check` replaces that
     comparison if it is a function, which raises AssertionError for a wrong module, and skips it if it is False.
@@ -96,7 +100,10 @@ def tune(
     """
     _check_options(make_func, args, executor, tolerance)
     check_seconds(seconds)
-    trials = [_make(make_func, config) for config in expand_configs(configs)]
+    if isinstance(make_func, Schedule):
+        trials = _samples(make_func, configs)
+    else:
+        trials = [_make(make_func, config) for config in expand_configs(configs)]
     reference = reference.mod if isinstance(reference, Schedule) else reference
     described = describe_all(args)
     with stream_of(described) as gpu:
@@ -118,7 +125,7 @@ def tune(
 
 
 def _check_options(make_func: object, args: object, executor: object, tolerance: object) -> None:
-    if isinstance(make_func, Program) or not callable(make_func):
+    if isinstance(make_func, Program) or not (callable(make_func) or isinstance(make_func, Schedule)):
         raise TirError(f"tune takes a function that makes a program, not a {type(make_func).__name__}")
     if not isinstance(args, list | tuple):
         raise TirError(f"`args` must be a list or a tuple of the call's arguments, not a {type(args).__name__}")
@@ -129,7 +136,7 @@ def _check_options(make_func: object, args: object, executor: object, tolerance:
         raise TirError(f"`tolerance` must be a number that is not negative, not {tolerance!r}")
 
 
-def expand_configs(configs: Iterable[Any] | Mapping[str, Iterable[Any]]) -> list[Any]:
+def expand_configs(configs: Iterable[Any] | Mapping[str, Iterable[Any]] | int) -> list[Any]:
     def listed(values: Any, subject: str) -> list[Any]:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise TirError(f"{subject} must be a list, not {values!r}")
@@ -152,7 +159,24 @@ def _make(make_func: Callable[..., Any], config: Any) -> Trial:
         as_module(program)["main"]
     except Exception as error:
         return Trial(config, rejection=f"it cannot be made: {_explain(error)}")
-    return Trial(config, program)
+    return Trial(config, program, trace=made.trace if isinstance(made, Schedule) else None)
+
+
+def _samples(space: Schedule, count: object) -> list[Trial]:
+    """Random search. The configuration of each is its seed, so the candidates are the same in every run."""
+    if not isinstance(count, int) or count < 1:
+        raise TirError(f"with a schedule, `configs` is the number of samples to try, not {count!r}")
+    made: dict[str, Trial] = {}
+    refused: dict[str | None, Trial] = {}
+    for seed in range(count * _DRAWS_PER_SAMPLE if space.trace.decisions else 1):
+        trial = _make(space.resampled, seed)
+        if trial.trace is None:
+            refused.setdefault(trial.rejection, trial)
+        else:
+            made.setdefault(repr(trial.trace), trial)
+        if len(made) == count:
+            break
+    return [*made.values(), *refused.values()]
 
 
 def _explain(error: Exception) -> str:
@@ -307,7 +331,7 @@ class _Tuner:
         best = self.trials[position]
         assert best.program is not None and best.timing is not None
         module = self.modules.get(position) or build(best.program, self.target, fast_math=self.fast_math)
-        return Tuned(best.config, best.program, module, best.timing, self.trials, is_remembered)
+        return Tuned(best.config, best.program, module, best.timing, self.trials, is_remembered, best.trace)
 
     def _reject(self, position: int, reason: str) -> None:
         self.trials[position].rejection = reason
