@@ -12,6 +12,7 @@ from tir.transforms.base import PassContext, Sequential
 from tir.transforms.common_subexpr_elim import CommonSubexprElimTIR
 from tir.transforms.compact_buffers import CompactBufferAllocation
 from tir.transforms.flatten_buffer import FlattenBuffer
+from tir.transforms.form_tile_kernels import FormTileKernels
 from tir.transforms.inject_virtual_thread import InjectVirtualThread
 from tir.transforms.inline_private_functions import InlinePrivateFunctions
 from tir.transforms.insert_checks import InsertChecks, InsertViewChecks
@@ -43,7 +44,7 @@ from tir.transforms.tile.pipeline_loops import PipelineLoops
 from tir.transforms.tile.shared_memory import PlanSharedMemory
 from tir.transforms.tile.specialize_warps import SpecializeWarps
 from tir.transforms.unify_thread_binding import UnifyThreadBinding
-from tir.transforms.unroll_loop import UnrollLoop
+from tir.transforms.unroll_loop import ApplyUnrollPragmas, UnrollLoop
 from tir.transforms.unswitch_loops import HoistChecks, HoistIfThenElse
 from tir.transforms.vectorize_loop import VectorizeLoop
 from tir.transforms.verify_accesses import VerifyBounds, VerifyInitialized
@@ -64,6 +65,8 @@ def default_pipeline(target: TargetLike) -> Sequential:
             VerifyBounds(),
             VerifyInitialized(),
             AutoSchedule(),
+            ApplyUnrollPragmas(),
+            FormTileKernels(),
             # From tiles to threads.
             LegalizeTileOps(),
             InferLayouts(),
