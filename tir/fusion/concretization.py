@@ -191,8 +191,11 @@ class Concretizer(Values):
     def _cat(self, node: OpNode, *args: Value) -> Value:
         return shape_rules.concatenated(self, args, node.detail)
 
-    def _gather(self, node: OpNode, arg: Value, index: Value) -> Value:
-        return shape_rules.gathered(self, arg, index, *node.detail)
+    def _gather(self, node: OpNode, arg: Value, *indices: Value) -> Value:
+        return shape_rules.gathered(self, arg, indices, node.detail)
+
+    def _scatter(self, node: OpNode, arg: Value, source: Value, *indices: Value) -> Value:
+        return shape_rules.scattered(self, arg, source, indices, node.detail)
 
     def _reduce(self, node: OpNode, arg: Value) -> Value:
         combine, axes = node.detail

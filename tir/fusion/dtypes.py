@@ -17,6 +17,9 @@ class DataType(enum.Enum):
     BFloat16 = "bfloat16"
     Int = "int64"
     Int32 = "int32"
+    Int16 = "int16"
+    Int8 = "int8"
+    UInt8 = "uint8"
     Bool = "bool"
     ComplexFloat = "complex64"
     ComplexDouble = "complex128"
@@ -42,7 +45,7 @@ def torch_dtype_to_nvfuser_dtype(dtype: object) -> DataType:
         raise FusionError(f"a fusion does not support the dtype {dtype}", hint=_SUPPORTED) from None
 
 
-_SUPPORTED = "the dtypes are Double, Float, Half, BFloat16, Float8_e4m3fn, Float8_e5m2, Int, Int32 and Bool"
+_SUPPORTED = f"the dtypes are {', '.join(each.name for each in DataType if each is not DataType.Null)}"
 
 
 def element_type(dtype: object) -> DType:
@@ -62,7 +65,9 @@ def dtype_label(dtype: DType) -> str:
 
 
 def is_exact_cast(source: DType, target: DType) -> bool:
-    return source is target or source.is_bool or (_category(source) == _category(target) and source.bits < target.bits)
+    if source.is_integer and target.is_integer:
+        return target.holds(source)
+    return source is target or source.is_bool or (source.is_float and target.is_float and source.bits < target.bits)
 
 
 def _category(dtype: DType) -> int:
@@ -70,8 +75,8 @@ def _category(dtype: DType) -> int:
 
 
 def _wider(a: DType, b: DType) -> DType:
-    if a.is_float and b.is_float and a.bits == b.bits and a is not b:
-        return FLOAT32
+    if _category(a) == _category(b) and a.bits == b.bits and a is not b:
+        return FLOAT32 if a.is_float else DType(f"int{2 * a.bits}")
     return max(a, b, key=lambda dtype: (_category(dtype), dtype.bits))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from tir.analysis.products import with_rounded_products
+from tir.analysis.symbols import variables
 from tir.arith.algebra import OffsetAlgebra, delinearize, linearize
 from tir.fusion.errors import Origin
 from tir.fusion.formulas import formula
@@ -12,7 +13,7 @@ from tir.fusion.parameters import Parameters
 from tir.fusion.sizes import ZERO, Size
 from tir.fusion.strides import reshape_groups
 from tir.fusion.values import Value
-from tir.ir import INT64, Expr, Let, Select, Var, ops, walk
+from tir.ir import INT64, Expr, Let, Select, Var, ops
 from tir.ir.checks import CHECK_DIVISOR, CHECK_INDEX
 
 Index: TypeAlias = Sequence[Expr]
@@ -86,7 +87,7 @@ class Elements:
 
     def _mapped(self, value: Value, operands: list[Expr]) -> Expr:
         if value.origin:
-            operands[1] = self._checked(value, ops.call(CHECK_DIVISOR, operands[1]))
+            operands[1] = self.let(self._checked(value, ops.call(CHECK_DIVISOR, operands[1])))
         result = formula(value.detail, value.dtype, operands, self.let)
         # Each reader repeats a uniform value, and any value of a scan. An FMA could make the copies differ.
         is_pinned = value.is_uniform or self._is_scan or not value.allows_fma
@@ -96,7 +97,7 @@ class Elements:
         """Its failure shows the user's line."""
         assert value.origin is not None
         self.origins[value.origin] = None
-        return self.let(check.at(value.origin.span))
+        return check.at(value.origin.span)
 
     def _source_index(self, view: Value, index: list[Expr]) -> Index:
         (source,) = view.operands
@@ -142,14 +143,34 @@ class Elements:
             self._cat_element(value, second, moved),
         )
 
-    def _gathered(self, value: Value, index: list[Expr]) -> Expr:
+    def _wrapped(self, given: Expr, length: Size) -> Expr:
         """A negative index counts from the end."""
-        (source, index_tensor), axis = value.operands, value.detail
-        given, length = self.at(index_tensor, index), self._size(source.shape[axis])
-        chosen = self.let(Select(ops.logical_and(given < 0, given >= -length), given + length, given))
-        checked = self._checked(value, ops.call(CHECK_INDEX, chosen, length))
-        element = self.whole(source, [*index[:axis], checked, *index[axis + 1 :]])
-        if any(var is checked for var in walk(element, Var)):
-            return element
-        # The source is the same all along the axis, and a check whose result nothing reads would be dropped.
-        return Select(checked == chosen, element, ops.const(0, value.dtype))
+        extent = self._size(length)
+        return self.let(Select(ops.logical_and(given < 0, given >= -extent), given + extent, given))
+
+    def scattered_to(self, scatter: Value, point: Index) -> list[Expr]:
+        """Its indices at a point, which are yet to be checked."""
+
+        def position(index: Value, length: Size) -> Expr:
+            return self.scoped(lambda: self._wrapped(self.at(index, point), length))
+
+        base, _, *indices = scatter.operands
+        return [position(*pair) for pair in zip(indices, scatter.detail.indexed(base.shape), strict=True)]
+
+    def checked_index(self, value: Value, index: Expr, length: Size) -> Expr:
+        return self._checked(value, ops.call(CHECK_INDEX, index, self._size(length)))
+
+    def _gathered(self, value: Value, point: list[Expr]) -> Expr:
+        source, *indices = value.operands
+        lengths = value.detail.indexed(source.shape)
+        given = list(zip([self.at(each, point) for each in indices], lengths, strict=True))
+        if value.detail.clamps:
+            nearest = [self.let(ops.minimum(ops.maximum(each, FIRST), self._size(size) - 1)) for each, size in given]
+            return self.at(source, value.detail.address(point, nearest))
+        chosen = [self._wrapped(*pair) for pair in given]
+        checked = [self.let(self.checked_index(value, *pair)) for pair in zip(chosen, lengths, strict=True)]
+        element = self.whole(source, value.detail.address(point, checked))
+        # Where the source is the same all along an axis, a check whose result nothing reads would be dropped.
+        used = variables(element)
+        unread = [ours == theirs for ours, theirs in zip(checked, chosen, strict=True) if ours not in used]
+        return Select(ops.all_of(unread), element, ops.const(0, value.dtype)) if unread else element

@@ -82,6 +82,13 @@ def _between(let: LetBinder, dtype: DType, unit: Expr, low: Expr, high: Expr) ->
     return Select(value == ops.cast(dtype, high), ops.cast(dtype, low), value)
 
 
+def _ordered_bits(let: LetBinder, dtype: DType, x: Expr) -> Expr:
+    """From floats to integers that have the same order, or back. All but the sign of a negative number is inverted."""
+    bits = let(ops.reinterpret(dtype, x)) if dtype.is_integer else x
+    flipped = bits ^ (bits >> like(bits, dtype.bits - 1) & like(bits, bits.dtype.highest))
+    return flipped if dtype.is_integer else ops.reinterpret(dtype, flipped)
+
+
 def _attention_mask(
     let: LetBinder, dtype: DType, seed: Expr, offset: Expr, head: Expr, row: Expr, column: Expr, keep_prob: Expr
 ) -> Expr:
@@ -99,7 +106,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     # An op is the IR's math op of the same name, unless it has another formula below.
     **{name: functools.partial(elementwise, name) for name in math_ops.FUNCTIONS},
     **{name: _rounding(name) for name in ("ceil", "floor", "round", "trunc")},
-    **{name: _from_c(name) for name in ("erfinv", "erfcinv")},
+    **{name: _from_c(name) for name in ("erfinv", "erfcinv", "erfcx", "j0", "j1", "y0", "y1")},
     **{name: getattr(ops, name) for name in ("add", "sub", "mul", "logical_not")},
     "copy": lambda x: x,
     "neg": ops.negate,
@@ -145,6 +152,7 @@ _WITH_LETS: dict[str, Callable[..., Expr]] = {
     "uniform": philox.uniform,
     "normal": philox.normal,
     "between": _between,
+    "ordered_bits": _ordered_bits,
     "attention_mask": _attention_mask,
 }
 

@@ -20,7 +20,7 @@ class OpNode:
     rank: int | None  # None for a scalar, which is not a tensor with no axes.
     operands: tuple["OpNode", ...] = ()
     detail: Any = None
-    sizes: tuple["OpNode", ...] = ()  # _ScalarEvaluator whose values must be known before there can be a kernel.
+    sizes: tuple["OpNode", ...] = ()  # Scalars whose values must be known before there can be a kernel.
     origin: Origin | None = None
 
     @property
@@ -33,12 +33,12 @@ class OpNode:
 
     @property
     def may_fail(self) -> bool:
-        """For some values of its second operand, which is an index or an integer divisor."""
+        """For some values of its indices, or of an integer divisor."""
         if self.op == "map" and self.detail in DIVISIONS and self.dtype.is_integer:
             divisor = self.operands[1]
             source = divisor.operands[0] if divisor.detail == "cast" else divisor
             return not (source.op == "constant" and source.dtype.is_integer and divisor.dtype.wrap(source.detail))
-        return self.op == "gather"
+        return self.op in ("gather", "scatter") and not self.detail.clamps
 
 
 class Declaration(NamedTuple):
@@ -48,6 +48,24 @@ class Declaration(NamedTuple):
     shape: tuple[int, ...]
     is_cpu: bool
     broadcasts: tuple[int, ...]  # The axes whose contiguity is None, which broadcast if they turn out to have size 1.
+
+
+class Addressing(NamedTuple):
+    """The detail of a gather or a scatter: the element of its first operand that belongs to a point of its indices."""
+
+    axes: tuple[int | None, ...]  # For each axis of that operand, the axis of the point, or None for the next index.
+    broadcasts: bool  # Otherwise the indices may be shorter than the operand along the axes that both have.
+    clamps: bool = False  # An index outside its axis, as a negative one is, reads the nearest element.
+    combine: str | None = None  # The formula that a scatter applies to the old and the new element, if it has one.
+    is_repeatable: bool = True  # A scatter adds floats in the order of the points.
+
+    def indexed(self, entries: Sequence[Item]) -> list[Item]:
+        """Of one entry for each axis of the operand, those that belong to the indices."""
+        return [each for each, axis in zip(entries, self.axes, strict=True) if axis is None]
+
+    def address(self, point: Sequence[Item], indices: Iterable[Item]) -> list[Item]:
+        rest = iter(indices)
+        return [next(rest) if axis is None else point[axis] for axis in self.axes]
 
 
 class FusionOutput(NamedTuple):

@@ -90,7 +90,7 @@ class Tensor(Val):
 
 
 class Vector(State):
-    """_ScalarEvaluator that serve as a shape."""
+    """Scalars that serve as a shape."""
 
     def __init__(self, fd: _Definition, index: int, nodes: list[OpNode]) -> None:
         super().__init__(fd, index)

@@ -1,18 +1,21 @@
 """Writing a segment as plain loop nests, for the automatic schedules to inline, fuse and tile."""
 
-from collections.abc import Hashable
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
 
+from tir.analysis.symbols import variables
 from tir.arith.algebra import delinearize
 from tir.fusion.elements import FIRST, Elements, Index
 from tir.fusion.formulas import FORMULAS, identity
 from tir.fusion.graph import postorder
 from tir.fusion.parameters import Lowered, Parameters
 from tir.fusion.segmenter import SegmentedGroup
-from tir.fusion.sizes import Symbols
+from tir.fusion.sizes import Size, Symbols
 from tir.fusion.values import Value, numel
 from tir.ir import (
-    FLOAT64, INT64, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Expr, Range, Stmt, Var, allocate,
-    new_buffer, ops, seq, serial_loop,
+    FLOAT64, INT64, AddressOf, AxisKind, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, DType, Evaluate, Expr,
+    Range, Stmt, Var, allocate, intrinsics, new_buffer, ops, seq, serial_loop,
 )  # fmt: skip
 from tir.kernels.scan import row_scanner
 from tir.script import T
@@ -20,6 +23,9 @@ from tir.script import T
 _SCAN_OPERATORS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
 # With this many rows side by side in memory, one thread for each keeps a GPU busy.
 _MANY_ROWS = 4096
+# Atomics are the faster scatter for rows of 64 elements, and the slower for rows of 1,024.
+_LONG_ROW = 512
+_MAX_INDEX_NODES = 128
 
 
 def lower(group: SegmentedGroup, symbols: Symbols, is_gpu: bool) -> Lowered:
@@ -28,13 +34,13 @@ def lower(group: SegmentedGroup, symbols: Symbols, is_gpu: bool) -> Lowered:
     if group.scheduler == "scan":
         body = seq(_scan_loops(group, elements, parameters, is_gpu))
     else:
-        body = seq(_Nests(group, elements, parameters).all())
+        body = seq(_Nests(group, elements, parameters, is_gpu).all())
     lowered = parameters.function(group.scheduler, body, any(member.op == "matmul" for member in group.members))
     return lowered._replace(origins=tuple(elements.origins))
 
 
 def _materialized(group: SegmentedGroup) -> set[Value]:
-    """The values that get a nest and a buffer: the reductions, and what is read at several indices."""
+    """The values that get a nest and a buffer: the reductions and scatters, and what is read at several indices."""
     members = set(group.members)
     values = postorder(group.members, lambda value: value.operands if value.is_inlined or value in members else ())
     readings: dict[Value, set[Hashable]] = {value: set() for value in values}
@@ -42,7 +48,7 @@ def _materialized(group: SegmentedGroup) -> set[Value]:
     for value in group.stored:
         readings[value].add(("stored", value))
     for value in reversed(values):
-        if value in members and (value.op in ("reduce", "matmul") or len(readings[value]) > 1):
+        if value in members and (value.op in ("reduce", "matmul", "scatter") or len(readings[value]) > 1):
             chosen.add(value)
             readings[value] = {value}
         for position, operand in enumerate(value.operands if value.is_inlined or value in members else ()):
@@ -54,8 +60,8 @@ def _materialized(group: SegmentedGroup) -> set[Value]:
 
 
 class _Nests:
-    def __init__(self, group: SegmentedGroup, elements: Elements, parameters: Parameters) -> None:
-        self._group, self._elements, self._parameters = group, elements, parameters
+    def __init__(self, group: SegmentedGroup, elements: Elements, parameters: Parameters, is_gpu: bool) -> None:
+        self._group, self._elements, self._parameters, self._is_gpu = group, elements, parameters, is_gpu
         self._scratch: list[Buffer] = []
 
     def all(self) -> list[Stmt]:
@@ -63,20 +69,29 @@ class _Nests:
         for value in self._group.members:
             if value.op in ("reduce", "matmul"):
                 nests.append(self._reduction(value))
+            elif value.op == "scatter":
+                nests += self._scatter(value)
             elif value in chosen:
                 nests.append(self._pointwise(value))
         for value in self._group.stored:
-            index = _loop_variables(value)
-            element = self._elements.whole(value, index)
-            array = self._parameters.array(value.detail if value.op == "update" else value)
-            nests.append(self._loops(value, index, BufferStore(array, element, tuple(index))))
+            if value.op != "scatter":
+                nests.append(self._copy(value, self._parameters.array(value.detail if value.op == "update" else value)))
         return [*map(allocate, self._scratch), *nests]
+
+    def _copy(self, value: Value, array: Buffer) -> Stmt:
+        index = _loop_variables(value)
+        return self._loops(value, index, BufferStore(array, self._elements.whole(value, index), tuple(index)))
+
+    def _new_scratch(self, dtype: DType, shape: Sequence[Size]) -> Buffer:
+        self._scratch.append(
+            new_buffer(f"V{len(self._scratch)}", dtype, [self._parameters.size(size) for size in shape])
+        )
+        return self._scratch[-1]
 
     def _materialize(self, value: Value, index: Index) -> BufferLoad:
         """Give `value` a buffer, from which it is read from now on."""
         axes = value.nonunit_axes
-        shape = [self._parameters.size(value.shape[axis]) for axis in axes]
-        self._scratch.append(buffer := new_buffer(f"V{len(self._scratch)}", value.dtype, shape))
+        buffer = self._new_scratch(value.dtype, [value.shape[axis] for axis in axes])
 
         def load(index: Index) -> BufferLoad:
             return BufferLoad(buffer, tuple(index[axis] for axis in axes))
@@ -89,10 +104,47 @@ class _Nests:
         element, ref = self._elements.whole(value, index), self._materialize(value, index)
         return self._loops(value, index, BufferStore(ref.buffer, element, ref.indices))
 
-    def _loops(self, value: Value, index: Index, body: Stmt) -> Stmt:
-        for axis in reversed(value.nonunit_axes):
+    def _loops(self, value: Value, index: Index, body: Stmt, axes: Sequence[int] | None = None) -> Stmt:
+        for axis in reversed(value.nonunit_axes if axes is None else axes):
             body = serial_loop(index[axis], self._parameters.size(value.shape[axis]), body)  # type: ignore[arg-type]
         return body
+
+    def _scatter(self, value: Value) -> Iterator[Stmt]:
+        """A copy of the array, and then a nest over the points that updates the copy."""
+        (base, source, *_), addressing, elements = value.operands, value.detail, self._elements
+        array = self._parameters.array(value)
+        if (value.home or value) is not (base.home or base):
+            yield self._copy(base, array)
+        elements.loaders[value] = lambda index: BufferLoad(array, tuple(index))
+        # Points that may share an element keep their order, whatever the layout of the source.
+        colliding = [axis for axis in sorted(source.nonunit_axes) if axis not in addressing.axes]
+        in_order = iter(colliding)
+        axes = [next(in_order) if axis in colliding else axis for axis in source.nonunit_axes]
+        point = _loop_variables(source)
+        positions = elements.scattered_to(value, point)
+        used = variables(*positions)
+        row = list(itertools.takewhile(lambda axis: point[axis] not in used, reversed(axes)))[::-1]
+        is_atomic = self._is_gpu and _suits_atomics(value, row)
+        # The automatic schedule orders a scatter only if it sees loads that tell all the colliding points apart.
+        is_plain = all(each.contains(BufferLoad) and each.node_count <= _MAX_INDEX_NODES for each in positions)
+        if self._is_gpu and colliding and not is_atomic and not (is_plain and used >= {point[x] for x in colliding}):
+            spanned, own = [axis for axis in axes if axis in colliding or point[axis] in used], _loop_variables(source)
+            tables = [self._new_scratch(INT64, [source.shape[axis] for axis in spanned]) for _ in positions]
+            pairs = zip(tables, elements.scattered_to(value, own), strict=True)
+            stores = [BufferStore(table, each, tuple(own[axis] for axis in spanned)) for table, each in pairs]
+            yield self._loops(source, own, seq(stores), spanned)
+            positions = [BufferLoad(table, tuple(point[axis] for axis in spanned)) for table in tables]
+        bounded = zip(positions, addressing.indexed(base.shape), strict=True)
+        lets = [Bind(Var("position", INT64), elements.checked_index(value, *pair)) for pair in bounded]
+        address, new = tuple(addressing.address(point, [let.var for let in lets])), elements.whole(source, point)
+        if is_atomic:
+            update: Stmt = Evaluate(ops.call(intrinsics.ATOMIC_ADD, AddressOf(array, address), new))
+        else:
+            new = FORMULAS[addressing.combine](BufferLoad(array, address), new) if addressing.combine else new
+            update = BufferStore(array, new, address)
+        # On the CPU a row is updated in vectors, with its position found before. A GPU gives each point a thread.
+        outer = len(axes) if self._is_gpu else len(axes) - len(row)
+        yield self._loops(source, point, seq(lets, self._loops(source, point, update, axes[outer:])), axes[:outer])
 
     def _reduction(self, value: Value) -> Stmt:
         (combine, reduced), elements, first = value.detail, self._elements, value.operands[0]
@@ -114,6 +166,12 @@ class _Nests:
         for axis in reversed(axes):
             nest = serial_loop(loops[axis], extents[axis], nest)
         return nest
+
+
+def _suits_atomics(scatter: Value, row: Sequence[int]) -> bool:
+    """Whether it adds floats in any order, in rows that are too short for the schedule that keeps their order."""
+    is_unordered = not scatter.detail.is_repeatable and scatter.detail.combine == "add" and scatter.dtype.is_float
+    return is_unordered and math.prod(scatter.operands[1].extents[axis] for axis in row) < _LONG_ROW
 
 
 def _loop_variables(value: Value) -> list[Expr]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tir.fusion.errors import FusionError, require
+from tir.fusion.graph import Addressing
 from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, ZERO, Size, Symbols, product
 from tir.fusion.strides import reshape_groups
 from tir.fusion.values import Value, Values, numel
@@ -173,17 +174,40 @@ def _fix_short_row(symbols: Symbols, piece: Value, axes: Sequence[int]) -> None:
             symbols.fix(piece.shape[innermost])
 
 
-def gathered(values: Values, arg: Value, index: Value, axis: int, broadcasts: bool) -> Value:
-    shape = list(index.shape)
-    for other in range(arg.rank):
-        if other != axis and broadcasts:
-            sizes = [each.shape[other] if each.extents[other] != 1 else ONE for each in (arg, index)]
-            shape[other] = broadcast_size(values.symbols, sizes, (arg, index))
-        elif other != axis:
-            shapes = f"{list(index.extents)} is larger than the operand's {list(arg.extents)}"
-            require(index.extents[other] <= arg.extents[other], f"the index's shape {shapes} along axis {other}")
-            if index.extents[other] == arg.extents[other]:
-                values.symbols.equate(index.shape[other], arg.shape[other])
-    result = values.make("gather", arg.dtype, shape, (arg, index), axis)
-    require(numel(arg) or not numel(result), f"cannot gather from an empty tensor of shape {list(arg.extents)}")
-    return result
+def _addressed_shape(symbols: Symbols, arg: Value, indices: Sequence[Value], addressing: Addressing) -> list[Size]:
+    """That of the points of a gather or a scatter."""
+    rank = indices[0].rank
+    shape = [broadcast_size(symbols, [each.shape[axis] for each in indices], indices) for axis in range(rank)]
+    extents = symbols.extents(shape)
+    for own, axis in enumerate(addressing.axes):
+        if axis is not None and addressing.broadcasts:
+            pairs = (arg.shape[own], arg.extents[own]), (shape[axis], extents[axis])
+            sizes = [size if extent != 1 else ONE for size, extent in pairs]
+            shape[axis] = broadcast_size(symbols, sizes, (arg, *indices))
+        elif axis is not None:
+            if extents[axis] > arg.extents[own]:
+                shapes = f"{list(extents)} is larger than the operand's {list(arg.extents)}"
+                raise FusionError(f"the index's shape {shapes} along axis {axis}")
+            if extents[axis] == arg.extents[own]:
+                symbols.equate(shape[axis], arg.shape[own])
+    if not numel(arg) and 0 not in symbols.extents(shape):
+        raise FusionError(f"cannot index an empty tensor of shape {list(arg.extents)}")
+    return shape
+
+
+def gathered(values: Values, arg: Value, indices: Sequence[Value], addressing: Addressing) -> Value:
+    shape = _addressed_shape(values.symbols, arg, indices, addressing)
+    order = None
+    if arg.nonunit_axes and addressing.axes[arg.nonunit_axes[-1]] is not None:  # Whole rows move, and stay innermost.
+        new = [axis for axis in range(len(shape)) if axis not in addressing.axes]
+        kept = [addressing.axes[axis] for axis in arg.order]
+        order = list(dict.fromkeys(each for axis in kept for each in (new if axis is None else [axis])))
+    return values.make("gather", arg.dtype, shape, (arg, *indices), addressing, order)
+
+
+def scattered(values: Values, arg: Value, source: Value, indices: Sequence[Value], addressing: Addressing) -> Value:
+    """The source is expanded to the shape of the points, which it then stands for."""
+    source = expanded(values, source, _addressed_shape(values.symbols, arg, indices, addressing))
+    if not numel(source):
+        return arg
+    return values.make("scatter", arg.dtype, arg.shape, (arg, source, *indices), addressing, arg.order)

@@ -27,7 +27,8 @@ class Value:
     | map | the name of the formula. Each operand has no axes, or the result's with some of size 1 |
     | arrange | a permute, squeeze and unsqueeze in one: for each axis, the operand's, or None for a new one |
     | slice, pad | for each axis, the start and the step; the width before |
-    | cat, gather | the axis |
+    | cat | the axis |
+    | gather, scatter | an `Addressing`. The operands are the array, for a scatter what it stores, and the indices |
     | reduce, matmul, scan | the formula that combines, and the axes. A matmul sums its two operands' product |
     | attention, log_sum_exp | whether it is causal; none. The second is the other result of its operand |
     | update | the input that is written |
@@ -225,11 +226,11 @@ def guard_failures(values: Values, roots: Sequence[Value]) -> None:
             if operand in exposed:
                 passed = [each for each in _passed_on(values, value, position, own) if _fits(each, operand)]
                 conditions[operand] = [each for each in conditions.get(operand, passed) if each in passed]
-        for condition in own if value.origin else ():
-            first, risky = value.operands
-            harmless = values.make("constant", risky.dtype, (), detail=int(value.op != "gather"))
-            chosen = values.map("where", risky.dtype, [condition, risky, harmless], value.shape)
-            value.operands = first, unexpanded(chosen)
+        for condition in own if value.origin and value.op != "scatter" else ():
+            first, *risky = value.operands
+            harmless = values.make("constant", risky[0].dtype, (), detail=int(value.op != "gather"))
+            chosen = (values.map("where", each.dtype, [condition, each, harmless], value.shape) for each in risky)
+            value.operands = first, *map(unexpanded, chosen)
 
 
 def _passed_on(values: Values, value: Value, position: int, own: list[Value]) -> list[Value]:

@@ -107,8 +107,8 @@ def _binary(name: str, rule: Rule) -> Callable[[Operand, Operand], OpNode]:
 
 
 _UNARY: dict[Rule, str] = {
-    _floating: """acos acosh asin asinh atan atanh cos cosh erf erfc erfcinv erfinv exp exp2 expm1 lgamma log log10
-        log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh""",
+    _floating: """acos acosh asin asinh atan atanh cos cosh erf erfc erfcinv erfcx erfinv exp exp2 expm1 j0 j1
+        lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh y0 y1""",
     _keeping: "ceil floor frac relu round sign trunc",
     _keeping_floats: "silu",
     _on_the_sign: "abs neg",
@@ -118,7 +118,7 @@ _UNARY: dict[Rule, str] = {
 }
 _BINARY: dict[Rule, str] = {
     _arithmetic: "add div fmod maximum minimum mod mul pow remainder sub",
-    _floating: "atan2 truediv",
+    _floating: "atan2 copysign hypot truediv",
     _full_floats: "nextafter",
     _bitwise: "bitwise_and bitwise_or bitwise_xor",
     _integral: "bitwise_left_shift bitwise_right_shift gcd logical_right_shift",
