@@ -105,13 +105,13 @@ def test_an_index_out_of_range_is_an_error():
 
 def test_the_report_names_what_stays_in_pytorch_and_why(device):
     x = torch.randn(4, 6, device=device)
-    report = check(lambda x: (x.sin().t().sort().values + 1).to(torch.int8), x)
+    report = check(lambda x: (x.sin().t().sort().values + 1).to(torch.uint16), x)
     assert report.share == 0.5
     assert str(report).splitlines() == [
         "tir compiled 50% of the ops",
         "inference: 2 of 4 ops in 2 fusions",
         "  in PyTorch: 1 x aten.sort.default: tir has no rule for it",
-        "  in PyTorch: 1 x aten._to_copy.default: a fusion does not support the dtype torch.int8",
+        "  in PyTorch: 1 x aten._to_copy.default: a fusion does not support the dtype torch.uint16",
     ]
 
 
@@ -141,14 +141,17 @@ def test_attention_on_a_gpu_is_compiled_unless_pytorch_needs_its_state(kernel):
     assert reasons(2) == ["PyTorch's gradient needs the state that its own forward kernel saves"]
 
 
-def test_random_ops_draw_what_eager_draws(device):
+def test_random_ops_draw_what_eager_draws_if_asked(device):
+    from torch._inductor import config
+
     def function(x):
         return torch.rand_like(x + 1) * 2 + torch.randn(8, device=x.device)
 
     results = []
     for each in (compiled(function)[0], function):
         torch.manual_seed(1)
-        results.append(each(torch.ones(8, device=device)))
+        with config.patch(fallback_random=True):
+            results.append(each(torch.ones(8, device=device)))
     assert_same(*results)
 
 

@@ -16,7 +16,7 @@ Extent = Any  # An int, or an expression of SymPy.
 
 _TYPES = (
     torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int64,
-    torch.int32, torch.bool,
+    torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool,
 )  # fmt: skip
 
 
@@ -39,6 +39,16 @@ def shape_of(node: Node) -> list[Extent]:
     return [extent(size) for size in example(node).shape]
 
 
+def is_empty(arg: Any) -> bool:
+    return is_tensor(arg) and 0 in shape_of(arg)
+
+
+def axis_of(arg: Node, dim: int) -> int:
+    """PyTorch lets a tensor with no axes stand for one with a single element."""
+    rank: int = example(arg).ndim
+    return dim % max(rank, 1)
+
+
 def data_type(dtype: torch.dtype) -> DataType:
     require(dtype in _TYPES, f"a fusion does not support the dtype {dtype}")
     return torch_dtype_to_nvfuser_dtype(dtype)
@@ -47,7 +57,6 @@ def data_type(dtype: torch.dtype) -> DataType:
 def check_tensor(tensor: torch.Tensor) -> None:
     data_type(tensor.dtype)
     require(tensor.layout is torch.strided and not tensor.is_neg(), "a tensor is sparse or has its negative bit set")
-    require(0 not in map(extent, tensor.shape), "a tensor is empty")
 
 
 def _size_hint(size: Any) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from tir.fusion.torch_backend import rules  # noqa: F401 (it fills the table of rules)
+from tir.fusion.torch_backend import indexing, pooling, random, rules  # noqa: F401 (they fill the table of rules)
 from tir.fusion.torch_backend.metadata import example, getitems_of, is_tensor, main_device, symbol_sources
 from tir.fusion.torch_backend.translation import Fusion, GraphContext, OpKind, kind_of, translate, unsupported_reason
 
@@ -31,6 +31,7 @@ class Partition:
         calls = [node for node in graph.nodes if node.op == "call_function" and not _is_bookkeeping(node)]
         writers = [node.target for node in calls if _is_op(node) and node.target._schema.is_mutable]
         for node in calls:
+            _forget_unused_strides(node)
             kind = kind_of(node)
             reason = (
                 f"{writers[0]} mutates a tensor in its graph" if writers else unsupported_reason(node, self._context)
@@ -83,12 +84,23 @@ class Partition:
         return kept[::-1]
 
 
+def _forget_unused_strides(node: Node) -> None:
+    """What is assigned to a slice is traced with the strides of the slice, though only its values are read."""
+    inserts = ("aten.slice_scatter.default", "aten.diagonal_scatter.default", "aten.as_strided_scatter.default")
+    readers = (str(user.target) in inserts and user.args[0] is not node for user in node.users)
+    if str(node.target) in ("aten.copy.default", *inserts[:2]) and all(readers):
+        with (value := example(node)).fake_mode:
+            node.meta["val"] = torch.empty_like(value)
+
+
 def _is_op(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
 
 
 def _is_view(node: Node) -> bool:
-    return kind_of(node) in (OpKind.VIEW, OpKind.RESHAPE) or (_is_op(node) and node.target.is_view)
+    """Or an allocation, which PyTorch also makes with no kernel."""
+    is_allocation = str(node.target).startswith(("aten.empty", "aten.new_empty"))
+    return is_allocation or kind_of(node) in (OpKind.VIEW, OpKind.RESHAPE) or (_is_op(node) and node.target.is_view)
 
 
 def _is_bookkeeping(node: Node) -> bool:

@@ -1,6 +1,7 @@
-"""The rule for each ATen op that a fusion can do. The translation rounds each result to its dtype, as eager does."""
+"""The rules for elementwise ops, views, reductions and GEMMs. The translation rounds each result, as eager does."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from torch.fx import Node
 
 from tir.fusion.dtypes import DataType
 from tir.fusion.errors import require
-from tir.fusion.torch_backend.metadata import data_type, example, extent, getitems_of, is_tensor, origin_of, shape_of
+from tir.fusion.torch_backend.metadata import (
+    axis_of, data_type, example, extent, getitems_of, is_empty, is_tensor, shape_of,
+)  # fmt: skip
 from tir.fusion.torch_backend.translation import OpContext, OpKind, rule, widened
 from tir.ir import INT64
 
@@ -40,17 +43,37 @@ def _stand_in(arg: Any) -> Any:
 
 
 for _name in """abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfc exp exp2 expm1 floor
-    lgamma log log10 log1p log2 maximum minimum neg reciprocal relu round rsqrt sigmoid sign silu sin sinh sqrt tan tanh
-    trunc""".split():
+    frac hypot lgamma log log10 log1p log2 maximum minimum neg reciprocal relu round rsqrt sigmoid sign silu sin sinh
+    sqrt tan tanh trunc""".split():
     rule(OpKind.POINTWISE, _name)(_arithmetic(_name))
-for _name in "bitwise_and bitwise_or bitwise_xor div fmod mul remainder".split():
+for _name in "bitwise_and bitwise_or bitwise_xor copysign div fmod mul remainder".split():
     rule(OpKind.POINTWISE, f"{_name}.Tensor {_name}.Scalar")(_arithmetic(_name))
 for _name in "isinf isnan isneginf isposinf logical_and logical_not logical_or signbit".split():
     rule(OpKind.POINTWISE, _name)(_test(_name))
 for _name in "eq ge gt le lt ne".split():
     rule(OpKind.POINTWISE, f"{_name}.Tensor {_name}.Scalar")(_comparison(_name))
+for _name in "j0 j1 y0 y1".split():
+    rule(OpKind.POINTWISE, f"special_bessel_{_name}")(_arithmetic(_name))
+for _side, _operator in (("left", "__lshift__"), ("right", "__rshift__")):
+    _name = f"bitwise_{_side}_shift"
+    rule(OpKind.POINTWISE, f"{_name}.Tensor {_name}.Tensor_Scalar {_operator}.Tensor {_operator}.Scalar")(
+        _arithmetic(_name)
+    )
+rule(OpKind.POINTWISE, "special_erfcx")(_arithmetic("erfcx"))
 rule(OpKind.POINTWISE, "sgn")(_arithmetic("sign"))
 rule(OpKind.POINTWISE, "lerp.Tensor lerp.Scalar")(_arithmetic("lerp"))
+
+
+@rule(OpKind.POINTWISE, "erfinv")
+def _erfinv(call: OpContext, arg: Node) -> Any:
+    call.require_gpu()
+    return call.ops.erfinv(call.promoted(arg))
+
+
+@rule(OpKind.POINTWISE, "special_ndtri")
+def _normal_quantile(call: OpContext, arg: Node) -> Any:
+    call.require_gpu()
+    return call.ops.erfcinv(call.promoted(arg) * 2) * -math.sqrt(2)
 
 
 def _scaled(call: OpContext, value: Any, factor: Any) -> Any:
@@ -74,17 +97,32 @@ def _reflected_sub(call: OpContext, a: Any, b: Any, alpha: Any = 1) -> Any:
 
 @rule(OpKind.POINTWISE, "div.Tensor_mode div.Scalar_mode")
 def _rounded_division(call: OpContext, a: Any, b: Any, rounding_mode: str | None) -> Any:
-    is_integer = call.dtype in (DataType.Int, DataType.Int32)
-    require(is_integer or rounding_mode is None, "it rounds a quotient of floats")
-    x, y = call.promoted(a), call.promoted(b)
+    ops, x, y = call.ops, call.promoted(a), call.promoted(b)
     if rounding_mode != "floor":
-        return x / y
-    return x / y - call.ops.cast((call.ops.fmod(x, y) != 0) & ((x < 0) ^ (y < 0)), call.dtype)
+        return ops.trunc(x / y) if rounding_mode else x / y
+    rest = ops.fmod(x, y)
+    is_rounded_up = ops.cast((rest != 0) & ((rest < 0) ^ (y < 0)), x.dtype())
+    if not example(call.node).is_floating_point():
+        return x / y - is_rounded_up
+    call.require_gpu()
+    # As in Python, the quotient is the one that goes with the exact remainder.
+    return ops.where(y == 0, x / y, ops.copysign(ops.round((x - rest) / y) - is_rounded_up, x / y))
 
 
 @rule(OpKind.POINTWISE, "floor_divide")
 def _floor_divide(call: OpContext, a: Any, b: Any) -> Any:
     return _rounded_division(call, a, b, "floor")
+
+
+@rule(OpKind.POINTWISE, "round.decimals")
+def _round(call: OpContext, arg: Node, decimals: int) -> Any:
+    x, scale = call.promoted(arg), call.promoted(10.0 ** abs(decimals))
+    return call.ops.round(x / scale) * scale if decimals < 0 else call.ops.round(x * scale) / scale
+
+
+@rule(OpKind.POINTWISE, "nextafter")
+def _nextafter(call: OpContext, a: Node, b: Node) -> Any:
+    return call.ops.nextafter(call.as_type(a, call.dtype), call.as_type(b, call.dtype))
 
 
 @rule(OpKind.POINTWISE, "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
@@ -117,13 +155,8 @@ def _converted(call: OpContext, arg: Node, dtype: Any = None, **options: Any) ->
     return call.tensor(arg)
 
 
-def _axis(arg: Node, dim: int) -> int:
-    rank: int = example(arg).ndim
-    require(rank, "it names an axis of a tensor that has none")
-    return dim % rank
-
-
 @rule(OpKind.RESHAPE, "view _unsafe_view alias detach unsqueeze squeeze squeeze.dim squeeze.dims")
+@rule(OpKind.RESHAPE, "prims::view_of prims::collapse_view prims::split_dim")
 def _reshape(call: OpContext, arg: Node, *shape: Any) -> Any:
     return call.ops.reshape(call.tensor(arg), call.shape)
 
@@ -135,9 +168,8 @@ def _permute(call: OpContext, arg: Node, dims: Sequence[int]) -> Any:
 
 @rule(OpKind.VIEW, "t transpose.int")
 def _transpose(call: OpContext, arg: Node, dim0: int = 0, dim1: int = -1) -> Any:
-    axes, a, b = list(range(example(arg).ndim)), _axis(arg, dim0), _axis(arg, dim1)
-    axes[a], axes[b] = b, a
-    return _permute(call, arg, axes)
+    a, b = axis_of(arg, dim0), axis_of(arg, dim1)
+    return _permute(call, arg, [{a: b, b: a}.get(axis, axis) for axis in range(example(arg).ndim)])
 
 
 @rule(OpKind.VIEW, "expand")
@@ -155,7 +187,7 @@ def _slice(call: OpContext, arg: Node, dim: int = 0, start: Any = None, end: Any
     bounds = [[whole] * example(arg).ndim for whole in (0, INT64.highest, 1)]
     for values, given in zip(bounds, (start, end, step), strict=True):
         if given is not None:
-            values[_axis(arg, dim)] = call.size(given)
+            values[axis_of(arg, dim)] = call.size(given)
     return call.ops.slice(call.tensor(arg), *bounds)
 
 
@@ -183,7 +215,10 @@ def _filled(choose: Callable[..., Any]) -> Callable[..., Any]:
     return lambda call, *args, **options: call.ops.full(call.shape, call.as_type(choose(*args), call.dtype), call.dtype)
 
 
-rule(OpKind.FACTORY, "zeros zeros_like new_zeros")(_filled(lambda *args: 0))
+rule(OpKind.FACTORY, "zeros zeros_like new_zeros zero _efficientzerotensor")(_filled(lambda *args: 0))
+rule(OpKind.FACTORY, "empty.memory_format empty_like empty_strided new_empty new_empty_strided")(
+    _filled(lambda *args: 0)
+)
 rule(OpKind.FACTORY, "ones ones_like new_ones")(_filled(lambda *args: 1))
 rule(OpKind.FACTORY, "full full_like new_full fill.Scalar scalar_tensor")(_filled(lambda *args: args[-1]))
 
@@ -193,14 +228,14 @@ def _iota(call: OpContext, length: Any, start: Any, step: Any, **options: Any) -
     return call.ops.iota(call.size(length), call.size(start), call.size(step), call.dtype)
 
 
-@rule(OpKind.OTHER, "copy")
+@rule(OpKind.OTHER, "copy fill.Tensor")
 def _copy(call: OpContext, target: Node, source: Node, non_blocking: bool = False) -> Any:
     return call.ops.expand(call.as_type(source, call.dtype), call.shape)
 
 
 @rule(OpKind.OTHER, "cat")
 def _cat(call: OpContext, tensors: Sequence[Node], dim: int = 0) -> Any:
-    return call.ops.cat([call.as_type(each, call.dtype) for each in tensors if 0 not in shape_of(each)], dim)
+    return call.ops.cat([call.as_type(each, call.dtype) for each in tensors if not is_empty(each)], dim)
 
 
 @rule(OpKind.OTHER, "constant_pad_nd")
@@ -212,48 +247,22 @@ def _pad(call: OpContext, arg: Node, pad: Sequence[Any], value: Any = 0) -> Any:
 def _slice_scatter(
     call: OpContext, arg: Node, source: Node, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
-    require(step == 1, "its step is not 1")
+    values, axis = call.as_type(source, call.dtype), axis_of(arg, dim)
+    if is_empty(source):
+        return call.tensor(arg)
+    if step != 1:
+        bounds = [[call.size(whole if given is None else given)] for given, whole in ((start, 0), (end, INT64.highest))]
+        positions = call.ops.slice(call.ops.iota(call.shape[axis]), *bounds, [call.size(step)])
+        return call.ops.index_put(call.tensor(arg), [*[None] * axis, positions], values)
     before = [] if start is None else [_slice(call, arg, dim, None, start)]
     after = [] if end is None else [_slice(call, arg, dim, end, None)]
-    return call.ops.cat([*before, call.as_type(source, call.dtype), *after], dim)
-
-
-def _index(call: OpContext, index: Node, arg: Node, dim: int) -> Any:
-    """As in eager, every index is checked, a negative one fails, and a GPU fails with a device-side assertion."""
-    values, length = call.tensor(index), call.size(shape_of(arg)[_axis(arg, dim)])
-    op, file, line = origin_of(call.node)
-    is_inside = call.ops.min((values >= 0) & (values < length))
-    call.translation.checks[f"an index of {op} is out of range, at {file}:{line}"].append(is_inside)
-    return call.ops.clamp(call.as_type(index, DataType.Int), 0, length - 1)
-
-
-@rule(OpKind.OTHER, "embedding")
-def _embedding(call: OpContext, weight: Node, indices: Node, *of_the_gradient: Any) -> Any:
-    return call.ops.embedding_fwd(_index(call, indices, weight, 0), call.tensor(weight))
-
-
-@rule(OpKind.OTHER, "gather")
-def _gather(call: OpContext, arg: Node, dim: int, index: Node, sparse_grad: bool = False) -> Any:
-    return call.ops.gather(call.tensor(arg), _index(call, index, arg, dim), dim)
-
-
-@rule(OpKind.OTHER, "index_select")
-def _index_select(call: OpContext, arg: Node, dim: int, index: Node) -> Any:
-    return call.ops.index_select(call.tensor(arg), _index(call, index, arg, dim), dim)
-
-
-@rule(OpKind.OTHER, "scatter.value")
-def _scatter(call: OpContext, arg: Node, dim: int, index: Node, value: Any) -> Any:
-    axis, shape = _axis(arg, dim), shape_of(arg)
-    require(shape_of(index) == [*shape[:axis], 1, *shape[axis + 1 :]], "it does not set one element of each row")
-    positions = call.ops.broadcast(call.ops.iota(call.shape[axis]), [each != axis for each in range(len(shape))])
-    return call.ops.where(positions == _index(call, index, arg, dim), call.as_type(value, call.dtype), call.tensor(arg))
+    return call.ops.cat([*before, values, *after], dim)
 
 
 def _axes(arg: Node, dim: int | Sequence[int] | None) -> list[int]:
     """No axes stands for all of them."""
     given = [dim] if isinstance(dim, int) else dim or range(example(arg).ndim)
-    return [_axis(arg, each) for each in given]
+    return [axis_of(arg, each) for each in given][: example(arg).ndim]
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -263,10 +272,53 @@ def _reduction(name: str) -> Callable[..., Any]:
     return reduce
 
 
+def _logical_reduction(name: str, of_nothing: bool) -> Callable[..., Any]:
+    def reduce(call: OpContext, arg: Node, dim: Any = None, keepdim: bool = False) -> Any:
+        if is_empty(arg):
+            return call.ops.full(call.shape, of_nothing, DataType.Bool)
+        return getattr(call.ops, name)(call.as_type(arg, DataType.Bool), [] if dim == [] else _axes(arg, dim), keepdim)
+
+    return reduce
+
+
+def _extremum_with_position(name: str) -> Callable[..., Any]:
+    def reduce(call: OpContext, arg: Node, dim: int | None = None, keepdim: bool = False) -> Any:
+        """The first of equal elements wins, and a NaN beats every number."""
+        ops, x, axes, shape = call.ops, call.tensor(arg), _axes(arg, dim), shape_of(arg)
+        best, position = getattr(ops, name)(x, axes, True), ops.full([], 0, DataType.Int)
+        for axis in axes:
+            position = position * call.size(shape[axis]) + call.positions(shape[axis], axis, len(shape))
+        first = ops.min(ops.where((x == best) | ops.isnan(x), position, INT64.highest), axes, keepdim)
+        return first if is_tensor(call.node) else (best if keepdim else ops.squeeze(best, axes), first)
+
+    return reduce
+
+
+def _running_extremum(name: str) -> Callable[..., Any]:
+    def scan(call: OpContext, arg: Node, dim: int) -> Any:
+        """The last of equal elements wins."""
+        ops, x, shape, axis = call.ops, call.tensor(arg), shape_of(arg), axis_of(arg, dim)
+        best = getattr(ops, name)(x, dim)
+        positions = call.positions(shape[axis], axis, len(shape)) if shape else 0
+        return best, ops.cummax(ops.where((x == best) | ops.isnan(x), positions, 0), dim)
+
+    return scan
+
+
+def _scan(name: str) -> Callable[..., Any]:
+    return lambda call, arg, dim, dtype=None: getattr(call.ops, name)(call.as_type(arg, call.dtype), dim)
+
+
 rule(OpKind.OTHER, "sum sum.dim_IntList")(_reduction("sum"))
 rule(OpKind.OTHER, "prod prod.dim_int")(_reduction("prod"))
-rule(OpKind.OTHER, "amax max any any.dim")(_reduction("max"))
-rule(OpKind.OTHER, "amin min all all.dim")(_reduction("min"))
+rule(OpKind.OTHER, "any any.dim any.dims")(_logical_reduction("max", False))
+rule(OpKind.OTHER, "all all.dim all.dims")(_logical_reduction("min", True))
+for _name in ("max", "min"):
+    rule(OpKind.OTHER, f"a{_name} {_name}")(_reduction(_name))
+    rule(OpKind.OTHER, f"arg{_name} {_name}.dim")(_extremum_with_position(_name))
+    rule(OpKind.OTHER, f"cum{_name}")(_running_extremum(f"cum{_name}"))
+for _name in ("cumsum", "cumprod"):
+    rule(OpKind.OTHER, _name)(_scan(_name))
 
 
 @rule(OpKind.OTHER, "mean mean.dim")
@@ -285,11 +337,6 @@ def _var_mean(call: OpContext, arg: Node, dim: Any = None, correction: Any = Non
 @rule(OpKind.OTHER, "var.correction")
 def _var(call: OpContext, *args: Any, **options: Any) -> Any:
     return _var_mean(call, *args, **options)[0]
-
-
-@rule(OpKind.OTHER, "cumsum")
-def _cumsum(call: OpContext, arg: Node, dim: int, dtype: Any = None) -> Any:
-    return call.ops.cumsum(call.as_type(arg, call.dtype), dim)
 
 
 @rule(OpKind.MATMUL, "mm bmm")

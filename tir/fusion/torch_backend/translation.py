@@ -19,7 +19,8 @@ from tir.fusion.graph import OpNode
 from tir.fusion.handles import Tensor
 from tir.fusion.outputs import under_views
 from tir.fusion.torch_backend.metadata import (
-    Extent, check_tensor, data_type, example, extent, getitems_of, is_tensor, origin_of, shape_of, stride_order,
+    Extent, check_tensor, data_type, example, extent, getitems_of, is_empty, is_tensor, origin_of, shape_of,
+    stride_order,
 )  # fmt: skip
 from tir.fusion.torch_backend.report import failure_reason
 
@@ -27,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # In the `meta` of a node that both the forward and the backward graph compute. It must have the same value in each.
 IS_RECOMPUTED = "tir.is_recomputed"
+SLOWER = "PyTorch's kernel is much faster"
 
 
 class OpKind(enum.Enum):
@@ -35,6 +37,7 @@ class OpKind(enum.Enum):
     VIEW = enum.auto()
     FACTORY = enum.auto()  # It reads no tensor.
     MATMUL = enum.auto()
+    SCATTER = enum.auto()
     OTHER = enum.auto()
 
 
@@ -86,13 +89,26 @@ class OpContext:
     def shape(self) -> list[Any]:
         return [self.size(each) for each in shape_of(self.node)]
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return bool(self.translation.device.type == "cuda")
+
+    def require_gpu(self) -> None:
+        """For an op whose code is scalar on the CPU, where PyTorch's kernel works on vectors."""
+        require(self.is_on_gpu, SLOWER)
+
+    def positions(self, length: Any, axis: int, rank: int) -> Tensor:
+        """The numbers below `length`, along one of `rank` axes."""
+        tensor: Tensor = self.ops.broadcast(self.ops.iota(self.size(length)), [at != axis for at in range(rank)])
+        return tensor
+
     def tensor(self, arg: Node) -> Tensor:
         tensor: Tensor = self._operands[arg] if arg in self._operands else self.translation.value(arg)
         return tensor
 
     def as_type(self, arg: Any, dtype: DataType) -> Any:
         """A tensor or a number, converted."""
-        if type(arg) is int and dtype is DataType.Int32:
+        if type(arg) is int and dtype in (DataType.Int32, DataType.Int16, DataType.Int8, DataType.UInt8):
             return self.translation.fd.define_scalar(arg, dtype)  # This refuses one that does not fit.
         return self.ops.cast(self.tensor(arg) if is_tensor(arg) else self.translation.number(arg), dtype)
 
@@ -114,6 +130,7 @@ class Translation:
 
     def __init__(self, fd: FusionDefinition, context: GraphContext, is_inside: Callable[[Node], bool]) -> None:
         self.fd, self._context, self._is_inside = fd, context, is_inside
+        self.device = context.device
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []  # Those that are computed, each after its operands.
         self.checks: dict[str, list[Tensor]] = defaultdict(list)  # By the message for when one is false.
@@ -185,6 +202,8 @@ class Translation:
     def _computed(self, node: Node) -> Any:
         if node.target is operator.getitem:
             return self._rounded(self.value(node.args[0])[node.args[1]], node)
+        if is_empty(node):
+            return self.fd.ops.full([self.size(each) for each in shape_of(node)], 0, data_type(example(node).dtype))
         kind, apply = RULES[str(node.target)]
         operands = self._as_matrices(node) if kind is OpKind.POINTWISE else {}
         result = apply(OpContext(self, node, operands), *node.args, **node.kwargs)
@@ -263,8 +282,9 @@ def _check_form(node: Node, context: GraphContext) -> None:
     require(not node.kwargs.get("pin_memory"), "it pins memory")
     require(all(example(each) is not None for each in (node, *node.all_input_nodes)), "an operand was not traced")
     devices = [example(each).device for each in node.all_input_nodes if is_tensor(each)]
-    if kind_of(node) is not OpKind.FACTORY:
-        agree = any if kind_of(node) is OpKind.POINTWISE else all  # Those take a CPU scalar beside a device's tensors.
+    if devices and kind_of(node) is not OpKind.FACTORY:
+        # Those two take a CPU scalar beside a device's tensors.
+        agree = any if kind_of(node) in (OpKind.POINTWISE, OpKind.SCATTER) else all
         require(agree(device == context.device for device in devices), f"its operands are not on {context.device}")
     try:
         inspect.signature(RULES[str(node.target)].apply).bind(None, *node.args, **node.kwargs)
