@@ -1,11 +1,13 @@
 """Loads, stores and atomics, with the checks that involve no other thread: bounds, alignment and initialisation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tir.interpreter import fast_access
 from tir.interpreter.faults import MemoryFault
-from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, is_any, repeated, varies
+from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, extremes, is_any, repeated, varies
+from tir.interpreter.patterns import Pattern
 from tir.interpreter.threads import Threads
 from tir.ir.meaning import Value, choose, from_nibbles
 
@@ -30,8 +32,6 @@ def locate(threads: Threads, location: Location) -> tuple[Memory, Value]:
     shift, offset = size.bit_length() - 1, threads.of_active(location.pointer.offset)
     if memory.copy_of_thread is None:
         return memory, offset >> shift
-    if memory.copy_of_thread is threads.number and threads.active is None and not varies(offset):
-        return memory, slice(offset >> shift, None, memory.pitch >> shift)  # Much faster than a list of positions.
     return memory, (offset + threads.of_active(memory.copy_of_thread) * memory.pitch) >> shift
 
 
@@ -41,8 +41,7 @@ def load(threads: Threads, location: Location) -> Value:
         threads.races.read(threads.selection, location, memory, positions)
     if memory.written is not None:
         _check_written(threads, location, memory.written, positions)
-    values = memory.view(location.element)[positions]
-    values = values.copy() if isinstance(positions, slice) else threads.spread(values)
+    values = threads.spread(memory.view(location.element)[positions])
     if location.element.is_packed:
         return from_nibbles(choose(location.is_high, values >> np.uint8(4), values), location.element)
     return values != 0 if location.element.is_bool else values
@@ -54,7 +53,7 @@ def store(threads: Threads, location: Location, value: Value) -> None:
         return
     memory, positions = _access(threads, location, is_write=True)
     array, values = memory.view(location.element), threads.of_active(value)
-    if varies(values) and not isinstance(positions, slice):
+    if varies(values):
         positions = repeated(positions, len(values))  # If several threads write one element, the last wins.
     is_watched = threads.races is not None and threads.races.watches(memory)
     before = _bits(array[positions]) if is_watched or threads.counts_changes else None
@@ -73,7 +72,7 @@ def store(threads: Threads, location: Location, value: Value) -> None:
 def store_nibble(threads: Threads, location: Location, bits: Value) -> None:
     """The race detector is not told, since it knows only bytes, and two threads may each have half of one."""
     memory, located = _access(threads, location, is_write=True)
-    array, positions = memory.raw, _each_position(threads, len(memory.raw), located)
+    array, positions = memory.raw, _each_position(threads, located)
     is_high, bits = (np.broadcast_to(threads.of_active(each), len(positions)) for each in (location.is_high, bits))
     before, low, high = array[positions], positions[~is_high], positions[is_high]
     array[low] = array[low] & 0xF0 | bits[~is_high]
@@ -83,16 +82,46 @@ def store_nibble(threads: Threads, location: Location, bits: Value) -> None:
     threads.changes += is_any(before != array[positions])
 
 
-def _each_position(threads: Threads, length: int, located: Value) -> Numbers:
-    is_slice = isinstance(located, slice)
-    return np.arange(length)[located] if is_slice else np.broadcast_to(located, int(threads.mask.sum()))
+def _each_position(threads: Threads, located: Value) -> Numbers:
+    return repeated(located, int(np.count_nonzero(threads.mask)))
+
+
+def load_run(threads: Threads, first: Location, lanes: int) -> Numbers:
+    """The elements from `first` on: a row for each lane, with a value for each thread."""
+    rows = fast_access.try_load(threads, *_place(threads, first, lanes), first.element, first.site)
+    return np.stack([threads.each(load(threads, each)) for each in _run(first, lanes)]) if rows is None else rows
+
+
+def store_run(threads: Threads, first: Location, lanes: Sequence[Value], pattern: Pattern | None = None) -> None:
+    """A caller may know the `pattern` of the addresses."""
+    placed = _place(threads, first, len(lanes), pattern)
+    if not fast_access.try_store(threads, *placed, first.element, first.site, lanes):
+        for location, value in zip(_run(first, len(lanes)), lanes, strict=True):
+            store(threads, location, value)
+
+
+def _run(first: Location, lanes: int) -> list[Location]:
+    return [first.shifted(lane * first.element.bytes) for lane in range(lanes)]
+
+
+def _place(
+    threads: Threads, first: Location, lanes: int, pattern: Pattern | None = None
+) -> tuple[Memory, Pattern, int]:
+    assert first.pointer.memory is not None
+    memory, offset, size = threads.own(first.pointer.memory), first.pointer.offset, first.element.bytes
+    if pattern or varies(offset):
+        pattern = pattern or threads.new_pattern(memory, offset, size, lanes)
+        return memory, pattern, pattern.low
+    key = memory, size, lanes, id(threads.selection)
+    pattern = threads.patterns.get(key) or threads.keep(key, threads.new_pattern(memory, 0, size, lanes))
+    return memory, pattern, int(offset)
 
 
 def update(threads: Threads, location: Location, combine: Callable[..., Value], *operands: Value) -> Value:
     """Replace each element by `combine(old, *operands)`, one thread after another, and give the old values."""
     memory, located = _access(threads, location, is_write=True)
     array, running = memory.view(location.element), int(threads.mask.sum())
-    positions = _each_position(threads, len(array), located)
+    positions = _each_position(threads, located)
     if threads.races is not None:
         threads.races.update(threads.selection, location, memory, positions)
     if memory.written is not None:
@@ -142,8 +171,8 @@ def _is_any_outside(threads: Threads, values: Value, limit: Value) -> bool:
 
 
 def _is_within(values: Numbers, limit: Value) -> bool:
-    # `argmin` and `argmax` are called in a fraction of the time of `min` and `max`.
-    return bool(values.item(values.argmin()) >= 0 and values.item(values.argmax()) < int(limit))
+    low, high = extremes(values)
+    return low >= 0 and high < int(limit)
 
 
 def check_alignment(threads: Threads, location: Location, size: int) -> None:

@@ -1,5 +1,6 @@
 """Turning expressions into Python functions that evaluate them for all running threads at once."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +21,14 @@ from tir.runtime.signature import DIVISION_BY_ZERO, out_of_bounds_text
 
 Thunk: TypeAlias = Callable[[Threads], Any]
 
+# On NumPy's scalars, an operator gives what its ufunc does in a tenth of the time.
+_OPERATORS: dict[Operation, Operation] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.floor_divide: operator.floordiv,
+    np.mod: operator.mod, np.less: operator.lt, np.less_equal: operator.le, np.greater: operator.gt,
+    np.greater_equal: operator.ge, np.equal: operator.eq, np.not_equal: operator.ne, np.bitwise_and: operator.and_,
+    np.bitwise_xor: operator.xor,
+}  # fmt: skip
+
 
 def lanes_of(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
@@ -30,11 +39,15 @@ def from_lanes(lanes: list[Any]) -> Any:
 
 
 def lanewise(operation: Operation, operands: Sequence[Thunk], is_vector: bool) -> Thunk:
+    operation = _OPERATORS.get(operation, operation)
     if is_vector:
         return lambda threads: [operation(*lanes) for lanes in zip(*[each(threads) for each in operands], strict=True)]
     if len(operands) == 2:
         a, b = operands
         return lambda threads: operation(a(threads), b(threads))
+    if len(operands) == 1:
+        (a,) = operands
+        return lambda threads: operation(a(threads))
     return lambda threads: operation(*[each(threads) for each in operands])
 
 
@@ -102,16 +115,17 @@ class ExpressionCompiler:
             case Let(var, value, body):
                 return self._let(var, self.compile(value), self.compile(body))
             case BufferLoad():
-                locations = self.locations(expr)
-                if not is_vector:
-                    return lambda threads: load(threads, locations(threads)[0])
-                return lambda threads: from_lanes([load(threads, location) for location in locations(threads)])
+                return self.load(expr)
             case AddressOf():
                 locations = self.locations(expr)
                 return lambda threads: locations(threads)[0].pointer
             case Call() | FunctionCall():
                 return self.call(expr)
         raise NotImplementedError(type(expr))
+
+    def load(self, node: BufferLoad) -> Thunk:
+        locations = self.locations(node)
+        return lambda threads: from_lanes([load(threads, location) for location in locations(threads)])
 
     def check(self, check: Call) -> Thunk:
         return self._divisor(check.args[0], check) if check.op is CHECK_DIVISOR else self._index(check)
@@ -162,20 +176,23 @@ class ExpressionCompiler:
 
     def locations(self, access: BufferLoad | BufferStore | AddressOf) -> Callable[[Threads], list[Location]]:
         """The scalars that an access moves, lane by lane."""
+        thunks, locate = [self.compile(index) for index in indices_as_written(access)], self.locator(access)
+        return lambda threads: locate(threads, [thunk(threads) for thunk in thunks])
+
+    def locator(self, access: BufferLoad | BufferStore | AddressOf) -> Callable[[Threads, list[Any]], list[Location]]:
+        """The same, from the values of its indices."""
         buffer, indices, site, width = access.buffer, access.indices, self.site(access), self.access_bytes(access)
-        thunks = [self.compile(_as_written(*axis)) for axis in zip(indices, buffer.shape, strict=True)]
         element = buffer.dtype.element
         if element.is_handle:
             raise TirError(f"the interpreter cannot store pointers in the buffer `{buffer.name}`", at=buffer)
         inner_offsets = [lane * element.bits // 8 for lane in range(buffer.dtype.lanes)]
 
-        def find_scalar(threads: Threads) -> list[Location]:
-            view, values = threads.values[buffer], [thunk(threads) for thunk in thunks]
+        def find_scalar(threads: Threads, values: list[Any]) -> list[Location]:
+            view = threads.values[buffer]
             return [Location(view.address(values), element, site, view, values)]
 
-        def find(threads: Threads) -> list[Location]:
+        def find(threads: Threads, values: list[Any]) -> list[Location]:
             view: View = threads.values[buffer]
-            values = [thunk(threads) for thunk in thunks]
             locations = []
             # Only the last index can be a vector.
             lanes = [[*values[:-1], last] for last in lanes_of(values[-1])] if values else [values]
@@ -195,6 +212,10 @@ class ExpressionCompiler:
 
         is_scalar = not width and buffer.dtype.lanes == 1 and all(index.dtype.lanes == 1 for index in indices)
         return find_scalar if is_scalar and not element.is_packed else find
+
+
+def indices_as_written(access: BufferLoad | BufferStore | AddressOf) -> list[Expr]:
+    return [_as_written(*axis) for axis in zip(access.indices, access.buffer.shape, strict=True)]
 
 
 def _as_written(index: Expr, extent: Expr) -> Expr:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tir.errors import Span
-from tir.interpreter.memory import Numbers, is_any
+from tir.interpreter.memory import EVERY, Numbers, is_any
 from tir.interpreter.vector_clocks import VectorClocks
 from tir.ir.meaning import Value
 
@@ -25,8 +25,6 @@ NOTHING = 0  # The node that covers nothing.
 
 # A thread's identity is its block's number, then its warp's, then its lane. Without these low bits, it names a unit.
 THREAD_BITS, WARP_BITS, BLOCK_BITS = 0, 5, 10
-
-EVERY = slice(None)
 
 
 class Release(NamedTuple):
@@ -110,6 +108,28 @@ class Timeline:
         self.spans: list[Span | None] = [None]  # For each time, where in the source its access is.
 
 
+class Barriers:
+    """When each thread of a batch had last passed a barrier of each kind, at one moment. It never changes."""
+
+    def __init__(self, identity: Numbers, identity_bits: int, synced: dict[int, Numbers], grid_synced: int) -> None:
+        self.identity, self.identity_bits = identity, identity_bits
+        self.synced, self.grid_synced = synced, grid_synced  # The first is by the low bits of the unit.
+
+    def epochs(self, who: Any, time: int) -> Numbers:
+        epochs: Numbers = self.identity[who] | time << self.identity_bits
+        return epochs
+
+    def distances(self, epochs: Numbers, who: Any) -> Numbers:
+        """For each thread, 0 if barriers put its epoch before it, and otherwise more for a thread further away."""
+        distance: Numbers = (epochs ^ self.identity[who]) & (1 << self.identity_bits) - 1
+        distance *= epochs >= self.grid_synced << self.identity_bits
+        if is_any(distance):
+            times = epochs >> self.identity_bits
+            for bits, synced in self.synced.items():
+                distance *= (distance >= 1 << bits) | (times >= synced[who])
+        return distance
+
+
 class HappensBefore:
     """The state of one batch of threads. `who` selects some of them: it is an array of their numbers, or `EVERY`."""
 
@@ -117,12 +137,14 @@ class HappensBefore:
         self._releases, self._spans = timeline.releases, timeline.spans
         self.identity_bits, self.identity_mask = timeline.identity_bits, (1 << timeline.identity_bits) - 1
         self.identity = block << BLOCK_BITS | in_block
-        self.settled = self.time + 1  # Every block of the batch has passed a barrier since the times below this.
-        # For each thread: when its block and its warp last synced, the node that it knows, and the last it acquired.
-        self._synced = {bits: np.zeros_like(block) for bits in (BLOCK_BITS, WARP_BITS)}
+        # No access has a time below 1, but the epoch 0 of none.
+        never = dict.fromkeys((BLOCK_BITS, WARP_BITS), np.zeros_like(block))
+        self.barriers = Barriers(self.identity, self.identity_bits, never, grid_synced=1)
+        self._began = self.time + 1
+        self._settled: tuple[Any, int] = None, 0  # The last question to `settled`, and its answer.
+        # For each thread: the node that it knows, and the last that it acquired.
         self._known, self.acquired = np.zeros_like(block), np.zeros_like(block)
         self._cluster_synced = np.zeros_like(block)
-        self._grid_synced = 1  # No access has an earlier time, but the epoch 0 of none.
         self._fenced = np.zeros_like(block)  # The node that each thread's next atomic write will publish.
         self._unacquired = np.zeros_like(block)  # What other blocks have fenced, which its own next fence will acquire.
         self._fence_time = np.zeros_like(block)  # When that node was made, if by a device-wide fence of its own.
@@ -138,37 +160,35 @@ class HappensBefore:
     def span_of(self, epoch: int) -> Span | None:
         return self._spans[epoch >> self.identity_bits]
 
-    def epochs(self, who: Any, span: Span | None) -> Numbers:
-        """The epochs of an access that happens now."""
+    @property
+    def _synced(self) -> dict[int, Numbers]:
+        return self.barriers.synced
+
+    def tick(self, span: Span | None) -> int:
+        """The time of an access that happens now."""
         self._spans.append(span)
-        epochs: Numbers = self.identity[who] | self.time << self.identity_bits
-        return epochs
+        return len(self._spans) - 1
+
+    def settled(self, who: Any) -> int:
+        """The blocks of these threads have each passed a barrier since the times below this."""
+        if self._settled[0] is not who:
+            self._settled = who, max(int(self._synced[BLOCK_BITS][who].min()), self._began)
+        return self._settled[1]
 
     def distances(self, epochs: Numbers, who: Any) -> Numbers:
-        """For each thread, 0 if barriers put its epoch before it, and otherwise more for a thread further away."""
-        distance: Numbers = (epochs ^ self.identity[who]) & self.identity_mask
-        distance[epochs < self._grid_synced << self.identity_bits] = 0
-        if is_any(distance):
-            times = epochs >> self.identity_bits
-            for bits, synced in self._synced.items():
-                distance[(distance < 1 << bits) & (times < synced[who])] = 0
-            if self.clocks is not None and len(suspects := np.flatnonzero(distance)):
-                askers = suspects if who is EVERY else who[suspects]
-                # An arrival at another block's mbarrier neither flushes this block's stores nor empties that one's L1.
-                is_visible = (distance[suspects] < 1 << BLOCK_BITS) | (times[suspects] < self._cluster_synced[askers])
-                distance[suspects[is_visible & self.clocks.follows(askers, *self.origins(epochs[suspects]))]] = 0
+        """Those of `Barriers`, and 0 too where the vector clocks give an order."""
+        distance = self.barriers.distances(epochs, who)
+        if self.clocks is not None and len(suspects := distance.nonzero()[0]):
+            askers, times = suspects if who is EVERY else who[suspects], epochs[suspects] >> self.identity_bits
+            # An arrival at another block's mbarrier neither flushes this block's stores nor empties that one's L1.
+            is_visible = (distance[suspects] < 1 << BLOCK_BITS) | (times < self._cluster_synced[askers])
+            distance[suspects[is_visible & self.clocks.follows(askers, *self.origins(epochs[suspects]))]] = 0
         return distance
 
     def origins(self, epochs: Numbers) -> tuple[Numbers, Numbers]:
         """The threads of these accesses, numbered from the batch's first, and their times."""
         block, within = np.divmod((epochs & self.identity_mask) - self.identity[0], 1 << BLOCK_BITS)
         return block * self._per_block + within, epochs >> self.identity_bits
-
-    def latest_origins(self, epochs: Numbers) -> tuple[Numbers, Numbers]:
-        """The same, for only the last access of each thread."""
-        latest = np.zeros_like(self.identity)
-        np.maximum.at(latest, *self.origins(epochs))
-        return np.flatnonzero(latest), latest[latest != 0]
 
     def first_unordered(self, epochs: Numbers, who: Any) -> int | None:
         """The position of the first epoch that does not happen before its thread."""
@@ -197,8 +217,11 @@ class HappensBefore:
             self._share(self._fenced, who, bits)
             self._share(self._unacquired, who, bits)
             self._fence_time[who] = 0
-        self._synced[bits][who] = self.time
-        self.settled = max(self.settled, int(self._synced[BLOCK_BITS].min()))
+        synced = self._synced | {bits: self._synced[bits].copy()}
+        synced[bits][who] = self.time
+        self.barriers = Barriers(self.identity, self.identity_bits, synced, self.barriers.grid_synced)
+        if bits == BLOCK_BITS:
+            self._settled = None, 0
         if self.clocks is not None:
             self.clocks.sync(who, self.identity[who] >> bits)
 
@@ -228,7 +251,7 @@ class HappensBefore:
 
     def sync_grid(self) -> None:
         self._spans.append(None)
-        self._grid_synced = self.time
+        self.barriers = Barriers(self.identity, self.identity_bits, self._synced, self.time)
 
     def _join_units(self, unit: Numbers, nodes: Numbers) -> Numbers:
         """For each unit, one node that covers all of its threads' nodes."""

@@ -17,6 +17,8 @@ Numbers: TypeAlias = np.ndarray[Any, Any]
 ALIGNMENT, MIN_ALIGNMENT = 256, 16
 _MAX_TAGS = 255
 
+EVERY = slice(None)  # Selects all threads.
+
 
 class Tag(NamedTuple):
     text: str  # For memory in flight, it follows the element's name: "is used before ...".
@@ -34,30 +36,31 @@ class ShadowTags:
         self._codes = np.zeros(length, np.uint8)
         self._tags: list[Tag] = []
 
-    def _elements(self, size: int) -> np.ndarray[Any, Any]:
+    def elements(self, size: int) -> np.ndarray[Any, Any]:
         return self._codes[: len(self._codes) // size * size].view(f"u{size}")
 
-    def _code(self, tag: Tag | None) -> int:
+    def code(self, tag: Tag | None, size: int = 1) -> int:
+        """What an element with this tag holds."""
         if tag is None:
             return 0
         if tag not in self._tags:
             self._tags[_MAX_TAGS - 1 :] = [tag]
-        return self._tags.index(tag) + 1
+        return int.from_bytes(bytes([self._tags.index(tag) + 1]) * size, "little")
 
     def set(self, where: Any, size: int, tag: Tag | None) -> None:
         """None clears the tags."""
-        self._elements(size)[where] = int.from_bytes(bytes([self._code(tag)]) * size, "little")
+        self.elements(size)[where] = self.code(tag, size)
 
     def find(self, where: Any, size: int) -> tuple[Any, Tag] | None:
         """Which of the elements are tagged, and the tag of the first that is."""
-        codes = np.asarray(self._elements(size)[where])
+        codes = np.asarray(self.elements(size)[where])
         if not codes.any():
             return None
         return codes != 0, self._tags[max(codes[codes != 0][0].tobytes()) - 1]
 
     def set_in_rows(self, pitch: int, rows: Any, columns: slice, tag: Tag | None) -> None:
         """The same bytes in the copies of several threads."""
-        self._codes.reshape(-1, pitch)[rows, columns] = self._code(tag)
+        self._codes.reshape(-1, pitch)[rows, columns] = self.code(tag)
 
     def find_in_rows(self, pitch: int, rows: Any, columns: slice) -> Tag | None:
         code = int(self._codes.reshape(-1, pitch)[rows, columns].max())
@@ -77,9 +80,12 @@ class Memory:
         self.written: Numbers | None = None  # All ones in each byte that has a value. None if all are taken to.
         self.in_flight: ShadowTags | None = None  # No load or store may touch the bytes that are tagged.
         self.alignment = MIN_ALIGNMENT  # What a GPU is sure to give each copy.
+        self.version = 0  # It rises whenever bytes may lose their value, or be tagged.
         self._views: dict[DType, Numbers] = {}
 
     def in_flight_tags(self) -> ShadowTags:
+        """The tags, for changing them."""
+        self.version += 1
         if self.in_flight is None:
             self.in_flight = ShadowTags(len(self.raw))
         return self.in_flight
@@ -216,7 +222,7 @@ class Location(NamedTuple):
 # The next three stand for np.ndim, np.any and np.broadcast_to, whose Python wrappers cost more than most of their work.
 def varies(value: Value) -> bool:
     """Whether `value` has an entry for each thread."""
-    return getattr(value, "ndim", 0) > 0
+    return type(value) is np.ndarray and value.ndim > 0
 
 
 def is_any(condition: Value) -> bool:
@@ -225,6 +231,13 @@ def is_any(condition: Value) -> bool:
 
 def repeated(value: Value, count: int) -> Numbers:
     return value if varies(value) and len(value) == count else np.full(count, value)
+
+
+def extremes(values: Value) -> tuple[int, int]:
+    if not varies(values):
+        return int(values), int(values)
+    # `argmin` and `argmax` are called in a fraction of the time of `min` and `max`.
+    return values.item(values.argmin()), values.item(values.argmax())
 
 
 def of_thread(value: Value, thread: int) -> int:

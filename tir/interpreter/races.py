@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from tir.errors import Span
+from tir.interpreter.deferred import DeferredAccesses
 from tir.interpreter.faults import ThreadFault, thread_name
-from tir.interpreter.happens_before import BLOCK_BITS, EVERY, NOTHING, WARP_BITS, HappensBefore, Timeline
-from tir.interpreter.memory import Location, Memory, Numbers, aligned_zeros, is_any, repeated
+from tir.interpreter.happens_before import BLOCK_BITS, NOTHING, WARP_BITS, Barriers, HappensBefore, Timeline
+from tir.interpreter.memory import EVERY, Location, Memory, Numbers, Site, aligned_zeros, is_any, repeated
+from tir.interpreter.patterns import Pattern
 from tir.ir.meaning import Value
 
 
@@ -45,6 +47,18 @@ class _ShadowMemory:
         self._size, self._cell_bytes = size, cell_bytes
         self.tables: dict[object, Numbers] = {}
         self.last_time: dict[AccessKind, int] = {}
+        self.deferred = DeferredAccesses()
+
+    def catch_up(self) -> None:
+        """Enter the deferred accesses in the tables, just as they would have been entered when they were made."""
+        for time, is_write, pattern, start, barriers in self.deferred.take():
+            kind, epochs = AccessKind.WRITE if is_write else AccessKind.READ, barriers.epochs(pattern.who, time)
+            for positions in pattern.running_positions + start // pattern.size:
+                for cells in self.cells(positions, pattern.size):
+                    entry = _Entry(barriers, kind, self, cells, pattern.who, epochs, settled=0)
+                    if is_write:
+                        entry.forget(np.True_)
+                    entry.record()
 
     def table(self, key: object) -> Numbers:
         if key not in self.tables:
@@ -89,6 +103,33 @@ class RaceDetector:
     def fence(self, who: Any, scope: str) -> None:
         self.ordering.fence(who, is_device_wide=scope != "block")
 
+    def defer(self, memory: Memory, pattern: Pattern, start: int, site: Site, is_write: bool) -> bool:
+        """Note a plain access for later if it cannot race with any so far, and say whether that is so."""
+        ordering = self.ordering
+        if ordering.clocks is not None or site.is_atomic:
+            return False
+        shadow, settled = self._shadow(memory, pattern.size, pattern.who)
+        if shadow.deferred.is_full:
+            shadow.catch_up()
+        if shadow.last_time:
+            conflicts = _CONFLICTS[AccessKind.WRITE if is_write else AccessKind.READ]
+            if any(shadow.last_time.get(kind, -1) >= settled for kind in conflicts):
+                return False
+        if shadow.deferred.may_conflict(pattern, start, is_write, settled):
+            return False
+        shadow.deferred.add(pattern, start, is_write, ordering.tick(site.span), ordering.barriers)
+        return True
+
+    def _shadow(self, memory: Memory, size: int, who: Any) -> tuple[_ShadowMemory, int]:
+        """With the time before which all accesses to the memory are ordered before these threads."""
+        shadow = self._shadows.get(memory) or self._shadows.setdefault(memory, _ShadowMemory(len(memory.raw), size))
+        if memory.scope == "global" or self.cluster > 1:
+            return shadow, 0
+        # Outside a cluster only a block's own threads reach its shared memory, so its barriers settle what came before.
+        settled = self.ordering.settled(who)
+        shadow.deferred.drop_settled(settled, self.ordering)
+        return shadow, settled
+
     def read(self, who: Any, location: Location, memory: Memory, positions: Value) -> None:
         kind = AccessKind.ATOMIC_READ if location.site.is_atomic else AccessKind.READ
         for access in self._accesses(who, location, memory, positions, kind):
@@ -127,14 +168,11 @@ class RaceDetector:
     ) -> Iterator["_CellAccess"]:
         if not self.watches(memory):
             return
-        if memory not in self._shadows:
-            self._shadows[memory] = _ShadowMemory(len(memory.raw), location.element.bytes)
-        shadow = self._shadows[memory]
-        epochs = self.ordering.epochs(who, location.site.span)
-        # Only a block's own threads reach its shared memory, so barriers alone can settle what came before.
-        settled = 0 if memory.scope == "global" else self.ordering.settled
+        shadow, settled = self._shadow(memory, location.element.bytes, who)
+        shadow.catch_up()
+        epochs = self.ordering.barriers.epochs(who, self.ordering.tick(location.site.span))
         for cells in shadow.cells(repeated(positions, len(epochs)), location.element.bytes):
-            yield _CellAccess(self, self.ordering, location, kind, shadow, cells, who, epochs, settled)
+            yield _CellAccess(self.ordering, kind, shadow, cells, who, epochs, settled, self, location)
 
     def copy(self, thread: int, location: Location, positions: Numbers, changes: Numbers | None) -> None:
         """One thread has TMA read many elements, or with `changes` write them, or add to them at an atomic site."""
@@ -150,13 +188,16 @@ class RaceDetector:
     def earlier(
         self, memory: Memory, chunks: Numbers, size: int, kind: AccessKind
     ) -> Iterator[tuple[AccessKind, Numbers]]:
-        """The epochs of the accesses that could race with one of `kind` to these chunks of `size` bytes."""
+        """The epochs of the accesses that could race with one of `kind` to these chunks of `size` bytes.
+
+        Each row of `chunks` has a row of epochs, with 0 for none.
+        """
         if (shadow := self._shadows.get(memory)) is not None:
             for other, key in itertools.product(_CONFLICTS[kind], ("latest", "furthest")):
                 if (other, key) in shadow.tables:
                     rows = shadow.rows((other, key), size)
                     if (epochs := rows.take(chunks, axis=0)).any():
-                        yield other, epochs[epochs != 0]
+                        yield other, epochs.reshape(len(chunks), -1)
                         if kind is AccessKind.WRITE:
                             rows[chunks] = 0  # The write stands for them from now on.
 
@@ -169,23 +210,57 @@ class RaceDetector:
 
 
 @dataclass
-class _CellAccess:
-    """The running threads each touch one cell."""
+class _Entry:
+    """An access as the tables take it. The threads `who` each touch one cell."""
 
-    detector: RaceDetector
-    ordering: HappensBefore
-    location: Location
+    ordering: HappensBefore | Barriers
     kind: AccessKind
     shadow: _ShadowMemory
     cells: Numbers
     who: Any
     epochs: Numbers
-    settled: int  # Accesses before this time are ordered before every thread.
+    settled: int  # Accesses before this time are ordered before each of these threads.
 
     def _tables(self, kind: AccessKind) -> list[Numbers]:
         if self.shadow.last_time.get(kind, -1) < self.settled:
             return []
         return [self.shadow.tables[key] for key in ((kind, "latest"), (kind, "furthest")) if key in self.shadow.tables]
+
+    def forget(self, changes: Value) -> None:
+        """A write that comes after all earlier accesses can stand for them."""
+        changed = self.cells if changes.all() else self.cells[np.broadcast_to(changes, len(self.cells))]
+        for kind in AccessKind:
+            for table in self._tables(kind):
+                table[changed] = 0
+
+    def record(self) -> None:
+        latest = self.shadow.table((self.kind, "latest"))
+        if self._tables(self.kind):
+            displaced = latest[self.cells]
+            self._keep_if_furthest(self.cells, displaced, self.ordering.distances(displaced, self.who), self.who)
+        latest[self.cells] = self.epochs
+        self.shadow.last_time[self.kind] = int(self.epochs[0]) >> self.ordering.identity_bits
+        # Of several threads on one cell, the last has stayed, and the first is the furthest from it.
+        winners = latest[self.cells]
+        losers = np.flatnonzero(winners != self.epochs)[::-1]
+        if len(losers):
+            who = losers if self.who is EVERY else self.who[losers]
+            self._keep_if_furthest(self.cells[losers], self.epochs[losers], (winners ^ self.epochs)[losers], who)
+
+    def _keep_if_furthest(self, cells: Numbers, epochs: Numbers, distances: Numbers, who: Any) -> None:
+        if is_any(distances):
+            furthest = self.shadow.table((self.kind, "furthest"))
+            is_further = distances > self.ordering.distances(furthest[cells], who)
+            furthest[cells[is_further]] = epochs[is_further]
+
+
+@dataclass
+class _CellAccess(_Entry):
+    """One that is being made now, and can be checked."""
+
+    ordering: HappensBefore
+    detector: RaceDetector
+    location: Location
 
     def check(self, changes: Value = None) -> None:
         for kind in _CONFLICTS[self.kind]:
@@ -215,33 +290,6 @@ class _CellAccess:
         has_made = self.ordering.distances(latest, self.who) == 0
         has_seen: Numbers = (published != NOTHING) & (has_made | (published == self.ordering.acquired[self.who]))
         return has_seen
-
-    def forget(self, changes: Value) -> None:
-        """A write that comes after all earlier accesses can stand for them."""
-        changed = self.cells if changes.all() else self.cells[np.broadcast_to(changes, len(self.cells))]
-        for kind in AccessKind:
-            for table in self._tables(kind):
-                table[changed] = 0
-
-    def record(self) -> None:
-        latest = self.shadow.table((self.kind, "latest"))
-        if self._tables(self.kind):
-            displaced = latest[self.cells]
-            self._keep_if_furthest(self.cells, displaced, self.ordering.distances(displaced, self.who), self.who)
-        latest[self.cells] = self.epochs
-        self.shadow.last_time[self.kind] = self.ordering.time
-        # Of several threads on one cell, the last has stayed, and the first is the furthest from it.
-        winners = latest[self.cells]
-        losers = np.flatnonzero(winners != self.epochs)[::-1]
-        if len(losers):
-            who = losers if self.who is EVERY else self.who[losers]
-            self._keep_if_furthest(self.cells[losers], self.epochs[losers], (winners ^ self.epochs)[losers], who)
-
-    def _keep_if_furthest(self, cells: Numbers, epochs: Numbers, distances: Numbers, who: Any) -> None:
-        if is_any(distances):
-            furthest = self.shadow.table((self.kind, "furthest"))
-            is_further = distances > self.ordering.distances(furthest[cells], who)
-            furthest[cells[is_further]] = epochs[is_further]
 
     def race(self, position: int, other_kind: AccessKind, other: int) -> ThreadFault:
         own = int(self.epochs[position])

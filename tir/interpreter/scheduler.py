@@ -79,11 +79,11 @@ class Scheduler:
     def advance(self) -> bool:
         """Run to the end, or return False once the threads only wait for something from outside."""
         threads = self._threads
-        outer = threads.active, threads.others_at
+        outer = threads.active, threads.selection, threads.others_at
         self._idle_rounds = 0
         while (group := self._next_group()) is not None:
             self._run_group(*group)
-        threads.active, threads.others_at = outer
+        threads.active, threads.selection, threads.others_at = outer
         return not self._polling
 
     @property
@@ -91,8 +91,10 @@ class Scheduler:
         return self._threads.changes
 
     def _next_group(self) -> tuple[int, Mask] | None:
-        self._release_barriers()
-        self._unblock()
+        if self._waiting:
+            self._release_barriers()
+        if self._blocked:
+            self._unblock()
         for held in self._holds():
             for pc in sorted(self._ready):
                 mask = self._ready.pop(pc)
@@ -210,9 +212,11 @@ class Scheduler:
     def _run_group(self, pc: int, mask: Mask) -> None:
         """Run until the group diverges, waits, ends, or passes another."""
         threads, commands = self._threads, self._code.commands
-        threads.active = None if mask.all() else mask
+        threads.activate(mask)
         threads.others_at = [*self._ready, *self._waiting, *self._blocked, *self._polling]
         limit = min([other for other in self._ready if other > pc], default=len(commands))
+        running = threads.count if threads.active is None else len(threads.selection)
+        whole_units: list[int] = []  # The sizes of the units that the group is known to consist of.
         try:
             while pc < limit:
                 current = commands[pc]
@@ -226,15 +230,19 @@ class Scheduler:
                         return _add(self._polling, current.target.pc, mask)
                     stays = current.condition is not None and current.condition(threads)
                     if varies(stays):
-                        staying, leaving = mask & stays, mask & ~stays
-                        stays = is_any(staying)
-                        if stays and is_any(leaving):
-                            _add(self._ready, current.target.pc, leaving)
+                        staying = threads.restricted(stays)
+                        stays = np.count_nonzero(staying)
+                        if 0 < stays < running:
+                            _add(self._ready, current.target.pc, mask ^ staying)
                             return _add(self._ready, pc + 1, staying)
                     pc = pc + 1 if stays else current.target.pc
+                elif isinstance(current, Converge) and current.size in whole_units:
+                    pc += 1
                 elif self._staying(current, mask).any():
                     return _add(self._blocked, pc, mask)
                 else:
+                    if isinstance(current, Converge):
+                        whole_units.append(current.size)
                     pc += 1
         except TirError as error:
             error.span = error.span or self._code.spans[pc]

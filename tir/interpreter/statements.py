@@ -15,10 +15,12 @@ from tir.analysis.uniformity import is_barrier
 from tir.errors import Span, TirError
 from tir.interpreter import access, allreduce, buffers, tiles
 from tir.interpreter.expressions import ExpressionCompiler, Thunk, lanes_of
+from tir.interpreter.indices import IndexSplitter
 from tir.interpreter.intrinsics import compile_intrinsic
 from tir.interpreter.memory import Site
 from tir.interpreter.ptx.instructions import INSTRUCTIONS, Instruction
 from tir.interpreter.scheduler import Barrier, Branch, Bytecode, Command, Converge, Do, Label, Sleep
+from tir.interpreter.sites import AccessSite, first_indices
 from tir.interpreter.spin_loops import LoopExit, loop_exit
 from tir.interpreter.threads import Threads, merge
 from tir.ir import (
@@ -85,6 +87,7 @@ class StatementCompiler(ExpressionCompiler):
         self._end, self._scope_end = Label(), Label()
         self._loops: list[tuple[Label, Label]] = []  # Where `continue` and `break` go.
         self._axes_of: dict[Var, tuple[ThreadAxis, ...]] = {}  # The thread axes that each variable depends on.
+        self._splitter = IndexSplitter(self._axes_of)
         self._reducing_along: Sequence[ThreadAxis] = ()
         self._entered: list[ThreadAxis] = []  # Of the thread loops around this point.
         self._body: Stmt = seq()
@@ -116,6 +119,14 @@ class StatementCompiler(ExpressionCompiler):
         if op is ptx.TENSOR_MAP and self._on_device:
             raise TirError(f"T.{op.name} belongs in host code", call, "give it a name before the kernel")
         return compile_intrinsic(self, call)
+
+    def load(self, node: BufferLoad) -> Thunk:
+        site = self._access_site(node)
+        return super().load(node) if site is None else site.load
+
+    def _access_site(self, node: BufferLoad | BufferStore) -> AccessSite | None:
+        first = first_indices(node) if self._on_device else None
+        return None if first is None else AccessSite(self, self._splitter, node, first)
 
     def site(self, access: BufferLoad | BufferStore | AddressOf) -> Site:
         data = access.buffer.data
@@ -156,6 +167,8 @@ class StatementCompiler(ExpressionCompiler):
 
     def _bind(self, var: Var, value: Expr) -> None:
         self._set(var, self.compile(value))
+        if self._on_device:
+            self._splitter.bind(var, value)
         if axes := self._thread_axes(value):
             self._axes_of[var] = axes
 
@@ -259,8 +272,11 @@ class StatementCompiler(ExpressionCompiler):
                 self._add(Converge(each.together, name))
 
     def _store(self, store: BufferStore) -> None:
-        value, locations = self.compile(store.value), self.locations(store)
-        axes = self._reducing_along if store.buffer.scope() == "local" else ()
+        value, axes = self.compile(store.value), self._reducing_along if store.buffer.scope() == "local" else ()
+        if not axes and (site := self._access_site(store)):
+            self._add(Do(lambda threads: site.store(threads, lanes_of(value(threads)))))
+            return
+        locations = self.locations(store)
 
         def run(threads: Threads) -> None:
             lanes = lanes_of(value(threads))

@@ -1,7 +1,7 @@
 """The state of the threads that run together: the host's one, or all those of a batch of blocks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from tir.errors import TirError
 from tir.interpreter.faults import thread_name
-from tir.interpreter.happens_before import EVERY
-from tir.interpreter.memory import Location, Memory, Numbers, Pointer, View, is_any, repeated, varies
+from tir.interpreter.memory import EVERY, Location, Memory, Numbers, Pointer, Site, View, is_any, repeated, varies
+from tir.interpreter.patterns import Pattern
 from tir.interpreter.races import RaceDetector
 from tir.interpreter.vector_clocks import VectorClocks
 from tir.ir import BLOCK_AXES, GRID_AXES, ThreadAxis
@@ -19,6 +19,9 @@ from tir.ir.target import WARP_SIZE
 
 # A host-level shared or local buffer up to this size is copied into a kernel, as a mutable scalar must be.
 _MAX_INHERITED_BYTES = 4096
+
+# Groups of threads and access patterns are each kept until they have about this many entries in all.
+_KEPT_ENTRIES, _MAX_KEPT = 1 << 21, 1024
 
 
 class Stall(NamedTuple):
@@ -37,6 +40,10 @@ class InstructionState:
 
     def watch(self, location: Location, memory: Memory, positions: Value, is_write: bool) -> None:
         """The running threads make a plain access."""
+
+    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+        """Stand in for `watch` if the pattern is enough for that, and say whether it is."""
+        return True
 
     def settle(self) -> None:
         """Some threads have ended."""
@@ -70,6 +77,7 @@ class Threads:
         self.values: dict[object, Any] = {}
         self.arguments: list[object] = []  # Of the host's call, for the error that refuses one.
         self.active: Value = None  # A mask, or None if every thread is running.
+        self.selection: Any = EVERY  # An index that picks the running threads. One group mostly has one object.
         self.others_at: Sequence[int] = ()  # The program counters of the other threads.
         self._everyone = np.ones(self.count, bool)
         self._everyone.flags.writeable = False
@@ -80,6 +88,11 @@ class Threads:
         self.states: dict[type[InstructionState], InstructionState] = {}
         self.has_ended, self.is_asleep = np.zeros((2, self.count), bool)
         self.stalls: dict[int, Callable[[], Stall]] = {}  # For each thread that sleeps.
+        self.patterns: dict[Hashable, Pattern] = {}
+        self.plans: dict[object, Any] = {}  # What each access site last made of a pattern.
+        self._pattern_inputs: list[object] = []
+        self._groups: dict[bytes, tuple[Value, Any]] = {}
+        self._max_kept = min(_KEPT_ENTRIES // self.count, _MAX_KEPT)
         self._copies: dict[object, Memory] = {}
 
     def state(self, kind: type[AnyState]) -> AnyState:
@@ -102,10 +115,24 @@ class Threads:
     def mask(self) -> np.ndarray[Any, Any]:
         return self._everyone if self.active is None else self.active
 
-    @property
-    def selection(self) -> Any:
-        """An index that picks the running threads."""
-        return EVERY if self.active is None else np.flatnonzero(self.active)
+    def activate(self, mask: Numbers) -> None:
+        key = np.packbits(mask).tobytes()
+        if key not in self._groups:
+            if len(self._groups) >= self._max_kept:
+                self._groups.clear()
+            self._groups[key] = (None, EVERY) if mask.all() else (mask.copy(), mask.nonzero()[0])
+        self.active, self.selection = self._groups[key]
+
+    def new_pattern(self, memory: Memory, offsets: Value, size: int, lanes: int) -> Pattern:
+        return Pattern(memory, offsets, size, lanes, self.mask, self.selection)
+
+    def keep(self, key: Hashable, pattern: Pattern, inputs: object = None) -> Pattern:
+        """The key may have the ids of `inputs`, which are held so that no other object gets them."""
+        if len(self.patterns) >= self._max_kept:
+            self.patterns, self.plans, self._pattern_inputs = {}, {}, []
+        self.patterns[key] = pattern
+        self._pattern_inputs.append(inputs)
+        return pattern
 
     def restricted(self, condition: Value) -> np.ndarray[Any, Any]:
         return self.each(condition) if self.active is None else self.active & condition
@@ -113,9 +140,10 @@ class Threads:
     @contextmanager
     def only(self, mask: Numbers) -> Iterator[None]:
         """Let just these threads run for a while."""
-        outer, self.active = self.active, None if mask.all() else mask
+        outer = self.active, self.selection
+        self.activate(mask)
         yield
-        self.active = outer
+        self.active, self.selection = outer
 
     def first(self, condition: Value) -> int:
         """The first running thread where `condition` holds."""
@@ -125,14 +153,14 @@ class Threads:
         return repeated(value, self.count)
 
     def of_active(self, value: Value) -> Value:
-        return value if self.active is None or not varies(value) else value[self.active]
+        return value if self.active is None or not varies(value) else value[self.selection]
 
     def spread(self, values: Value) -> Value:
         """From one value for each running thread to one for each thread."""
         if self.active is None or not varies(values):
             return values
         full = np.zeros(self.count, values.dtype)
-        full[self.active] = values
+        full[self.selection] = values
         return full
 
     def any(self, condition: Value) -> bool:
@@ -174,7 +202,8 @@ class Threads:
             is_here = self.mask
             if scope != "local":
                 is_here = (is_here | self.has_left).reshape(-1, sharers).all(axis=1)
-            memory.written.reshape(-1, memory.pitch)[is_here] = 0
+            memory.written.reshape(-1, memory.pitch)[EVERY if self.active is None else is_here] = 0
+            memory.version += 1
         return memory
 
     def own(self, memory: Memory) -> Memory:

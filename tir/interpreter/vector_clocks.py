@@ -64,7 +64,10 @@ class VectorClocks:
 
     def acquire(self, who: Numbers, clock: Numbers) -> None:
         rows = _as_slice(self._sharers(who))
-        self._times[rows, : len(clock)] = np.maximum(self._times[rows, : len(clock)], clock)
+        own = self._times[rows, : len(clock)]
+        np.maximum(own, clock, out=own)
+        if not isinstance(rows, slice):
+            self._times[rows, : len(clock)] = own
 
     def complete(self, who: Numbers, column: int, time: int) -> None:
         """These threads have waited for an agent's operations, up to the one at `time`."""
@@ -74,7 +77,7 @@ class VectorClocks:
     def sync(self, who: Numbers, unit: Numbers) -> None:
         """Each run of threads with one `unit` passes a barrier."""
         for group in np.split(who, np.flatnonzero(np.diff(unit)) + 1):
-            self.acquire(group, self.release(group))
+            self._times[_as_slice(self._sharers(group))] = self.release(group)
 
     def fence_proxy(self, who: Numbers) -> None:
         self._times[who, self.column(who)] = self.tick()

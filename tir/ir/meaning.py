@@ -149,6 +149,17 @@ def packed(values: Value) -> Value:
     return codes[..., ::2] & np.uint8(15) | codes[..., 1::2] << np.uint8(4)
 
 
+def as_float32(value: Value) -> Value:
+    """Looking up an array of float16 is several times as fast as NumPy's conversion."""
+    is_half_array = value.dtype == np.float16 and value.ndim
+    return _halves().take(value.view(np.uint16)) if is_half_array else value.astype(np.float32)
+
+
+@functools.cache
+def _halves() -> Value:
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def _rounded(value: Value, dtype: DType) -> Value:
     """On overflow, ml_dtypes would give NaN in a type that has no infinity. float4 has no NaN either."""
     largest = dtype.scalar.largest
@@ -164,7 +175,7 @@ def _by_way_of_float32(operation: Operation, dtype: DType) -> Operation:
         return operation
 
     def compute(*args: Value) -> Value:
-        result = operation(*(arg.astype(np.float32) for arg in args))
+        result = operation(*map(as_float32, args))
         return _rounded(result, dtype) if result.dtype == np.float32 else result
 
     return compute
@@ -183,7 +194,7 @@ def elementwise(op: "Intrinsic", operand_type: DType) -> Operation:
 
 def cast(value: Value, source: DType, target: DType) -> Value:
     if source.scalar.computes_in:
-        value = value.astype(source.compute_type.numpy)
+        value = as_float32(value) if source.is_narrow_float else value.astype(source.compute_type.numpy)
     if target.is_float and target.scalar.needs_ml_dtypes:
         value = value.astype(np.float32)
     if target.is_bool:

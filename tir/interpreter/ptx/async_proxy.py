@@ -4,15 +4,16 @@ Each operation moves its data when it is issued. It counts as in flight for ever
 show its completion, so a program that is not refused has the result that any timing would give.
 """
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from tir.errors import Span
 from tir.interpreter import access
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, is_any, repeated
+from tir.interpreter.memory import Location, Memory, Numbers, Site, extremes, is_any, repeated, varies
+from tir.interpreter.patterns import Pattern
 from tir.interpreter.ptx.instructions import instruction, running
 from tir.interpreter.races import AccessKind
 from tir.interpreter.threads import InstructionState, Threads
@@ -46,11 +47,13 @@ class CommitGroups(Generic[Operation]):
 
 
 class AsyncAccess(NamedTuple):
+    """One instruction, for several units that each start an operation. A unit is a thread or a warpgroup."""
+
     name: str
     span: Span | None
-    agent: int  # Its column in the clocks.
+    agents: Sequence[int]  # The column of each unit's in the clocks.
     is_write: bool
-    advice: Callable[[], str]  # On how to wait for it.
+    advice: Callable[[int], str]  # On how to wait for the operation in a block.
 
 
 class _AsyncShadow:
@@ -73,8 +76,11 @@ class AsyncProxy(InstructionState):
         self._started: dict[int, AsyncAccess] = {}
 
     def start(self, operation: AsyncAccess, location: Location, memory: Memory, chunks: Numbers, who: Numbers) -> int:
-        """Check and record an operation that the threads `who` start, and give its time."""
-        threads, thread = self.threads, int(who[0])
+        """Check and record operations, and give their time. Those that write must be in different blocks.
+
+        `chunks` and the threads `who` have a row for each unit.
+        """
+        threads = self.threads
         time = threads.clocks.tick(operation.span)
         if not threads.is_checked:
             return time
@@ -82,29 +88,30 @@ class AsyncProxy(InstructionState):
             self._shadows[memory] = _AsyncShadow(memory)
         shadow = self._shadows[memory]
 
-        def subject() -> str:
-            action = f"T.{operation.name} {'overwrites' if operation.is_write else 'reads'}"
+        def subject(unit: int) -> str:
+            action, thread = f"T.{operation.name} {'overwrites' if operation.is_write else 'reads'}", int(who[unit, 0])
             return f"{action} the tile at {location.name(thread)}{threads.describe(thread)}"
 
         # The lanes of a warp start together, so one may wait for all. The warps of a warpgroup need not.
-        warps = who.reshape(-1, min(len(who), WARP_SIZE), 1)
-        for agent, times in shadow.conflicts(chunks, operation.is_write):
-            if not is_any(times):
-                continue
-            latest = np.zeros(np.max(agent) + 1, np.int32)
-            np.maximum.at(latest, repeated(agent, len(times)), times)
-            agents = np.flatnonzero(latest)
-            if (other := _first_missed(threads.clocks.knows(warps, agents, latest[agents]))) is not None:
-                raise _fault(subject(), operation.span, self._started[int(latest[agents[other]])])
+        warps = who.reshape(len(who), -1, min(who.shape[1], WARP_SIZE))
+        for agents, times in shadow.conflicts(chunks, operation.is_write):
+            if is_any(times) and (missed := _first_missed(threads.clocks.knows, warps, _latest(agents, times))):
+                unit, _, when = missed
+                block = int(chunks[unit, 0]) * CHUNK // memory.pitch
+                raise _fault(subject(unit), operation.span, self._started[when], block)
         self._check_plain_accesses(operation, subject, memory, chunks, warps)
         self._started[time] = operation
-        if operation.is_write:
-            shadow.written[chunks], shadow.writer[chunks] = time, operation.agent
-        else:
-            if operation.agent not in shadow.read:
-                shadow.read[operation.agent] = np.zeros_like(shadow.written)
-            shadow.read[operation.agent][chunks] = time
+        for agent, own in zip(operation.agents, chunks, strict=True):
+            if operation.is_write:
+                shadow.written[own], shadow.writer[own] = time, agent
+            else:
+                if agent not in shadow.read:
+                    shadow.read[agent] = np.zeros_like(shadow.written)
+                shadow.read[agent][own] = time
         return time
+
+    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+        return memory not in self._shadows
 
     def watch(self, location: Location, memory: Memory, positions: Value, is_write: bool) -> None:
         if (shadow := self._shadows.get(memory)) is None:
@@ -115,54 +122,80 @@ class AsyncProxy(InstructionState):
             if is_any(times) and is_any(is_open := (times != 0) & ~self.threads.clocks.knows(who, agent, times)):
                 thread, other = int(who[is_open.argmax()]), self._started[int(times[is_open.argmax()])]
                 subject = f"{location.name(thread)} is {'written' if is_write else 'read'}"
-                raise _fault(subject + self.threads.describe(thread), location.site.span, other)
+                block = int(self.threads.block_number[thread])
+                raise _fault(subject + self.threads.describe(thread), location.site.span, other, block)
 
     def _check_plain_accesses(
-        self, operation: AsyncAccess, subject: Callable[[], str], memory: Memory, chunks: Numbers, warps: Numbers
+        self, operation: AsyncAccess, subject: Callable[[int], str], memory: Memory, chunks: Numbers, warps: Numbers
     ) -> None:
         races, clocks = self.threads.races, self.threads.clocks
         if races is None:
             return
         own_kind = AccessKind.WRITE if operation.is_write else AccessKind.READ
         for kind, epochs in races.earlier(memory, chunks, CHUNK, own_kind):
-            others, times = races.ordering.latest_origins(epochs)
-            if (at := _first_missed(clocks.follows(warps, others, times))) is not None:
-                problem = f"data race: {subject()}, and a thread {kind} it, in no fixed order"
+            events = _latest(*races.ordering.origins(epochs))
+            if missed := _first_missed(clocks.follows, warps, events):
+                problem = f"data race: {subject(missed[0])}, and a thread {kind} it, in no fixed order"
                 hint = "that thread must arrive at a barrier after its access, and this one must wait on that barrier"
-            elif not operation.is_write and (at := _first_missed(clocks.is_fenced(warps, others, times))) is not None:
-                problem = f"{subject()}, and may not see what a thread wrote: a proxy fence is missing"
+            elif not operation.is_write and (missed := _first_missed(clocks.is_fenced, warps, events)):
+                problem = f"{subject(missed[0])}, and may not see what a thread wrote: a proxy fence is missing"
                 hint = "each thread that writes calls T.fence_proxy_async() after its stores, and before the barrier"
             else:
                 continue
-            label = f"the other access is{self.threads.describe(int(others[at]))}"
-            raise ThreadFault(problem, operation.span, label, clocks.span_at(int(times[at])), hint)
+            label = f"the other access is{self.threads.describe(missed[1])}"
+            raise ThreadFault(problem, operation.span, label, clocks.span_at(missed[2]), hint)
 
 
-def _first_missed(is_known: Numbers) -> int | None:
-    """From what each lane of each warp knows of some events, the first of which a whole warp knows nothing."""
-    missed = np.flatnonzero(~is_known.any(axis=1).all(axis=0))
-    return int(missed[0]) if len(missed) else None
+def _latest(owners: Value, times: Numbers) -> Numbers:
+    """From a row of events for each unit, the last of each owner. The result's columns are (unit, owner, time)."""
+    units, columns = times.nonzero()
+    owners = owners[units, columns] if varies(owners) else owners
+    lowest, highest = extremes(owners)
+    latest = np.zeros((len(times), highest - lowest + 1), times.dtype)
+    np.maximum.at(latest.ravel(), units * latest.shape[1] + (owners - lowest), times[units, columns])
+    units, owners = latest.nonzero()
+    return np.array([units, owners + lowest, latest[units, owners]])
 
 
-def _fault(subject: str, span: Span | None, other: AsyncAccess) -> ThreadFault:
+def _first_missed(knows: Callable[[Any, Any, Any], Numbers], warps: Numbers, events: Numbers) -> list[int] | None:
+    """The first of the events of which a whole warp of its unit knows nothing."""
+    for lanes in (slice(1), slice(None)):  # Mostly the first lanes know them all.
+        units, owners, times = events
+        is_known = knows(warps[:, :, lanes][units], owners[:, None, None], times[:, None, None])
+        if is_known.all():
+            return None
+        events = events[:, ~np.all(np.any(is_known, axis=2), axis=1)]
+    return list(events[:, 0].tolist()) if events.size else None
+
+
+def _fault(subject: str, span: Span | None, other: AsyncAccess, block: int) -> ThreadFault:
     message = f"{subject}, while a T.{other.name} may still be {'writing' if other.is_write else 'reading'} it"
-    return ThreadFault(message, span, "which is issued at", other.span, other.advice())
+    return ThreadFault(message, span, "which is issued at", other.span, other.advice(block))
 
 
 def swizzled(addresses: Numbers, swizzle: int) -> Numbers:
-    return addresses ^ (addresses >> 7 << 4) % swizzle if swizzle else addresses
+    return addresses ^ addresses >> 3 & swizzle - CHUNK if swizzle else addresses
 
 
 def chunks_of(raw: Numbers) -> Numbers:
     return raw.reshape(-1, CHUNK)
 
 
-def read_chunks(threads: Threads, location: Location, memory: Memory, chunks: Numbers, thread: int) -> Numbers:
-    if memory.written is not None and not chunks_of(memory.written).take(chunks, axis=0).all():
+def read_chunks(threads: Threads, location: Location, memory: Memory, chunks: Numbers, readers: Numbers) -> Numbers:
+    """Each of the threads `readers` has a row of `chunks`."""
+    if memory.written is not None and not (written := chunks_of(memory.written).take(chunks, axis=0)).all():
         problem = "starts a tile that is read before all of it is written"
         hint = "if T.tma_load writes it, wait for its barrier first, with the right parity"
-        raise access.fault(threads, location, threads.number == thread, problem, hint=hint)
+        is_wrong = threads.number == readers[written.all(axis=(1, 2)).argmin()]
+        raise access.fault(threads, location, is_wrong, problem, hint=hint)
     return chunks_of(memory.raw).take(chunks, axis=0)
+
+
+def write_chunks(memory: Memory, chunks: Numbers, values: Numbers) -> None:
+    whole = f"V{CHUNK}"  # As one element each, chunks are moved much faster than as rows.
+    memory.raw.view(whole)[chunks] = values.view(whole).ravel()
+    if memory.written is not None:
+        memory.written.view(whole)[chunks] = b"\xff" * CHUNK
 
 
 @instruction("fence_proxy_async", needs_clocks=True)

@@ -72,8 +72,9 @@ class _NamedBarriers(InstructionState):
 
 def _arrive_at_named(threads: Threads, site: Site, number: Value, count: Value, waits: bool) -> None:
     barriers, arriving = threads.state(_NamedBarriers).open, dict[tuple[int, int], list[Numbers]]()
-    for warp in units(threads, WARP_SIZE):
-        own = uniform_operand(threads, site, warp, number, "the id of a named barrier")
+    running_warps = units(threads, WARP_SIZE)
+    ids = uniform_operand(threads, site, running_warps, number, "the id of a named barrier")
+    for warp, own in zip(running_warps, ids.tolist(), strict=True):
         if own not in _NAMED_BARRIERS:
             raise ThreadFault(
                 f"the id of a named barrier must be from 1 to 15, but is {own}{threads.describe(warp[0])}", site.span

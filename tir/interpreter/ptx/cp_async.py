@@ -12,6 +12,7 @@ from tir.errors import Span
 from tir.interpreter import access
 from tir.interpreter.faults import ThreadFault
 from tir.interpreter.memory import Location, Memory, Numbers, Site, of_thread
+from tir.interpreter.patterns import Pattern
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.ptx.mbarrier import by_barrier
 from tir.interpreter.threads import InstructionState, Threads
@@ -21,12 +22,14 @@ from tir.ir.meaning import Value
 _WORD = 4  # The smallest copy.
 
 
-@dataclass
+@dataclass(eq=False)
 class _CpAsync:
     number: int
     memory: Memory
     words: Numbers  # A row for each thread.
-    parts: list[tuple[Location, Value]]
+    pattern: Pattern
+    destination: Location
+    parts: list[Value]
     group: Numbers
     is_open: Numbers  # For the threads that started it, until they wait for its group.
 
@@ -39,6 +42,7 @@ class _CpAsyncState(InstructionState):
         self.spans: list[Span | None] = [None]
         # For each word: any copy that is in flight, and if it arrives at a barrier, at which and when.
         self._tables: dict[Memory, Numbers] = {}
+        self.left_to_barriers: set[Memory] = set()  # Such copies are not open, and may still be in flight.
 
     def mark(self, copy: _CpAsync, who: Numbers, number: int, agent: int = 0, time: int = 0) -> None:
         if copy.memory not in self._tables:
@@ -47,13 +51,23 @@ class _CpAsyncState(InstructionState):
 
     def write(self, copy: _CpAsync, mask: Numbers) -> None:
         with self.threads.only(mask):
-            for location, value in copy.parts:
-                access.store(self.threads, location, value)
+            is_whole = self.threads.selection is copy.pattern.who
+            access.store_run(self.threads, copy.destination, copy.parts, copy.pattern if is_whole else None)
 
     def land(self, copy: _CpAsync, mask: Numbers) -> None:
+        copy.is_open = copy.is_open & ~mask
+        if not copy.is_open.any():
+            self.open.remove(copy)
         self.mark(copy, mask, 0)
         if self.threads.races is not None:
             self.write(copy, mask)
+
+    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+        if memory not in self._tables:
+            return True
+        others = (copy.pattern for copy in self.open if copy.memory is memory)
+        is_near = any(other is pattern or pattern.may_meet(other, other.low - start) for other in others)
+        return not is_near and memory not in self.left_to_barriers
 
     def watch(self, location: Location, memory: Memory, positions: Value, is_write: bool) -> None:
         if memory not in self._tables or not self.threads.is_checked:
@@ -96,11 +110,12 @@ def _start(threads: Threads, site: Site, destination: Location, source: Location
         raise ThreadFault(message, site.span)
     memory = checked_operand(threads, destination, size, size)
     unit = DType(f"uint{8 * np.gcd.reduce(threads.each(read)[threads.mask], initial=min(size, 8))}")
-    values = _read(threads, source, size, read, unit)
-    parts = [(destination._replace(element=unit).shifted(at * unit.bytes), value) for at, value in enumerate(values)]
+    parts = _read(threads, source, size, read, unit)
     first = (memory.copy_of_thread * memory.pitch + destination.pointer.offset) // _WORD
     words = np.add.outer(first, np.arange(size // _WORD))
-    copy = _CpAsync(len(copies.spans), memory, words, parts, copies.commits.copy(), threads.mask.copy())
+    pattern = threads.new_pattern(memory, destination.pointer.offset, unit.bytes, len(parts))
+    place = destination._replace(element=unit)
+    copy = _CpAsync(len(copies.spans), memory, words, pattern, place, parts, copies.commits.copy(), threads.mask)
     copies.write(copy, copy.is_open)
     copies.mark(copy, copy.is_open, copy.number)
     copies.spans.append(site.span)
@@ -115,11 +130,9 @@ def _commit(threads: Threads, site: Site) -> None:
 @instruction("cp_async_wait")
 def _wait(threads: Threads, site: Site, pending: Value) -> None:
     copies = threads.state(_CpAsyncState)
-    for copy in copies.open:
+    for copy in list(copies.open):
         if (is_done := threads.restricted(copy.is_open & (copy.group < copies.commits - pending))).any():
             copies.land(copy, is_done)
-            copy.is_open = copy.is_open & ~is_done
-    copies.open = [copy for copy in copies.open if copy.is_open.any()]
 
 
 @instruction("cp_async_arrive", needs_clocks=True)
@@ -127,14 +140,13 @@ def _arrive(threads: Threads, site: Site, location: Location, counts: Value) -> 
     """From here on, it is the barrier that tells when these copies are complete."""
     copies = threads.state(_CpAsyncState)
     for barrier, who in by_barrier(threads, site, location):
-        for copy in copies.open:
+        for copy in list(copies.open):
             if (is_own := copy.is_open & np.isin(threads.number, who)).any():
                 copies.land(copy, is_own)
                 copies.mark(copy, is_own, copy.number, barrier.agent, threads.clocks.tick(site.span))
-                copy.is_open = copy.is_open & ~is_own
+                copies.left_to_barriers.add(copy.memory)
         if counts:
             barrier.arrive(site, who)
         else:
             for thread in who.tolist():
                 barrier.deliver(site, thread, 0)
-    copies.open = [copy for copy in copies.open if copy.is_open.any()]

@@ -11,7 +11,7 @@ import numpy as np
 from tir.interpreter import access
 from tir.interpreter.expressions import ExpressionCompiler, Thunk
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, of_thread, varies
+from tir.interpreter.memory import Location, Memory, Numbers, Site, is_any, varies
 from tir.interpreter.threads import Threads
 from tir.ir import AddressOf, Call, Expr
 from tir.ir.meaning import Value
@@ -57,22 +57,27 @@ def _operand(compiler: ExpressionCompiler, arg: Expr) -> Thunk:
 
 
 def running(threads: Threads) -> Numbers:
-    return np.flatnonzero(threads.mask)
+    numbers: Numbers = threads.number if threads.active is None else threads.selection
+    return numbers
 
 
-def units(threads: Threads, size: int) -> list[Numbers]:
-    """The threads of each running warp or warpgroup, in an instruction that they run together."""
-    return list(running(threads).reshape(-1, size))
+def units(threads: Threads, size: int) -> Numbers:
+    """A row with the threads of each running warp or warpgroup, in an instruction that they run together."""
+    return running(threads).reshape(-1, size)
 
 
-def uniform_operand(threads: Threads, site: Site, unit: Numbers, value: Value, role: str) -> int:
-    """An operand that all threads of `unit` must give alike."""
-    if varies(value) and (differs := value[unit] != value[unit[0]]).any():
-        one, other = threads.describe(int(unit[0])), threads.describe(int(unit[differs.argmax()]))
+def uniform_operand(threads: Threads, site: Site, units: Numbers, value: Value, role: str) -> Numbers:
+    """For each unit, an operand that all its threads must give alike."""
+    if not varies(value):
+        return np.full(len(units), value)
+    given: Numbers = value[units]
+    if is_any(differs := given != given[:, :1]):
+        unit, lane = np.argwhere(differs)[0]
+        one, other = threads.describe(int(units[unit, 0])), threads.describe(int(units[unit, lane]))
         raise ThreadFault(
-            f"{role} must be uniform across these {len(unit)} threads, but differs{one} and{other}", site.span
+            f"{role} must be uniform across these {units.shape[1]} threads, but differs{one} and{other}", site.span
         )
-    return of_thread(value, unit[0])
+    return given[:, 0]
 
 
 def checked_operand(threads: Threads, location: Location, size: Value, alignment: int = 1) -> Memory:
@@ -81,11 +86,11 @@ def checked_operand(threads: Threads, location: Location, size: Value, alignment
     memory, view = threads.own(location.pointer.memory), location.view
     access.check_bounds(threads, location, memory)
     length = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True))
-    room = np.minimum(view.start.offset + length + view.buffer.dtype.bytes, memory.size) - location.pointer.offset
-    if threads.any(room < size):
+    end = location.pointer.offset + size
+    if threads.any(is_long := (end > view.start.offset + length + view.buffer.dtype.bytes) | (end > memory.size)):
         problem = f"starts an operand of {np.max(size)} bytes, which runs out of bounds"
-        raise access.fault(threads, location, room < size, problem, shows_shape=True)
-    is_misaligned = np.logical_or(location.pointer.offset % alignment != 0, memory.alignment < alignment)
+        raise access.fault(threads, location, is_long, problem, shows_shape=True)
+    is_misaligned = np.True_ if memory.alignment < alignment else location.pointer.offset & alignment - 1 != 0
     if threads.any(is_misaligned):
         hint = f"declare the buffer with align={max(alignment, 128)}" if memory.alignment < alignment else None
         problem = f"is misaligned: it is not guaranteed to be aligned to {alignment} bytes"

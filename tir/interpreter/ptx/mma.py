@@ -4,7 +4,7 @@ The fragment layouts are written here from PTX's definition, and not shared with
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,30 +14,25 @@ from tir.interpreter.memory import Location, Numbers, Site
 from tir.interpreter.ptx.instructions import checked_operand, instruction
 from tir.interpreter.threads import Threads
 from tir.ir import FLOAT32, DType
-from tir.ir.meaning import Value
+from tir.ir.meaning import Value, as_float32
 from tir.ir.mma import Form
 from tir.ir.target import WARP_SIZE
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 _SIDE, _BITS = 8, DType("uint16")
-
-
-def _elements(threads: Threads, first: Location, count: int, alignment: int) -> list[Location]:
-    size = first.element.bytes
-    checked_operand(threads, first, count * size, alignment)
-    return [first.shifted(position * size) for position in range(count)]
+_HALF_ROW = DType("uint64")  # A row of 16 bytes moves as two of these.
 
 
 def _load_fragment(threads: Threads, first: Location, count: int, alignment: int = 1) -> Numbers:
     """A row of `count` values for each running thread."""
-    locations = _elements(threads, first, count, alignment)
-    return np.stack([threads.each(access.load(threads, location))[threads.mask] for location in locations], axis=1)
+    checked_operand(threads, first, count * first.element.bytes, alignment)
+    return np.ascontiguousarray(access.load_run(threads, first, count).T[threads.selection])
 
 
 def _store_fragment(threads: Threads, first: Location, count: int, values: Numbers, alignment: int = 1) -> None:
     """`values` has `count` for each running thread, in the order of the threads."""
-    for location, column in zip(_elements(threads, first, count, alignment), values.reshape(-1, count).T, strict=True):
-        access.store(threads, location, threads.spread(column))
+    checked_operand(threads, first, count * first.element.bytes, alignment)
+    access.store_run(threads, first, [threads.spread(column) for column in values.reshape(-1, count).T])
 
 
 @functools.cache
@@ -52,14 +47,19 @@ def _operand_matrices(threads: Threads, first: Location, rows: int, columns: int
     """One for each running warp."""
     layout = _fragment_layout(rows, columns, width)
     fragments = _load_fragment(threads, first, layout.shape[1]).reshape(-1, layout.size)
-    return fragments[:, np.argsort(layout, axis=None)].reshape(-1, rows, columns)
+    return fragments.take(inverse(_fragment_layout, rows, columns, width), axis=1).reshape(-1, rows, columns)
+
+
+@functools.cache
+def inverse(layout: Callable[..., Numbers], *options: int) -> Numbers:
+    return np.argsort(layout(*options), axis=None)
 
 
 def as_factor(values: Numbers, dtype: DType) -> Numbers:
     """The values that a tensor core multiplies, in a type that holds their sums. Of a float32, it reads 19 bits."""
     if dtype is FLOAT32:
         values = (values.view(np.uint32) & _TF32_BITS).view(np.float32)
-    return values.astype(np.int64 if dtype.is_integer else np.float64 if dtype.bits == 64 else np.float32)
+    return values.astype(np.int64) if dtype.is_integer else values if dtype.bits == 64 else as_float32(values)
 
 
 @instruction("mma", WARP_SIZE)
@@ -107,7 +107,8 @@ def _load_matrices(
 ) -> None:
     layout = _matrix_layout(int(count), bool(transpose))
     with _lanes_with_rows(threads, int(count)):
-        rows = _load_fragment(threads, _as_bits(row), _SIDE, alignment=16).reshape(-1, layout.size)
+        halves = _load_fragment(threads, row._replace(element=_HALF_ROW), 2, alignment=16)
+    rows = halves.view(_BITS.numpy).reshape(-1, layout.size)
     _store_fragment(threads, _as_bits(fragment), 2 * int(count), rows[:, layout], alignment=2)
 
 
@@ -117,5 +118,6 @@ def _store_matrices(
 ) -> None:
     layout = _matrix_layout(int(count), bool(transpose))
     fragments = _load_fragment(threads, _as_bits(fragment), 2 * int(count), alignment=2).reshape(-1, layout.size)
+    halves = fragments.take(inverse(_matrix_layout, int(count), bool(transpose)), axis=1).view(_HALF_ROW.numpy)
     with _lanes_with_rows(threads, int(count)):
-        _store_fragment(threads, _as_bits(row), _SIDE, fragments[:, np.argsort(layout, axis=None)], alignment=16)
+        _store_fragment(threads, row._replace(element=_HALF_ROW), 2, halves, alignment=16)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from tir.errors import TirError
 from tir.interpreter.faults import MemoryFault, ThreadFault
 from tir.interpreter.memory import Location, Memory, Numbers, Pointer, Site, Tag, of_thread
 from tir.interpreter.ptx.async_proxy import (
-    CHUNK, AsyncAccess, AsyncProxy, CommitGroups, chunks_of, read_chunks, swizzled,
+    CHUNK, AsyncAccess, AsyncProxy, CommitGroups, chunks_of, read_chunks, swizzled, write_chunks,
 )  # fmt: skip
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.ptx.mbarrier import MBarrier, MBarriers, block_of_rank
@@ -53,12 +54,24 @@ class TensorMap(NamedTuple):
         return None
 
     def locate(self, corner: Sequence[int]) -> tuple[Numbers, Numbers]:
-        """Which elements of the box at `corner` are inside the tensor, and the offsets of those in its memory."""
-        indices = [np.arange(start, start + side) for start, side in zip(corner, self.box, strict=True)]
-        masks = [(index >= 0) & (index < size) for index, size in zip(indices, self.shape, strict=True)]
-        offsets = [index * stride for index, stride in zip(indices, self.strides, strict=True)]
+        """Which elements of the box at `corner` are inside the tensor, and the offsets of those in its memory.
+
+        No stride is negative, so the first offset is the lowest and the last is the highest.
+        """
+        offsets = _box_offsets(tuple(self.box), tuple(self.strides))
+        first = int(self.first.offset) + sum(map(operator.mul, corner, self.strides))
+        axes = list(zip(corner, self.box, self.shape, strict=True))
+        if all(0 <= start <= size - side for start, side, size in axes):
+            return np.ones(len(offsets), bool), offsets + first
+        masks = [(np.arange(start, start + side) >= 0) & (np.arange(side) < size - start) for start, side, size in axes]
         is_inside = functools.reduce(np.logical_and.outer, masks).ravel()
-        return is_inside, functools.reduce(np.add.outer, offsets).ravel()[is_inside] + int(self.first.offset)
+        return is_inside, offsets[is_inside] + first if is_inside.any() else offsets[:0]
+
+
+@functools.lru_cache(maxsize=16)
+def _box_offsets(box: tuple[int, ...], strides: tuple[int, ...]) -> Numbers:
+    steps = [np.arange(side) * stride for side, stride in zip(box, strides, strict=True)]
+    return functools.reduce(np.add.outer, steps).ravel()
 
 
 @instruction("tensor_map")
@@ -106,7 +119,7 @@ class _Box:
         if corner[-1] * self.element.bytes % CHUNK:
             raise MemoryFault(f"{self.name} is misaligned: its rows must start at a multiple of 16 bytes", site.span)
         self.is_inside, offsets = tensor.locate(corner)
-        if len(offsets) and (offsets.min() < 0 or offsets.max() + self.element.bytes > self.memory.size):
+        if len(offsets) and (offsets[0] < 0 or offsets[-1] + self.element.bytes > self.memory.size):
             message = f"{self.name} is out of bounds of the {self.memory.size} bytes that its tensor map points to"
             raise MemoryFault(message, site.span, hint="the map's shape and strides must stay within the buffer")
         self.positions = offsets // self.element.bytes
@@ -130,8 +143,10 @@ class _Box:
             raise MemoryFault(f"{self.name} {text}", self._site.span, "which is issued at", span, hint)
         self._check_races(None)
         source = memory.view(self.element)
-        values = np.zeros(len(self.is_inside), source.dtype)
-        values[self.is_inside] = source[self.positions]
+        values = inside = source.take(self.positions)
+        if len(inside) < len(self.is_inside):
+            values = np.zeros(len(self.is_inside), source.dtype)
+            values[self.is_inside] = inside
         return chunks_of(values.view(np.uint8))
 
     def store(self, chunks: Numbers) -> None:
@@ -158,7 +173,7 @@ class _Box:
         self._check_races(self._changes)
 
     def _check_races(self, changes: Numbers | None) -> None:
-        if self._threads.races is not None and len(self.positions):
+        if self._threads.races is not None and self._threads.races.watches(self.memory) and len(self.positions):
             location = Location(Pointer(self.memory, self.positions[0] * self.element.bytes), self.element, self._site)
             self._threads.races.copy(self._thread, location, self.positions, changes)
 
@@ -169,29 +184,47 @@ def _shared_memory(threads: Threads, tile: Location, tensor: TensorMap) -> Memor
     )
 
 
-def _advice_for(barrier: MBarrier) -> str:
-    return f"wait for its barrier first, with the right parity: {barrier}"
+class _Load(NamedTuple):
+    thread: int
+    barrier: MBarrier
+    chunks: Numbers
+    values: Numbers
+
+
+def _advice_for(barriers: dict[int, MBarrier], block: int) -> str:
+    return f"wait for its barrier first, with the right parity: {barriers[block]}"
 
 
 @instruction("tma_load", needs_clocks=True)
 def _load(
     threads: Threads, site: Site, tile: Location, tensor: TensorMap, at: Location, mask: Value, *corner: Value
 ) -> None:
-    shared, copies = _shared_memory(threads, tile, tensor), threads.state(_TmaState)
+    shared, loads = _shared_memory(threads, tile, tensor), dict[int, _Load]()
     checked_operand(threads, at, 8, 8)
     for who in running(threads)[:, None]:
         thread = int(who[0])
         box = _Box(threads, site, thread, tile, tensor, corner)
         values, bits = box.load(), int(of_thread(mask, thread))
-        ranks = np.array([rank for rank in range(32) if bits >> rank & 1])
+        ranks = np.array([rank for rank in range(bits.bit_length()) if bits >> rank & 1])
         for block in (block_of_rank(threads, site, thread, ranks) if bits else threads.block_number[who]).tolist():
-            barrier, chunks = threads.state(MBarriers).find(site, at, who, block), box.chunks(shared, block)
-            operation = AsyncAccess("tma_load", site.span, barrier.agent, True, functools.partial(_advice_for, barrier))
-            copies.last_loads[barrier] = threads.state(AsyncProxy).start(operation, tile, shared, chunks, who)
-            chunks_of(shared.raw)[chunks] = values
-            if shared.written is not None:
-                chunks_of(shared.written)[chunks] = 0xFF
-            barrier.deliver(site, thread, box.size)
+            if block in loads:
+                _start_loads(threads, site, tile, shared, loads)
+                loads = {}
+            barrier = threads.state(MBarriers).find(site, at, who, block)
+            loads[block] = _Load(thread, barrier, box.chunks(shared, block), values)
+    _start_loads(threads, site, tile, shared, loads)
+
+
+def _start_loads(threads: Threads, site: Site, tile: Location, shared: Memory, loads: dict[int, _Load]) -> None:
+    """Loads into different blocks cannot conflict, so they are checked together."""
+    who, barriers, chunks, _ = zip(*loads.values(), strict=True)
+    advice = functools.partial(_advice_for, dict(zip(loads, barriers, strict=True)))
+    operation = AsyncAccess("tma_load", site.span, [each.agent for each in barriers], True, advice)
+    time = threads.state(AsyncProxy).start(operation, tile, shared, np.array(chunks), np.array(who)[:, None])
+    for load in loads.values():
+        threads.state(_TmaState).last_loads[load.barrier] = time
+        write_chunks(shared, load.chunks, load.values)
+        load.barrier.deliver(site, load.thread, load.values.size)
 
 
 def _store_agent(threads: Threads, thread: int) -> int:
@@ -212,12 +245,14 @@ def _store(threads: Threads, site: Site, tile: Location, tensor: TensorMap, *cor
             message = f"{box.name} would be stored past the ends of the tensor's rows"
             raise MemoryFault(message, site.span, hint="TMA stores 16 bytes at a time, so pad the rows to that")
         chunks = box.chunks(shared, threads.block_number[thread])
-        operation = AsyncAccess("tma_store", site.span, _store_agent(threads, thread), False, lambda: _RELEASE_SOURCE)
-        time = threads.state(AsyncProxy).start(operation, tile, shared, chunks, who)
+        operation = AsyncAccess(
+            "tma_store", site.span, [_store_agent(threads, thread)], False, lambda _: _RELEASE_SOURCE
+        )
+        time = threads.state(AsyncProxy).start(operation, tile, shared, chunks[None], who[None])
         state.stores[thread].uncommitted.append(time)
         state.writes[thread].uncommitted.append(box)
         # What is clipped need not have been written.
-        read_chunks(threads, tile, shared, chunks[box.is_inside[:: CHUNK // tile.element.bytes]], thread)
+        read_chunks(threads, tile, shared, chunks[None, box.is_inside[:: CHUNK // tile.element.bytes]], who)
         box.store(chunks_of(shared.raw)[chunks])
 
 

@@ -1,23 +1,27 @@
 """wgmma: the asynchronous matrix multiply-accumulate of a warpgroup."""
 
 import functools
-from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tir.interpreter import access
 from tir.interpreter.faults import MemoryFault
-from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, Site, Tag
-from tir.interpreter.ptx.async_proxy import CHUNK, AsyncAccess, AsyncProxy, CommitGroups, read_chunks, swizzled
+from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, Site, Tag, is_any, of_thread
+from tir.interpreter.patterns import Pattern
+from tir.interpreter.ptx.async_proxy import CHUNK, AsyncAccess, AsyncProxy, read_chunks, swizzled
 from tir.interpreter.ptx.instructions import WARPGROUP_SIZE, checked_operand, instruction, uniform_operand, units
-from tir.interpreter.ptx.mma import as_factor
+from tir.interpreter.ptx.mma import as_factor, inverse
 from tir.interpreter.threads import InstructionState, Threads
 from tir.ir.meaning import Value
 from tir.ir.ptx import WGMMA_K_BYTES
 
-_M = 64
+_M, _WARPS = 64, 4
 _TRANSPOSED_K = 16
+_MAX_UNTAGGED = 2048
+_USED_AT = "they are used at"
 _UNCOMMITTED = "a T.wgmma_wait() completes only the wgmmas that a T.wgmma_commit() has put in a group"
 _UNFINISHED = "call T.wgmma_wait() first, with few enough groups left pending"
 _UNRELEASED = "the warpgroup calls T.wgmma_commit() and T.wgmma_wait(), and then a barrier that the writer waits for"
@@ -58,91 +62,133 @@ def _fragment_layout(columns: int, width: int = 2) -> Numbers:
 
 
 class _Fragment(NamedTuple):
-    """The same registers in each thread of a warpgroup."""
+    """The same registers in each thread."""
 
     location: Location
     memory: Memory
-    threads: slice
     bytes: slice
 
     def of(self, raw: Numbers) -> Numbers:
-        return raw.reshape(-1, self.memory.pitch)[self.threads, self.bytes]
+        return raw.reshape(-1, self.memory.pitch)[:, self.bytes]
 
     @property
-    def values(self) -> Numbers:
+    def registers(self) -> Numbers:
         return self.of(self.memory.raw).view(self.location.element.numpy)
 
 
-class _Wgmma(NamedTuple):
+@dataclass
+class _Wgmma:
     time: int
     site: Site
     fragments: list[_Fragment]
+    group: Numbers  # For each thread, how many commits came before it.
+    is_open: Numbers  # For the threads that started it, until they wait for its group.
 
-    def mark(self, hint: str | None) -> None:
-        """Mark its registers as in flight, or without a hint as free."""
-        tag = Tag("is used while a T.wgmma may still be using it", self.site.span, hint) if hint else None
-        for _, memory, rows, columns in self.fragments:
-            memory.in_flight_tags().set_in_rows(memory.pitch, rows, columns, tag)
+    def mark(self, mask: Numbers, hint: str | None) -> None:
+        """Mark its registers in these threads as in flight, or without a hint as free."""
+        if is_any(mask := mask & self.is_open):
+            tag = Tag("is used while a T.wgmma may still be using it", self.site.span, hint) if hint else None
+            for _, memory, columns in self.fragments:
+                memory.in_flight_tags().set_in_rows(memory.pitch, mask, columns, tag)
 
 
 class WgmmaState(InstructionState):
     def __init__(self, threads: Threads) -> None:
         super().__init__(threads)
-        self.groups: defaultdict[int, CommitGroups[_Wgmma]] = defaultdict(
-            CommitGroups
-        )  # By the warpgroup's first thread.
+        self.open: list[_Wgmma] = []
+        self.commits = np.zeros(threads.count, np.int64)
         self.has_fenced = np.zeros(threads.count, bool)
         self.touched: dict[Memory, ShadowTags] = {}  # The registers that other code has used since the last fence.
+        self.untagged: dict[tuple[Memory, Pattern, int], Site] = {}  # More such uses. A fence mostly spares their tags.
+
+    def _is_watched(self, memory: Memory) -> bool:
+        return memory.scope == "local" and self.threads.is_checked and memory.size >= CHUNK
+
+    def _tags(self, memory: Memory) -> ShadowTags:
+        return self.touched.get(memory) or self.touched.setdefault(memory, ShadowTags(len(memory.raw)))
+
+    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+        if self._is_watched(memory):
+            if len(self.untagged) > _MAX_UNTAGGED:
+                self.tag_uses()
+            self.untagged[memory, pattern, start] = site
+        return True
 
     def watch(self, location: Location, memory: Memory, positions: Value, is_write: bool) -> None:
-        if memory.scope == "local" and self.threads.is_checked and memory.size >= CHUNK:
-            if memory not in self.touched:
-                self.touched[memory] = ShadowTags(len(memory.raw))
-            self.touched[memory].set(positions, location.element.bytes, Tag("they are used at", location.site.span))
+        if self._is_watched(memory):
+            self._tags(memory).set(positions, location.element.bytes, Tag(_USED_AT, location.site.span))
 
-    def fragment(self, site: Site, group: Numbers, location: Location, count: int, is_read: bool) -> _Fragment:
-        threads, size = self.threads, count * location.element.bytes
-        memory = checked_operand(threads, location, size, 4)
-        start = uniform_operand(threads, site, group, location.pointer.offset, "the start of a fragment")
-        fragment = _Fragment(location, memory, slice(group[0], group[-1] + 1), slice(start, start + size))
-        if is_read and memory.written is not None and not fragment.of(memory.written).all():
+    def tag_uses(self) -> None:
+        for (memory, pattern, start), site in self.untagged.items():
+            tags, size = self._tags(memory), pattern.size
+            code = np.dtype(f"u{size}").type(tags.code(Tag(_USED_AT, site.span), size))
+            pattern.scatter(tags.elements(size), start, [code] * pattern.lanes)
+        self.untagged.clear()
+
+    def fragment(self, site: Site, location: Location, count: int, is_read: bool) -> _Fragment:
+        """All running threads give the same start."""
+        threads, size, who = self.threads, count * location.element.bytes, self.threads.selection
+        memory, first = checked_operand(threads, location, size, 4), threads.first(np.True_)
+        start = of_thread(location.pointer.offset, first)
+        fragment = _Fragment(location, memory, slice(start, start + size))
+        if is_read and memory.written is not None and not fragment.of(memory.written)[who].all():
             problem = "starts a fragment that is read before all of it is written"
-            raise access.fault(threads, location, threads.number == group[0], problem)
+            raise access.fault(threads, location, ~fragment.of(memory.written).all(axis=1), problem)
         touched = self.touched.get(memory)
-        if touched and (tag := touched.find_in_rows(memory.pitch, fragment.threads, fragment.bytes)):
-            name = location.name(group[0])
+        if touched and (tag := touched.find_in_rows(memory.pitch, who, fragment.bytes)):
+            name = location.name(first)
             message = f"no T.wgmma_fence() comes between this T.wgmma and the last use of its registers from {name} on"
             raise MemoryFault(message, site.span, tag.text, tag.span)
         return fragment
 
-
-def _agent(threads: Threads, group: Numbers) -> int:
-    return threads.clocks.agent(group[0], ("wgmma", int(threads.in_block[group[0]])))
-
-
-def _advice(threads: Threads, group: Numbers) -> str:
-    return _UNCOMMITTED if threads.state(WgmmaState).groups[group[0]].uncommitted else _UNRELEASED
+    def advice(self, block: int) -> str:
+        who = self.threads.of_block(block)
+        is_uncommitted = any((each.is_open & (each.group == self.commits))[who].any() for each in self.open)
+        return _UNCOMMITTED if is_uncommitted else _UNRELEASED
 
 
-def _shared_matrix(threads: Threads, site: Site, group: Numbers, descriptor: _Descriptor, rows: int) -> Numbers:
-    """The `rows` by k values that a descriptor stands for."""
+def _agent(threads: Threads, first: int) -> int:
+    """That of the warpgroup with this first thread."""
+    return threads.clocks.agent(first, ("wgmma", first % threads.per_block))
+
+
+def _shared_matrices(threads: Threads, site: Site, descriptor: _Descriptor, rows: int) -> Numbers:
+    """For each running warpgroup, the `rows` by k values that a descriptor stands for."""
     location, swizzle, offsets = descriptor.first, descriptor.swizzle, _layout(rows, *descriptor[1:])
-    start = uniform_operand(threads, site, group, location.pointer.offset, "a matrix descriptor")
-    addresses = swizzled(start + offsets.ravel(), swizzle)
-    size = np.where(threads.number == group[0], addresses.max() + CHUNK - start, 0)
+    groups = units(threads, WARPGROUP_SIZE)
+    firsts, starts = (
+        groups[:, 0],
+        uniform_operand(threads, site, groups, location.pointer.offset, "a matrix descriptor"),
+    )
+    addresses, size = swizzled(starts[:, None] + offsets.ravel(), swizzle), np.zeros(threads.count, np.int64)
+    size[firsts] = addresses.max(axis=1) + CHUNK - starts
     memory = checked_operand(threads, location, size, CHUNK)
-    if swizzle and (memory.alignment < 8 * swizzle or start % (8 * swizzle) >= swizzle):
+    if swizzle and is_any(is_wrong := (starts % (8 * swizzle) >= swizzle) | (memory.alignment < 8 * swizzle)):
         problem = f"is misaligned: with this swizzle, it must be in a row that is aligned to {8 * swizzle} bytes"
         hint = f"declare the buffer with align={8 * swizzle}, and start at a multiple of 8 rows"
-        raise access.fault(threads, location, threads.number == group[0], problem, hint=hint)
-    chunks = (threads.block_number[group[0]] * memory.pitch + addresses) // CHUNK
-    operation = AsyncAccess(
-        "wgmma", site.span, _agent(threads, group), False, functools.partial(_advice, threads, group)
-    )
-    threads.state(AsyncProxy).start(operation, location, memory, chunks, group)
-    values = read_chunks(threads, location, memory, chunks, group[0]).view(location.element.numpy)
+        raise access.fault(threads, location, threads.number == firsts[is_wrong.argmax()], problem, hint=hint)
+    chunks = (threads.block_number[firsts, None] * memory.pitch + addresses) // CHUNK
+    agents = [_agent(threads, first) for first in firsts.tolist()]
+    operation = AsyncAccess("wgmma", site.span, agents, False, threads.state(WgmmaState).advice)
+    threads.state(AsyncProxy).start(operation, location, memory, chunks, groups)
+    values = read_chunks(threads, location, memory, chunks, firsts).view(location.element.numpy)
     values = as_factor(values, location.element)
-    return values.reshape(-1, rows).T if descriptor.is_transposed else values.reshape(rows, -1)
+    if descriptor.is_transposed:
+        return values.reshape(len(groups), -1, rows).swapaxes(1, 2)
+    return values.reshape(len(groups), rows, -1)
+
+
+def _alike(threads: Threads, site: Site, operands: list[tuple[Value, str]]) -> Iterator[None]:
+    """Lets the warpgroups that give the same values of these operands run together. Mostly all do."""
+    groups, which = units(threads, WARPGROUP_SIZE), dict[tuple[int, ...], list[int]]()
+    given = [uniform_operand(threads, site, groups, *operand).tolist() for operand in operands]
+    for position, values in enumerate(zip(*given, strict=True)):
+        which.setdefault(values, []).append(position)
+    for positions in which.values():
+        mask = np.zeros(threads.count, bool)
+        mask[groups[positions]] = True
+        with threads.only(mask):
+            yield
 
 
 @instruction("wgmma", WARPGROUP_SIZE, needs_clocks=True)
@@ -156,58 +202,63 @@ def _wgmma(
     accumulate: Value,
 ) -> None:
     state, columns = threads.state(WgmmaState), int(n)
-    for group in units(threads, WARPGROUP_SIZE):
-        if not state.has_fenced[group[0]]:
-            raise MemoryFault(
-                f"no T.wgmma_fence() comes before the first T.wgmma{threads.describe(group[0])}", site.span
-            )
-        adds = bool(uniform_operand(threads, site, group, accumulate, "`accumulate`"))
-        fragments = [result := state.fragment(site, group, accumulator, columns // 2, adds)]
+    if threads.any(~state.has_fenced):
+        where = threads.describe(threads.first(~state.has_fenced))
+        raise MemoryFault(f"no T.wgmma_fence() comes before the first T.wgmma{where}", site.span)
+    state.tag_uses()
+    starts = [
+        (each.pointer.offset, "the start of a fragment") for each in (accumulator, a) if isinstance(each, Location)
+    ]
+    for _ in _alike(threads, site, [(accumulate, "`accumulate`"), *starts]):
+        who, adds = threads.selection, threads.any(accumulate)
+        fragments = [result := state.fragment(site, accumulator, columns // 2, adds)]
         if isinstance(a, _Descriptor):
-            left = _shared_matrix(threads, site, group, a, _M)
+            left = _shared_matrices(threads, site, a, _M)
         else:
             k = WGMMA_K_BYTES // a.element.bytes
-            fragments.append(state.fragment(site, group, a, k // 2, True))
-            held = as_factor(fragments[1].values, a.element)
-            left = np.empty((_M, k), held.dtype)
-            left.put(_fragment_layout(k, 4 // a.element.bytes), held)
-        # einsum, since a BLAS may start threads for each of these small GEMMs.
-        right = np.ascontiguousarray(_shared_matrix(threads, site, group, b, columns).T)
-        values = np.einsum("ik,kj->ij", left, right).take(_fragment_layout(columns))
-        result.values[...] = result.values + values if adds else values
-        if result.memory.written is not None:
-            result.of(result.memory.written)[...] = 0xFF
-        wgmma = _Wgmma(threads.clocks.tick(), site, fragments)
-        wgmma.mark(_UNCOMMITTED)
-        state.groups[group[0]].uncommitted.append(wgmma)
+            fragments.append(state.fragment(site, a, k // 2, True))
+            held = as_factor(fragments[1].registers[who], a.element).reshape(-1, _M * k)
+            left = held.take(inverse(_fragment_layout, k, 4 // a.element.bytes), axis=1)
+        right = _shared_matrices(threads, site, b, columns).swapaxes(1, 2)
+        # Warp by warp, since a BLAS may start threads for a larger GEMM.
+        products = left.reshape(len(right), _WARPS, _M // _WARPS, -1) @ right[:, None]
+        values = products.reshape(len(right), -1).take(_fragment_layout(columns), axis=1).reshape(-1, columns // 2)
+        result.registers[who] = result.registers[who] + values if adds else values
+        if result.memory.written is not None and not adds:
+            result.of(result.memory.written)[who] = 0xFF
+        state.open.append(_Wgmma(threads.clocks.tick(), site, fragments, state.commits.copy(), threads.mask))
+        state.open[-1].mark(threads.mask, _UNCOMMITTED)
 
 
 @instruction("wgmma_fence", WARPGROUP_SIZE, needs_clocks=True)
 def _fence(threads: Threads, site: Site) -> None:
     state = threads.state(WgmmaState)
     state.has_fenced |= threads.mask
+    state.untagged = {use: site for use, site in state.untagged.items() if (use[1].mask & ~threads.mask).any()}
+    state.tag_uses()
     for memory, tags in state.touched.items():
         tags.set_in_rows(memory.pitch, threads.mask, slice(None), None)
 
 
 @instruction("wgmma_commit", WARPGROUP_SIZE, needs_clocks=True)
 def _commit(threads: Threads, site: Site) -> None:
-    for group in units(threads, WARPGROUP_SIZE):
-        groups = threads.state(WgmmaState).groups[group[0]]
-        for wgmma in groups.uncommitted:
-            wgmma.mark(_UNFINISHED)
-        groups.commit()
+    state = threads.state(WgmmaState)
+    for wgmma in state.open:
+        wgmma.mark(threads.restricted(wgmma.group == state.commits), _UNFINISHED)
+    state.commits += threads.mask
 
 
 @instruction("wgmma_wait", WARPGROUP_SIZE, needs_clocks=True)
 def _wait(threads: Threads, site: Site, pending: Value) -> None:
-    for group in units(threads, WARPGROUP_SIZE):
-        groups = threads.state(WgmmaState).groups[group[0]]
-        if done := groups.wait(int(pending)):
-            threads.clocks.complete(group, _agent(threads, group), done[-1].time)
-            for wgmma in done:
-                wgmma.mark(None)
-            for wgmma in groups.unfinished:  # They may share registers with those that are done.
-                wgmma.mark(_UNFINISHED)
-            for wgmma in groups.uncommitted:
-                wgmma.mark(_UNCOMMITTED)
+    state, latest = threads.state(WgmmaState), np.zeros(threads.count, np.int64)
+    for wgmma in state.open:
+        is_done = threads.restricted(wgmma.is_open & (wgmma.group < state.commits - pending))
+        wgmma.mark(is_done, None)
+        wgmma.is_open, latest[is_done] = wgmma.is_open & ~is_done, wgmma.time
+    state.open, has_waited = [wgmma for wgmma in state.open if wgmma.is_open.any()], latest != 0
+    for wgmma in state.open:  # They may share registers with those that are done.
+        is_committed = wgmma.group < state.commits
+        wgmma.mark(has_waited & is_committed, _UNFINISHED)
+        wgmma.mark(has_waited & ~is_committed, _UNCOMMITTED)
+    for group in has_waited.nonzero()[0].reshape(-1, WARPGROUP_SIZE):
+        threads.clocks.complete(group, _agent(threads, int(group[0])), latest[group[0]])

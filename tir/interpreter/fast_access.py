@@ -1,0 +1,62 @@
+"""Loads and stores that their pattern shows to be harmless, with no look at each thread's address.
+
+Nothing here reports a fault. An access that is in any doubt is left undone, for `tir.interpreter.access` to make.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tir.interpreter.memory import Memory, Numbers, Site
+from tir.interpreter.patterns import Pattern
+from tir.interpreter.threads import Threads
+from tir.ir import DType
+from tir.ir.meaning import Value
+
+_WRITTEN = np.int8(-1)
+
+
+def try_load(
+    threads: Threads, memory: Memory, pattern: Pattern, start: int, element: DType, site: Site
+) -> Numbers | None:
+    """A row for each lane, with a value for each thread."""
+    if not _is_allowed(threads, memory, pattern, start, site):
+        return None
+    if memory.written is not None and pattern.checked.get(start) != memory.version:
+        if threads.any(pattern.gather(memory.written.view(f"i{pattern.size}"), start) != _WRITTEN):
+            return None
+        pattern.checked[start] = memory.version
+    races = threads.races
+    if races is not None and races.watches(memory) and not races.defer(memory, pattern, start, site, is_write=False):
+        return None
+    values = pattern.gather(memory.view(element), start)
+    return values != 0 if element.is_bool else values
+
+
+def try_store(
+    threads: Threads, memory: Memory, pattern: Pattern, start: int, element: DType, site: Site, lanes: Sequence[Value]
+) -> bool:
+    if pattern.slack < 0 or not _is_allowed(threads, memory, pattern, start, site):
+        return False
+    races = threads.races
+    if races is not None and races.watches(memory) and not races.defer(memory, pattern, start, site, is_write=True):
+        return False
+    array = memory.view(element)
+    before = pattern.gather(array, start).tobytes() if threads.counts_changes and site.is_progress else None
+    pattern.scatter(array, start, lanes)
+    if before is not None and before != pattern.gather(array, start).tobytes():
+        threads.changes += 1
+    if memory.written is not None and pattern.checked.get(start) != memory.version:
+        pattern.scatter(memory.written.view(f"i{pattern.size}"), start, [_WRITTEN] * pattern.lanes)
+        pattern.checked[start] = memory.version
+    return True
+
+
+def _is_allowed(threads: Threads, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+    """Whether it is in bounds and aligned, and no asynchronous operation is using its bytes."""
+    if not 0 <= start <= memory.size - pattern.extent or (memory.address | start | pattern.low_bits) % pattern.size:
+        return False
+    tags = memory.in_flight if pattern.checked.get(start) != memory.version else None
+    if tags is not None and threads.any(pattern.gather(tags.elements(pattern.size), start) != 0):
+        return False
+    return not threads.states or all(state.allows(memory, pattern, start, site) for state in threads.states.values())
