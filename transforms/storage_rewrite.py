@@ -10,7 +10,7 @@ from tir.ir import (
     ops, rewrite, seq, structural_equal, substitute, walk,
 )  # fmt: skip
 from tir.ir.buffer import DEFAULT_ALIGNMENT
-from tir.ir.function import OWN_BARRIERS, as_attribute
+from tir.ir.function import CLUSTER, OWN_BARRIERS, as_attribute
 from tir.ir.tiles import SHARED_OFFSET
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import is_flat
@@ -32,9 +32,9 @@ def StorageRewrite(func: PrimFunc) -> PrimFunc:
     The two are allocated in one sequence, with one scope and one type. Local buffers are left to become registers,
     and a host buffer never shares memory with a kernel's.
     """
-    # Reuse needs barriers, which nobody would add to a kernel that has its own.
+    # Reuse needs barriers, which nobody would add to a kernel that has its own, or between the blocks of a cluster.
     attributes = [func.attrs, *(region.attrs for region in walk(func, DeviceRegion))]
-    has_own_barriers = any(each.get(OWN_BARRIERS) for each in attributes)
+    has_own_barriers = any(each.get(OWN_BARRIERS) or each.get(CLUSTER, 1) != 1 for each in attributes)
     return rewrite(func, {Seq: _reuse}) if func.contains(Allocate) and not has_own_barriers else func
 
 

@@ -102,6 +102,15 @@ __device__ inline void mbarrier_init(void* barrier, int count) {
         "mbarrier.arrive.shared::cluster.b64 _, [remote]; }",
         inputs=f'{BARRIER_INPUT}, "r"(rank)',
     ),
+    "store_in": """
+template <class T, class V> __device__ inline void store_in(T* p, int rank, V x) {
+  unsigned remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(p)), "r"(rank));
+  auto bits = bit_cast<typename word<sizeof(V)>::type>(x);
+  if constexpr (sizeof(V) == 4) asm volatile("st.shared::cluster.b32 [%0], %1;" :: "r"(remote), "r"(bits) : "memory");
+  else asm volatile("st.shared::cluster.b64 [%0], %1;" :: "r"(remote), "l"(bits) : "memory");
+}
+""",
     "mbarrier_expect": asm_function(
         "mbarrier_expect",
         "void* barrier, int bytes",
@@ -357,7 +366,7 @@ HANDLERS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(
         """exp2_approx reciprocal_approx prefetch_l2 elect sync_grid
         mbarrier_init mbarrier_arrive mbarrier_arrive_in mbarrier_expect mbarrier_expect_bytes mbarrier_wait
-        named_barrier named_barrier_arrive cluster_sync cluster_rank fence_proxy_async
+        named_barrier named_barrier_arrive cluster_sync cluster_rank store_in fence_proxy_async
         tma_commit wgmma_fence wgmma_commit""".split(),
         _plain,
     ),

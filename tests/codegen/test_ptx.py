@@ -211,6 +211,33 @@ def test_the_blocks_of_a_cluster_share_boxes_and_release_each_other(gpu):
     assert_array_equal(out, a.sum(axis=1).repeat(2, axis=0) + np.array([[0], [1], [0], [1]]))
 
 
+def exchange(first="T.cluster_sync()", second="T.cluster_sync()"):
+    return parse(f"""
+        @T.prim_func
+        def main(Out: T.Buffer((4, 32), "int64")):
+            with T.device_region(attrs={{"tir.cluster": 2}}):
+                b = T.launch_thread("blockIdx.x", 4)
+                t = T.launch_thread("threadIdx.x", 32)
+                Inbox = T.decl_buffer((32,), "int64", scope="shared")
+                Inbox[31 - t] = 0
+                {first}
+                T.store_in(Inbox[t], 1 - b % 2, T.int64(b * 100 + t))
+                {second}
+                Out[b, t] = Inbox[31 - t]
+    """)
+
+
+def test_a_block_stores_to_another_in_its_cluster(gpu):
+    gpu(exchange(), out := np.zeros((4, 32), "int64"))
+    assert_array_equal(out, np.array([[100], [0], [300], [200]]) + np.arange(32)[::-1])
+
+
+@pytest.mark.parametrize(("barrier", "message"), [("first", "may not have started"), ("second", "data race")])
+def test_a_store_to_another_block_needs_the_barriers_of_the_cluster(barrier, message):
+    with pytest.raises(tir.TirError, match=message):
+        tir.build(exchange(**{barrier: 'T.tvm_storage_sync("shared")'}), "cuda-sim")(np.zeros((4, 32), "int64"))
+
+
 def test_a_computed_multicast_names_other_blocks_or_with_no_bit_its_own(gpu):
     @T.prim_func
     def main(A: T.Buffer((3, 32), "int32"), Out: T.Buffer((3, 32), "int32")):
@@ -377,6 +404,7 @@ USES = {
     "T.named_barrier(1, 128)": None,
     "T.named_barrier_arrive(t // 64 + 1, 64)": None,
     "T.cluster_sync()": "sm_89",
+    "T.store_in(Floats[0, 0], 0, 1)": "sm_89",
     "Out[0] = T.cluster_rank()": "sm_89",
     "T.prefetch_l2(Out[0])": None,
     "Out[0] = T.elect()": "sm_89",

@@ -295,6 +295,8 @@ class FloatProgram:
             factors.append(self._changed(x) if self._one_in(6) else x)
         self._axes = batch + "ijk"
         result = self._sum(*factors)
+        if self.seed % 3 == 0:  # A second GEMM with the same left operand, as in SwiGLU.
+            result = f"{result} * {self._sum(factors[0], self._load(batch + self._shuffled('jk'), role))}"
         self._axes, self._along = batch + "ij", "j"
         if not self._one_in(3):
             self._finish(self._changed(result) if self._one_in(2) else result)
@@ -376,7 +378,8 @@ class FloatProgram:
         """The rules that scheduled it, and its traits. Without a GPU, "cuda" is only compiled."""
         with step(self.target):
             try:
-                module = tir.build(from_source(self.text), self.full_target)
+                candidates = [self.seed // 2 % 7 * (self.seed % 2)] * 4  # Half the programs take the defaults.
+                module = tir.build(from_source(self.text).with_attr("tir.candidates", candidates), self.full_target)
             except tir.TirError as error:
                 # A GPU may refuse plain loops of which none is independent.
                 if "cannot run the loop" in error.message and any(map(self._is_serial, self.definitions)):
@@ -393,6 +396,7 @@ class FloatProgram:
                 raise Disagreement(self.full_target, f"{problem}, in call {call} with {sizes}")
         traits = {
             "(tensor cores)": "mma" in (module.device_source or ""),
+            "(cluster)": "store_in" in (module.device_source or ""),
             "(symbolic)": self._symbolic,
             "(empty)": self._symbolic or 0 in self.sizes.values(),
         }

@@ -199,6 +199,13 @@ _NAMED = value("the barrier's number"), constant("the number of threads", range(
 NAMED_BARRIER = declare("named_barrier", "named_barriers", *_NAMED)
 NAMED_BARRIER_ARRIVE = declare("named_barrier_arrive", "named_barriers", *_NAMED)
 CLUSTER_SYNC = declare("cluster_sync", "clusters")
+STORE_IN = declare(
+    "store_in",
+    "clusters",
+    element("its destination", _SHARED, ("float32", "float64", "int32", "int64", "uint32", "uint64")),
+    value("the block's rank"),
+    lambda call, position: value("the value", call.args[0].buffer.dtype)(call, position),  # type: ignore[attr-defined]
+)
 SYNC_GRID = declare("sync_grid", "cooperative_launch")
 CLUSTER_RANK = declare("cluster_rank", "clusters", result=INT32, effects=READS_MEMORY)
 ELECT = declare("elect", "elect", result=BOOL)

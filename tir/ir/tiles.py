@@ -297,16 +297,19 @@ class WaitGemm(TileOp):
         return seq()
 
 
+# Extrema of floats that treat NaN as the intrinsic of that name does, with their identities.
+_FLOAT_EXTREMA = {"fmax": math.nan, "fmin": math.nan, "maximum": -math.inf, "minimum": math.inf}
+
 # What each reduction combines with. "absmax" and "abssum" take magnitudes first.
 REDUCTIONS = {
-    **{name: name for name in ("sum", "prod", "max", "min", "bitand", "bitor", "bitxor")},
+    **{name: name for name in ("sum", "prod", "max", "min", "bitand", "bitor", "bitxor", *_FLOAT_EXTREMA)},
     "absmax": "max",
     "abssum": "sum",
 }
 
 
 def combine(op: str, a: Expr, b: Expr) -> Expr:
-    """A maximum or a minimum passes over NaN."""
+    """The ops "max" and "min" pass over NaN."""
     match REDUCTIONS[op]:
         case "sum":
             return a + b
@@ -316,6 +319,8 @@ def combine(op: str, a: Expr, b: Expr) -> Expr:
             return ops.elementwise(f"f{name}", a, b)
         case "max" | "min" as name:
             return (ops.maximum if name == "max" else ops.minimum)(a, b)
+        case name if name in _FLOAT_EXTREMA:
+            return ops.elementwise(name, a, b)
         case name:
             return ops.elementwise(f"bitwise_{name.removeprefix('bit')}", a, b)
 
@@ -324,7 +329,7 @@ def identity(op: str, dtype: DType) -> Expr:
     lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
     if op == "bitand":
         return ops.cast(dtype, -1)
-    return ops.const({"max": lowest, "min": highest, "prod": 1}.get(op, 0), dtype)
+    return ops.const({"max": lowest, "min": highest, "prod": 1, **_FLOAT_EXTREMA}.get(op, 0), dtype)
 
 
 @node
@@ -343,6 +348,8 @@ class Reduce(TileOp):
             raise TirError(f"there is no reduction {self.op!r}", hint=f"they are {', '.join(REDUCTIONS)}")
         if self.op.startswith("bit") and self.dst.buffer.dtype.is_float:
             raise TirError(f"the reduction {self.op!r} takes integers, not {self.dst.buffer.dtype}")
+        if self.op in _FLOAT_EXTREMA and not self.dst.buffer.dtype.is_float:
+            raise TirError(f"the reduction {self.op!r} takes floats, not {self.dst.buffer.dtype}")
         kept, given = extents(self.src, self.kept_axes), extents(self.dst)
         if constant_shape(kept) != constant_shape(given):
             raise TirError(f"this reduction gives {_shape_text(kept)}, and `{self.dst}` is {_shape_text(given)}")

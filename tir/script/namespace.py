@@ -38,8 +38,8 @@ from tir.script.language.tensor_cores import (
     cluster_rank, cluster_sync, cp_async, cp_async_arrive, cp_async_commit, cp_async_wait, elect, exp2_approx,
     fence_proxy_async, ldmatrix, mbarrier_arrive, mbarrier_arrive_in, mbarrier_expect, mbarrier_expect_bytes,
     mbarrier_init, mbarrier_wait, mma, multiprocessor_count, named_barrier, named_barrier_arrive, prefetch_l2,
-    reciprocal_approx, setmaxnreg, stmatrix, tensor_map, tma_commit, tma_load, tma_store, tma_wait, tma_wait_complete,
-    wgmma, wgmma_commit, wgmma_descriptor, wgmma_fence, wgmma_wait,
+    reciprocal_approx, setmaxnreg, stmatrix, store_in, tensor_map, tma_commit, tma_load, tma_store, tma_wait,
+    tma_wait_complete, wgmma, wgmma_commit, wgmma_descriptor, wgmma_fence, wgmma_wait,
 )  # fmt: skip
 from tir.script.language.threads import (
     atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, comm_reducer,
@@ -126,7 +126,8 @@ __all__ = [
     "philox", "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "print", "ptr", "ramp", "rand", "randn",
     "reads", "realize", "reciprocal_approx", "reduce", "reduce_absmax", "reduce_max", "reduce_min", "reduce_sum",
     "reinterpret", "reshape", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg",
-    "start_profile_intrinsic", "stmatrix", "store_release", "sync_grid", "sync_threads", "syncthreads_or", "target",
+    "start_profile_intrinsic", "stmatrix", "store_in", "store_release", "sync_grid", "sync_threads", "syncthreads_or",
+    "target",
     "tensor_map", "thread_binding", "thread_return", "tma_commit", "tma_copy", "tma_load", "tma_store", "tma_wait",
     "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask",
     "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation",

@@ -119,7 +119,7 @@ class MBarriers(InstructionState):
         threads = self.threads
         for (thread, block), time in self.visits.items():
             if not threads.clocks.follows(threads.of_block(block), thread, time).any():
-                message = f"a block may have ended before this arrival at its barrier{threads.describe(thread)}"
+                message = f"a block may have ended before this access to its shared memory{threads.describe(thread)}"
                 raise ThreadFault(message, threads.clocks.span_at(time), hint="end the kernel with T.cluster_sync()")
 
 

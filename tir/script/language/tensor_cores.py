@@ -118,6 +118,15 @@ def mbarrier_arrive_in(barrier: Any, rank: Any) -> Expr:
     return ops.call(ptx.MBARRIER_ARRIVE_IN, as_pointer(barrier), _integer(rank))
 
 
+def store_in(place: Any, rank: Any, value: Any) -> Expr:
+    """Store to the same element of the shared memory of the block with this rank in the cluster (sm_90).
+
+    Call `cluster_sync` before it, so that the block has started, and after it, before that block reads or ends.
+    """
+    pointer = as_pointer(place)
+    return ops.call(ptx.STORE_IN, pointer, _integer(rank), ops.adapt(value, ptx.type_of(pointer) or INT32))
+
+
 def mbarrier_expect(barrier: Any, size: Any) -> Expr:
     """Arrive, and make the phase also wait for `size` more bytes from `tma_load` (sm_90)."""
     return ops.call(ptx.MBARRIER_EXPECT, as_pointer(barrier), _integer(size))

@@ -13,8 +13,10 @@ def reduce(
     buffer: Any, out: Any, reduce_type: str, dim: Any = -1, clear: bool = True, batch: int = 1,
     nan_propagate: bool = False,
 ) -> None:  # fmt: skip
-    if nan_propagate and reduce_type in ("max", "min", "absmax"):
-        raise TirError("a reduction cannot propagate NaN", hint="add up `x - x` too, which is NaN if an element is")
+    if nan_propagate and reduce_type == "absmax":
+        raise TirError("an absmax cannot propagate NaN", hint="take the magnitudes first, and then their max")
+    if nan_propagate and reduce_type in ("max", "min") and getattr(out, "buffer", out).dtype.is_float:
+        reduce_type += "imum"
     T.reduce(buffer, out, reduce_type, dim, clear)
 
 

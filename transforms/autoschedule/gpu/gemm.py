@@ -7,29 +7,27 @@ has its loads staged there, and is computed in registers. With factors that the 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from tir.analysis.dependence import without_casts
 from tir.analysis.symbols import variables
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    INT32, INT64, Bind, Buffer, BufferLoad, BufferRegion, Cast, Choice, DeclBuffer, Expr, FloatImm, For, ForKind, If,
-    IntImm, Let, Range, Stmt, ThreadAxis, Var, indexing, ops, ptx, rewrite, seq, substitute, tiles,
+    INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, FloatImm, For, ForKind, If,
+    IntImm, Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
-from tir.ir.tiles import FRAGMENT, Copy, Fill, Gemm, assign
+from tir.ir.tiles import FRAGMENT, Gemm, assign
 from tir.transforms.autoschedule.code import ceil_div, long, safe_delinearize
 from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.gemm_configs import GemmConfig
-from tir.transforms.autoschedule.graph import Definition, Graph, Load, Store
-from tir.transforms.autoschedule.layout import Access, accesses_of, innermost, reach
+from tir.transforms.autoschedule.gpu.tile_values import Span, TileValues
+from tir.transforms.autoschedule.graph import Definition, Graph, Load
+from tir.transforms.autoschedule.layout import innermost, reach
 from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 from tir.transforms.autoschedule.workspace import Workspace
 
 _PANEL = 8  # The columns of tiles that are taken together, so that a wave shares its operands in L2.
 
-Point = Mapping[Var, Expr]
 Factors = Sequence[tuple[Expr, Expr]]  # Those of each reduction, for the tensor cores.
 
 
@@ -68,102 +66,13 @@ def write_gemm(
     return rest
 
 
-class _Span(NamedTuple):
-    """What a tile covers of some axes, which are taken as one: `size` positions from `first`."""
-
-    axes: Sequence[Axis]
-    extent: Expr
-    first: Expr
-    size: int
-    is_whole: bool  # Whether no tile hangs over the end.
-    is_box: bool  # Whether only the last axis varies within a tile.
-
-    def point(self, offset: Expr | int) -> dict[Var, Expr]:
-        extents = [ops.cast(self.first.dtype, axis.extent) for axis in self.axes]
-        indices = safe_delinearize(self.first if self.is_box else self.first + offset, extents)
-        indices[-1] += offset if self.is_box else 0
-        return {axis.var: index for axis, index in zip(self.axes, indices, strict=True)}
-
-    def contains(self, offset: Expr) -> Expr:
-        return ops.as_expr(True) if self.is_whole else self.first + offset < self.extent
-
-
 class _GemmWriter:
     def __init__(
         self, graph: Graph, contraction: Contraction, config: GemmConfig, split: Axis, work: Workspace
     ) -> None:
         self._graph, self._contraction, self._config, self._split = graph, contraction, config, split
         self._work, self._code = work, work.code
-        fits = work.sizes.is_sure(ops.all_of(each < INT32.highest // 2 for each in contraction.sizes(work)))
-        self._index_type = INT32 if fits else INT64
-        self._boxes = {each: box for each in accesses_of(graph) if (box := self._box(each)) is not None}
-        self._fixed: dict[Var, Expr] = {}  # What is the same throughout a tile.
-
-    # Values.
-
-    def _box(self, access: Access) -> BufferLoad | None:
-        """The access in a tensor whose edges are the graph's, so that it needs no mask and TMA may make it."""
-        place, extents = access.place, {axis.var: axis.extent for axis in (self._split, *self._graph.axes)}
-        if not is_true(access.condition) or place.dtype.is_packed:
-            return None
-        algebra, tiled = self._work.algebra, extents.keys() - {axis.var for axis in self._contraction.batch}
-        indices = [without_casts(index) for index in place.indices]
-        if all(
-            algebra.are_equal(extents[index], size)
-            if isinstance(index, Var) and index in extents
-            else tiled.isdisjoint(self._graph.axes_of(index))
-            for index, size in zip(indices, place.buffer.shape, strict=True)
-        ) and len(set(indices)) == len(indices):
-            return place.replace(indices=tuple(indices))
-        offset = algebra.poly(indexing.flat_offset(place.buffer, place.indices))
-        base, strides, is_linear = algebra.strides(offset, extents.keys() | self._graph.definitions.keys())
-        order = sorted((var for var in strides if strides[var]), key=lambda var: -self._work.estimate(strides[var]))
-        steps = tuple(algebra.expr(strides[var]) for var in order)
-        if not (is_linear and order and extents.keys() >= set(order)) or not all(
-            self._work.sizes.is_sure(each >= 0) for each in steps
-        ):
-            return None
-        shape = tuple(extents[var] for var in order)
-        view = place.buffer.copy(
-            shape=shape, strides=steps, elem_offset=algebra.expr(base), shape_before_flattening=None
-        )
-        self._code.emit(DeclBuffer(view).at(place))
-        return BufferLoad(view, tuple(order)).at(place)
-
-    def _place(self, access: Access, point: Point, evaluate: Callable[[Expr], Expr]) -> BufferLoad:
-        place, own = self._boxes.get(access, access.place), dict[Expr, Expr]({**self._fixed, **point}.items())
-        indices = [own[each] if access in self._boxes and each in own else evaluate(each) for each in place.indices]
-        return place.replace(indices=tuple(indices))
-
-    def _at(self, expr: Expr, point: Point) -> Expr:
-        """A value of the graph as one expression. `point` gives axes, and any values that are at hand."""
-        graph, lets = self._graph, list[tuple[Var, Expr]]()
-        known = {var: ops.cast(var.dtype, value) for var, value in {**self._fixed, **point}.items()}
-        needed = graph.needed([expr], known)
-        uses = [*graph.values_in([expr]), *(used for var in needed for used in graph.inputs[var])]
-        for var in needed:
-            if isinstance(meaning := graph.definitions[var], Load):
-                load = self._place(meaning, point, lambda each: substitute(each, known))
-                value = ops.if_then_else(substitute(meaning.condition, known), load, ops.const(0, var.dtype))
-            else:
-                assert isinstance(meaning, Expr)
-                value = substitute(meaning, known)
-            # Indices stay written out, where later passes can see that they are contiguous.
-            if uses.count(var) > 1 and not value.is_pure:
-                lets.append((var.copy(), value))
-                value = lets[-1][0]
-            known[var] = value
-        result = substitute(expr, known)
-        for var, value in reversed(lets):
-            result = Let(var, value, result)
-        return rewrite(result, {Cast: _without_round_trip})
-
-    def _is_total(self, *exprs: Expr) -> bool:
-        """Whether they can be evaluated outside the graph's box."""
-        definitions = [self._graph.definitions[var] for var in self._graph.needed(exprs, self._fixed)]
-        parts = [*exprs, *(each for each in definitions if isinstance(each, Expr))]
-        loads = [each for each in definitions if isinstance(each, Load)]
-        return all(each in self._boxes for each in loads) and not any(map(_may_fail, parts))
+        self._values = TileValues(graph, contraction.sizes(work), contraction.batch, work, [split])
 
     # The kernel.
 
@@ -191,43 +100,30 @@ class _GemmWriter:
                 code.let("tile", simplify(ops.maximum(ops.minimum(index, count - 1), 0)))
                 for index, count in zip(indices, [*counts[:-1], rows, columns], strict=True)
             )
-            self._fixed = {axis.var: index for axis, index in zip(outer, indices, strict=True)}
+            self._values.fixed = {axis.var: index for axis, index in zip(outer, indices, strict=True)}
             self._write_tile(
-                self._span(contraction.rows, row, config.block_m),
-                self._span(contraction.columns, column, config.block_n),
+                self._values.span(contraction.rows, row, config.block_m),
+                self._values.span(contraction.columns, column, config.block_n),
                 factors,
             )
 
-    def _span(self, axes: Sequence[Axis], number: Expr, size: int, parts: int = 1) -> _Span:
-        count, is_sure = self._work.count(axes), self._work.sizes.is_sure
-        first, is_box = (
-            ops.cast(self._index_type, number) * size,
-            len(axes) == 1 or is_sure(axes[-1].extent % size == 0),
-        )
-        return _Span(axes, ops.cast(self._index_type, count), first, size, is_sure(count % (size * parts) == 0), is_box)
-
-    def _write_tile(self, rows: _Span, columns: _Span, factors: Factors) -> None:
+    def _write_tile(self, rows: Span, columns: Span, factors: Factors) -> None:
         code, config, graph = self._code, self._config, self._graph
         shape = rows.size, columns.size
-        for var in graph.needed([each for pair in factors for each in pair] or graph.reductions[0].operands):
-            if graph.axes_of(var) <= self._fixed.keys():
-                self._fixed[var] = code.let(var.name, self._at(var, {}))
-        for access, box in self._boxes.items():  # A copy's corner is made of plain values.
-            indices = [code.let("index", self._at(each, {})) if has_checks(each) else each for each in box.indices]
-            self._boxes[access] = box.replace(indices=tuple(indices))
+        self._values.hoist([each for pair in factors for each in pair] or graph.reductions[0].operands)
         results = [var for each in graph.reductions for var in each.results]
         totals = [code.buffer("acc", var.dtype, shape, FRAGMENT) for var in results]
         for total, start in zip(totals, [start for each in graph.reductions for start in each.starts], strict=True):
-            code.emit(self._filled(total, start, rows, columns, {}, is_zero_outside=False))
+            code.emit(self._values.filled(total, start, rows, columns, {}, is_zero_outside=False))
 
         steps = ceil_div(self._work.count(self._contraction.depth), config.block_k * config.splits)
-        steps, step = ops.cast(self._index_type, steps), Var("k", self._index_type)
+        steps, step = ops.cast(self._values.index_type, steps), Var("k", self._values.index_type)
         loop = For(
             step, ops.like(step, 0), steps, seq(), ForKind.PIPELINED, annotations={tiles.NUM_STAGES: config.stages}
         )
         with code.nested(lambda body: loop.replace(body=body)):
-            number = self._fixed[self._split.var] * steps + step
-            depth = self._span(self._contraction.depth, number, config.block_k, config.splits)
+            number = self._values.fixed[self._split.var] * steps + step
+            depth = self._values.span(self._contraction.depth, number, config.block_k, config.splits)
             if factors:
                 self._multiply(factors, totals, rows, columns, depth)
             else:
@@ -235,71 +131,27 @@ class _GemmWriter:
         held = dict(zip(results, totals, strict=True))
         code.emit(tiles.loop_nest(shape, lambda i, j: self._epilogue(held, rows, columns, i, j)))
 
-    def _epilogue(self, totals: Mapping[Var, Buffer], rows: _Span, columns: _Span, i: Expr, j: Expr) -> Stmt:
+    def _epilogue(self, totals: Mapping[Var, Buffer], rows: Span, columns: Span, i: Expr, j: Expr) -> Stmt:
         stores, point = self._graph.stores, rows.point(i) | columns.point(j)
         point |= {var: BufferLoad(each, (i, j)) for var, each in totals.items()}
-        # An output may be an input too, so all is computed before anything is stored.
-        lets = [Bind(Var("result", each.value.dtype), self._at(each.value, point)) for each in stores]
-
-        def stored(store: Store, value: Expr) -> Stmt:
-            stmt = assign(self._place(store, point, lambda each: self._at(each, point)), value)
-            return stmt if is_true(store.condition) else If(self._at(store.condition, point), seq(stmt))
-
-        if len(stores) == 1:
-            body = seq(stored(stores[0], lets[0].value))
-        else:
-            body = seq(lets, [stored(store, let.var) for store, let in zip(stores, lets, strict=True)])
-        is_inside = ops.logical_and(rows.contains(i), columns.contains(j))
-        is_safe = all(each in self._boxes for each in stores) and self._is_total(*(each.value for each in stores))
-        return body if is_safe or is_true(is_inside) else If(is_inside, body)
+        return self._values.stored(stores, point, ops.logical_and(rows.contains(i), columns.contains(j)))
 
     # Operands.
 
-    def _filled(
-        self, tile: Buffer, value: Expr, down: _Span, across: _Span, held: Mapping[Var, Callable[..., Expr]],
-        strides: tuple[int, int] = (1, 1), is_zero_outside: bool = True,
-    ) -> Stmt:  # fmt: skip
-        """The statement that gives a tile the value at each of its points, or at every so many."""
-        if not variables(value):
-            return Fill(indexing.whole(tile), value)
-        load = self._graph.loads.get(value) if isinstance(value, Var) and value not in held else None
-        is_plain = load in self._boxes and self._is_total(value)
-
-        def element(i: Expr, j: Expr) -> Stmt:
-            a, b = i * strides[0], j * strides[1]
-            point = down.point(a) | across.point(b) | {var: read(i, j) for var, read in held.items()}
-            result = self._at(value, point)
-            if not (is_plain or (self._is_total(value) and not is_zero_outside)):
-                is_inside = ops.logical_and(down.contains(a), across.contains(b))
-                result = ops.if_then_else(is_inside, result, ops.const(0, result.dtype))
-            return assign(BufferLoad(tile, (i, j)), result)
-
-        ends: dict[Expr, Expr] = {
-            each.axes[-1].var: size for each, size in zip((down, across), tile.shape, strict=True)
-        }
-        if load and is_plain and down.is_box and across.is_box and strides == (1, 1):
-            template = self._boxes[load].indices
-            if [id(each) for each in template if each in ends] == list(map(id, ends)):
-                corner = self._place(load, down.point(0) | across.point(0), lambda each: self._at(each, {}))
-                sizes = [ends.get(each, 1) for each in template]
-                ranges = [Range(at, ops.cast(at.dtype, size)) for at, size in zip(corner.indices, sizes, strict=True)]
-                return Copy(BufferRegion(corner.buffer, tuple(ranges)).at(corner), indexing.whole(tile)).at(corner)
-        return tiles.loop_nest(tile.shape, element)
-
-    def _staged(self, value: Expr, side: _Span, depth: _Span, is_k_major: bool, stride: int = 1) -> Buffer:
+    def _staged(self, value: Expr, side: Span, depth: Span, is_k_major: bool, stride: int = 1) -> Buffer:
         """A shared tile of a value, at every `stride`-th position along k."""
         order = 1 if is_k_major else -1
         name = value.name.lower() if isinstance(value, Var) else "operand"
         tile = self._code.buffer(name, value.dtype, (side.size, depth.size // stride)[::order], "shared.dyn")
         (down, across), (first, second) = (side, depth)[::order], (1, stride)[::order]
-        self._code.emit(self._filled(tile, value, down, across, {}, (first, second)))
+        self._code.emit(self._values.filled(tile, value, down, across, {}, (first, second)))
         return tile
 
     def _is_k_major(self, load: Load) -> bool:
         return innermost(self._graph, load, self._work) in {axis.var for axis in self._contraction.depth}
 
     def _staged_loads(
-        self, values: Sequence[Expr], side: _Span, depth: _Span, as_in_memory: bool
+        self, values: Sequence[Expr], side: Span, depth: Span, as_in_memory: bool
     ) -> dict[Var, Callable[..., Expr]]:
         """Stage the loads of these values that vary along both spans. Each is then read by its place along them."""
         graph, readers = self._graph, dict[Var, Callable[..., Expr]]()
@@ -318,30 +170,34 @@ class _GemmWriter:
                 readers[var] = _reader(tile, stride, is_k_major)
         return readers
 
-    def _repeats(self, var: Var, depth: _Span) -> int:
+    def _repeats(self, var: Var, depth: Span) -> int:
         """For how many neighbours along k a load is the same, as a word of packed values or a group's scale is."""
-        group, member, axis = Var("group", self._index_type), Var("member", self._index_type), depth.axes[-1]
+        group, member, axis = (
+            Var("group", self._values.index_type),
+            Var("member", self._values.index_type),
+            depth.axes[-1],
+        )
         size = depth.size if depth.is_box else 1
         while size > 1:
             analyzer = Analyzer()
             analyzer.bind_range(group, ops.like(group, 0), ops.like(group, INT32.highest // size))
             analyzer.bind_range(member, ops.like(member, 0), ops.like(member, size))
-            if member not in variables(simplify(self._at(var, {axis.var: group * size + member}), analyzer)):
+            if member not in variables(simplify(self._values.at(var, {axis.var: group * size + member}), analyzer)):
                 break
             size //= 2
         return size
 
-    def _operand(self, factor: Expr, side: _Span, depth: _Span, scope: str) -> tuple[BufferRegion, bool]:
+    def _operand(self, factor: Expr, side: Span, depth: Span, scope: str) -> tuple[BufferRegion, bool]:
         """Its tile, and whether that is K-major. `scope` is where a computed one goes."""
         if load := moved_load(self._graph, factor, self._work):
             is_k_major = self._is_k_major(load)
             return indexing.whole(self._staged(factor, side, depth, is_k_major)), is_k_major
         readers = self._staged_loads([factor], side, depth, as_in_memory=True)
         tile = self._code.buffer("operand", factor.dtype, (side.size, depth.size), scope)
-        self._code.emit(self._filled(tile, factor, side, depth, readers))
+        self._code.emit(self._values.filled(tile, factor, side, depth, readers))
         return indexing.whole(tile), True
 
-    def _multiply(self, factors: Factors, totals: Sequence[Buffer], rows: _Span, columns: _Span, depth: _Span) -> None:
+    def _multiply(self, factors: Factors, totals: Sequence[Buffer], rows: Span, columns: Span, depth: Span) -> None:
         """Several GEMMs share their left operand."""
         a, is_a_k_major = self._operand(factors[0][0], rows, depth, FRAGMENT)
         rights = [self._operand(b, columns, depth, "shared.dyn") for _, b in factors]
@@ -361,7 +217,7 @@ class _GemmWriter:
 
         return self._code.emit(tiles.loop_nest(total.shape, add))
 
-    def _update(self, totals: Sequence[Buffer], rows: _Span, columns: _Span, depth: _Span) -> None:
+    def _update(self, totals: Sequence[Buffer], rows: Span, columns: Span, depth: Span) -> None:
         """One position along k at a time, in order."""
         reduction = self._graph.reductions[0]
         readers = [self._staged_loads(reduction.operands, side, depth, as_in_memory=False) for side in (rows, columns)]
@@ -370,31 +226,20 @@ class _GemmWriter:
             point = rows.point(i) | columns.point(j) | depth.point(k)
             point |= {var: read(at, k) for own, at in zip(readers, (i, j), strict=True) for var, read in own.items()}
             places, reducer = [BufferLoad(each, (i, j)) for each in totals], reduction.reducer
-            terms = [Bind(Var("term", each.dtype), self._at(each, point)) for each in reduction.operands]
+            terms = [Bind(Var("term", each.dtype), self._values.at(each, point)) for each in reduction.operands]
             values = dict(zip((*reducer.left, *reducer.right), (*places, *(each.var for each in terms)), strict=True))
             results = [Bind(Var("next", each.dtype), substitute(each, values)) for each in reducer.results]
             body = seq(terms, results, [assign(place, let.var) for place, let in zip(places, results, strict=True)])
             is_inside = ops.logical_and(rows.contains(i), columns.contains(j))
-            return body if self._is_total(*reduction.operands) or is_true(is_inside) else If(is_inside, body)
+            return body if self._values.is_total(*reduction.operands) or is_true(is_inside) else If(is_inside, body)
 
         count = depth.size if depth.is_whole else ops.cast(INT32, ops.minimum(depth.extent - depth.first, depth.size))
         with self._code.loop("k", count) as k:
             self._code.emit(tiles.loop_nest(totals[0].shape, lambda i, j: update(k, i, j)))
 
 
-def _without_round_trip(cast: Cast) -> Expr:
-    """The graph's axes are int64, and a tile's coordinates are often int32."""
-    inner = cast.value
-    is_round_trip = isinstance(inner, Cast) and inner.dtype is INT64 and inner.value.dtype is cast.dtype is INT32
-    return inner.value if is_round_trip and isinstance(inner, Cast) else cast
-
-
 def _reader(tile: Buffer, stride: int, is_k_major: bool) -> Callable[..., Expr]:
     return lambda row, k: BufferLoad(tile, (row, k // stride)[:: 1 if is_k_major else -1])
-
-
-def _may_fail(value: Expr) -> bool:
-    return has_checks(value) or not value.is_movable
 
 
 def _is_zero(value: Expr) -> bool:

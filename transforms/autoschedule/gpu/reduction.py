@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tir.ir.target import WARP_SIZE, gpu_of
 from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, REGISTER_BYTES, VECTOR_BYTES
 from tir.ir import INT32, INT64, Expr, Var, ops
+from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import is_gemv
 from tir.transforms.autoschedule.gpu.inner_plans import LONGEST_AT_ONCE, plan_inner
 from tir.transforms.autoschedule.gpu.outer_plans import plan_outer
+from tir.transforms.autoschedule.gpu.persistent import tile_reduction, write_persistent
+from tir.transforms.autoschedule.gpu.persistent_configs import LONG_LENGTHS, RowConfig, RowShape, best_row_configs
 from tir.transforms.autoschedule.gpu.resident_plans import LEAST_THREADS, plan_resident
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_plans import plan_in_order
@@ -66,6 +70,10 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     else:
         staged_up_to = longest_staged(graph, staging, work) if staging else 0
         plan = plan_inner(shape._replace(staged_up_to=staged_up_to), work, may_use_shared=len(columns) == 1)
+    may_be_tiled = rows and shape.kept_bytes and not (is_ordered or is_outer or shape.is_narrow)
+    if may_be_tiled and (config := _tile_config(graph, shape, plan, work)):
+        write_persistent(graph, rows, columns, config, work)
+        return []
     if plan.is_streamed and not plan.keeps_in_shared:
         graph = with_online_reductions(graph)
     if plan.splits is None:
@@ -75,6 +83,25 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     first, rest = cut_after(graph, reductions, work)
     _write_split(first, rows, columns, plan, _rule(graph, is_outer, is_persistent=False), work)
     return [rest] if rest else []
+
+
+def _tile_config(graph: Graph, rows: Rows, plan: Plan, work: Workspace) -> RowConfig | None:
+    """That of the tile program, if it is chosen over `plan`. It is the default where a row is too long for a block."""
+    is_long = plan.is_streamed or (isinstance(plan.threads, int) and plan.threads > MAX_THREADS // 2)
+    # With nothing to store along the row, an online reduction reads it once anyway.
+    is_long &= plan.splits is None and any(len(each.axes) == len(graph.axes) for each in graph.stores)
+    length = ops.constant_value(rows.length)
+    if length is None and is_long and work.sizes.is_known(rows.length):
+        length = work.sizes.round_up(rows.length, LONG_LENGTHS, ())  # Each bound costs a build.
+    if not (length and all(map(tile_reduction, graph.reductions))):
+        return None
+    moved = sum(each.place.dtype.bytes for each in widest(graph, accesses_of(graph), work))
+    passes = max(graph.phases.values()) + 1
+    shape = RowShape(max(work.sizes.estimate(rows.number), 1), length, rows.lanes, rows.kept_bytes, moved, passes)
+    candidates: list[Candidate[Any]] = [*best_row_configs(shape, gpu_of(work.target))]
+    is_default = is_long and candidates and candidates[0].config.cluster > 1
+    candidates.insert(1 if is_default else 0, Candidate(None))
+    return work.choose(candidates)  # type: ignore[no-any-return]
 
 
 def _rule(graph: Graph, is_outer: bool, is_persistent: bool) -> str:
