@@ -28,6 +28,7 @@ OF_MODELS = [
     Case("swiglu", (8192, 14336), speedup=1),
     Case("cross_entropy", (8192, 32768), speedup=1),
     Case("residual_rms_norm", (16384, 4096), speedup=1),
+    *(Case(name, (512, 262144), of_copy=0.85) for name in ("softmax", "rms_norm", "cross_entropy")),
 ]
 
 

@@ -235,7 +235,7 @@ FAULTS = {
         CLUSTER, {"T.cluster_sync()  # start": 'T.tvm_storage_sync("shared")'}, "before it is init", "T.tma_load",
     ),
     "a cluster that does not meet at its end": (
-        CLUSTER, {"T.cluster_sync()  # end": "pass"}, "a block may have ended before this arrival", "arrive_in",
+        CLUSTER, {"T.cluster_sync()  # end": "pass"}, "a block may have ended before this access", "arrive_in",
     ),
     "a stage that only its own block releases": (
         CLUSTER, {"Empty[0], rank": "Empty[0], b % 2"}, "T.tma_load overwrites", "T.tma_load",
