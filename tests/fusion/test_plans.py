@@ -188,6 +188,7 @@ def test_an_optimizers_state_is_updated_by_one_kernel(target):
     expected = [w - m / (abs(s) + 1), m, s]
     assert_close(execute(fd, inputs, target), expected)
     assert schedulers(fd) == ["pointwise"] and len(fd.last_segments()[0].func.buffers) == 4
+    assert fd.last_cuda_code().count("__global__") == (target != "llvm")
 
 
 @pytest.mark.parametrize("target", HOST_TARGETS)

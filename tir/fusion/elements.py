@@ -148,14 +148,13 @@ class Elements:
         extent = self._size(length)
         return self.let(Select(ops.logical_and(given < 0, given >= -extent), given + extent, given))
 
-    def scattered_to(self, scatter: Value, point: Index) -> list[Expr]:
-        """Its indices at a point, which are yet to be checked."""
+    def scattered_to(self, indices: Sequence[tuple[Value, Size]], point: Index) -> list[Expr]:
+        """A scatter's indices at a point, each for an axis of that length. They are yet to be checked."""
 
         def position(index: Value, length: Size) -> Expr:
             return self.scoped(lambda: self._wrapped(self.at(index, point), length))
 
-        base, _, *indices = scatter.operands
-        return [position(*pair) for pair in zip(indices, scatter.detail.indexed(base.shape), strict=True)]
+        return [position(*pair) for pair in indices]
 
     def checked_index(self, value: Value, index: Expr, length: Size) -> Expr:
         return self._checked(value, ops.call(CHECK_INDEX, index, self._size(length)))

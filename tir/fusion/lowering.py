@@ -71,16 +71,23 @@ class _Nests:
                 nests.append(self._reduction(value))
             elif value.op == "scatter":
                 nests += self._scatter(value)
+            elif value in chosen and value.home:
+                # By way of scratch memory, an input would be read in one kernel and written in the next.
+                nests.append(self._copy(value, self._parameters.array(value)))
+                self._read_from_array(value)
             elif value in chosen:
                 nests.append(self._pointwise(value))
         for value in self._group.stored:
-            if value.op != "scatter":
+            if value.op != "scatter" and not (value.op == "map" and value in chosen and value.home):
                 nests.append(self._copy(value, self._parameters.array(value.detail if value.op == "update" else value)))
         return [*map(allocate, self._scratch), *nests]
 
     def _copy(self, value: Value, array: Buffer) -> Stmt:
         index = _loop_variables(value)
         return self._loops(value, index, BufferStore(array, self._elements.whole(value, index), tuple(index)))
+
+    def _read_from_array(self, value: Value) -> None:
+        self._elements.loaders[value] = lambda index: BufferLoad(self._parameters.array(value), tuple(index))
 
     def _new_scratch(self, dtype: DType, shape: Sequence[Size]) -> Buffer:
         self._scratch.append(
@@ -111,17 +118,24 @@ class _Nests:
 
     def _scatter(self, value: Value) -> Iterator[Stmt]:
         """A copy of the array, and then a nest over the points that updates the copy."""
-        (base, source, *_), addressing, elements = value.operands, value.detail, self._elements
+        (base, source, *indices), addressing, elements = value.operands, value.detail, self._elements
         array = self._parameters.array(value)
         if (value.home or value) is not (base.home or base):
             yield self._copy(base, array)
-        elements.loaders[value] = lambda index: BufferLoad(array, tuple(index))
+        self._read_from_array(value)
+        is_range = list(map(_is_range, indices, addressing.indexed(base.extents)))
+        lengths = zip(indices, addressing.indexed(base.shape), is_range, strict=True)
+        indirect = [(index, length) for index, length, is_direct in lengths if not is_direct]
+        apart = {
+            *addressing.axes,
+            *(axis for each in itertools.compress(indices, is_range) for axis in each.nonunit_axes),
+        }
         # Points that may share an element keep their order, whatever the layout of the source.
-        colliding = [axis for axis in sorted(source.nonunit_axes) if axis not in addressing.axes]
+        colliding = [axis for axis in sorted(source.nonunit_axes) if axis not in apart]
         in_order = iter(colliding)
         axes = [next(in_order) if axis in colliding else axis for axis in source.nonunit_axes]
         point = _loop_variables(source)
-        positions = elements.scattered_to(value, point)
+        positions = elements.scattered_to(indirect, point)
         used = variables(*positions)
         row = list(itertools.takewhile(lambda axis: point[axis] not in used, reversed(axes)))[::-1]
         is_atomic = self._is_gpu and _suits_atomics(value, row)
@@ -130,13 +144,15 @@ class _Nests:
         if self._is_gpu and colliding and not is_atomic and not (is_plain and used >= {point[x] for x in colliding}):
             spanned, own = [axis for axis in axes if axis in colliding or point[axis] in used], _loop_variables(source)
             tables = [self._new_scratch(INT64, [source.shape[axis] for axis in spanned]) for _ in positions]
-            pairs = zip(tables, elements.scattered_to(value, own), strict=True)
+            pairs = zip(tables, elements.scattered_to(indirect, own), strict=True)
             stores = [BufferStore(table, each, tuple(own[axis] for axis in spanned)) for table, each in pairs]
             yield self._loops(source, own, seq(stores), spanned)
             positions = [BufferLoad(table, tuple(point[axis] for axis in spanned)) for table in tables]
-        bounded = zip(positions, addressing.indexed(base.shape), strict=True)
+        bounded = zip(positions, (length for _, length in indirect), strict=True)
         lets = [Bind(Var("position", INT64), elements.checked_index(value, *pair)) for pair in bounded]
-        address, new = tuple(addressing.address(point, [let.var for let in lets])), elements.whole(source, point)
+        checked, kinds = (let.var for let in lets), zip(indices, is_range, strict=True)
+        places = [elements.whole(index, point) if is_direct else next(checked) for index, is_direct in kinds]
+        address, new = tuple(addressing.address(point, places)), elements.whole(source, point)
         if is_atomic:
             update: Stmt = Evaluate(ops.call(intrinsics.ATOMIC_ADD, AddressOf(array, address), new))
         else:
@@ -166,6 +182,13 @@ class _Nests:
         for axis in reversed(axes):
             nest = serial_loop(loops[axis], extents[axis], nest)
         return nest
+
+
+def _is_range(index: Value, length: int) -> bool:
+    """Whether it is a slice of the positions along an axis, and so is affine, in bounds, and never repeats."""
+    while index.op in ("slice", "arrange"):
+        (index,) = index.operands
+    return index.op == "iota" and index.extents[0] <= length
 
 
 def _suits_atomics(scatter: Value, row: Sequence[int]) -> bool:

@@ -7,7 +7,7 @@ from tir.fusion.errors import FusionError, require
 from tir.fusion.graph import Addressing
 from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, ZERO, Size, Symbols, product
 from tir.fusion.strides import reshape_groups
-from tir.fusion.values import Value, Values, numel
+from tir.fusion.values import Value, Values, numel, view_base
 
 _SHORT_ROW, _VECTOR = 256, 8
 
@@ -207,6 +207,8 @@ def gathered(values: Values, arg: Value, indices: Sequence[Value], addressing: A
 
 def scattered(values: Values, arg: Value, source: Value, indices: Sequence[Value], addressing: Addressing) -> Value:
     """The source is expanded to the shape of the points, which it then stands for."""
+    if view_base(source) is arg:  # With a copy of that part, the scatter can run in place.
+        source = values.copy(source)
     source = expanded(values, source, _addressed_shape(values.symbols, arg, indices, addressing))
     if not numel(source):
         return arg

@@ -36,9 +36,31 @@ def test_whatever_stage_fails_pytorch_takes_over(monkeypatch, recwarn, stage):
         results = ours(x, weight), function(x, weight)
         assert_same(*results)
         assert_same(*(torch.autograd.grad(each.sum(), weight) for each in results))
+    for _ in range(10 * is_dynamic):  # Each call finds another op at fault.
+        ours(x, weight).sum().backward()
     assert report.share == 0
     assert any(each.reason.endswith(": KeyError: 'a fault in tir'") for each in report.fallbacks)
     assert stage.endswith("_check_form") or "runs in PyTorch" in str(recwarn.pop(RuntimeWarning).message)
+
+
+def test_a_kernel_that_cannot_be_built_costs_one_op(monkeypatch):
+    from tir.fusion import kernels
+
+    def function(x, cache):
+        for _ in range(2):
+            x = (x * 0.71875).erf().softmax(1) + cache.add_(1)
+        return x
+
+    def without_erf(func, *rest, build=kernels._build):
+        return _fail() if "erf" in func.script() else build(func, *rest)
+
+    monkeypatch.setattr(kernels, "_build", without_erf)
+    (ours, report), x, caches = compiled(function), torch.randn(3, 4), torch.zeros(2, 4).unbind()
+    with pytest.warns(RuntimeWarning, match="a fault in tir") as warned:
+        for _ in range(2):
+            assert_same(ours(x, caches[0]), function(x, caches[1]))
+    assert [each.op for each in report.fallbacks] == ["aten.erf.default"] * 2
+    assert len(warned) == 1 and all(each.last_segments() for each in report.fusions)
 
 
 def test_pytorch_takes_over_when_a_launch_fails(monkeypatch):

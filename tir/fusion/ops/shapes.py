@@ -126,6 +126,8 @@ def iota(
 ) -> OpNode:
     result = element_type(dtype)
     require(not result.is_bool, "the dtype cannot be Bool")
+    if start is None and step is None:
+        return converted(counting(length), result)
     inner = result.compute_type
     first, stride = (
         converted(scalar(default if each is None else each, "the start or the step"), inner)

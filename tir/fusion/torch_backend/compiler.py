@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
@@ -13,29 +13,47 @@ from torch.fx import Graph, GraphModule, Node
 from tir.errors import did_you_mean
 from tir.fusion.errors import require
 from tir.fusion.executor import DonatedInputs
+from tir.fusion.torch_backend.cuda_graphs import Replayer, can_replay
 from tir.fusion.torch_backend.decompositions import decompositions
 from tir.fusion.torch_backend.launcher import FusionRunner
-from tir.fusion.torch_backend.partition import Partition
+from tir.fusion.torch_backend.metadata import main_device, origin_of
+from tir.fusion.torch_backend.mutations import hoist_writes, written_positions
+from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
 from tir.fusion.torch_backend.translation import IS_RECOMPUTED, Fusion
 from tir.transforms.targets import TargetLike, resolve_target
 
-_OPTIONS = ("report", "target")
+
+class _Mode(NamedTuple):
+    is_tuned: bool
+    is_replayed: bool
+
+
+_MODES = {
+    "default": _Mode(is_tuned=False, is_replayed=False),
+    "reduce-overhead": _Mode(is_tuned=False, is_replayed=True),
+    "max-autotune": _Mode(is_tuned=True, is_replayed=True),
+    "max-autotune-no-cudagraphs": _Mode(is_tuned=True, is_replayed=False),
+}
+_OPTIONS = ("mode", "report", "target")
+# After so many refusals in one graph, the fault is taken to be no one op's.
+_MAX_REFUSALS = 8
 
 
 def backend(
     module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Any:
-    """What `torch.compile(model, backend="tir")` calls. The options are a `report` to fill, and a `target`."""
+    """What `torch.compile(model, backend="tir")` calls. The options are a `report` to fill, a `target` and a `mode`."""
     options = options or {}
-    require(mode is None, f"the backend has no mode {mode!r}", "leave `mode` out")
     for name in options:
         require(name in _OPTIONS, f"the backend has no option `{name}`", did_you_mean(name, _OPTIONS))
     report, target = options.get("report", Report()), options.get("target")
+    mode = str(mode or options.get("mode") or "default")
+    require(mode in _MODES, f"the backend has no mode {mode!r}", f"the modes are {', '.join(_MODES)}")
     require(isinstance(report, Report), f"the option `report` must be a Report, not a {type(report).__name__}")
     if target is not None:
         resolve_target(target)
-    compiler = functools.partial(_compile, report, target)
+    compiler = functools.partial(_compile, report, target, _MODES[mode])
     try:
         return aot_autograd(
             inference_compiler=functools.partial(compiler, "inference"),
@@ -43,13 +61,13 @@ def backend(
             bw_compiler=functools.partial(compiler, "backward"),
             decompositions=decompositions(),
             partition_fn=_forward_and_backward,
+            keep_inference_input_mutations=True,
         )(module, example_inputs)
     except RestartAnalysis:  # No failure: Dynamo is asked to trace again.
         raise
     except Exception as error:
-        _fall_back_entirely(
-            report, "untraced", module.graph, failure_reason(error, "AOTAutograd could not trace its graph")
-        )
+        report.graphs.append(entry := GraphReport("untraced", [], [], []))
+        _fall_back_entirely(entry, module.graph, failure_reason(error, "AOTAutograd could not trace its graph"))
         return module.forward
 
 
@@ -63,46 +81,80 @@ def _forward_and_backward(joint: GraphModule, *args: Any, **options: Any) -> Any
     return modules
 
 
-def _fall_back_entirely(report: Report, kind: str, graph: Graph, reason: str) -> None:
-    report.graphs.append(entry := GraphReport(kind, [], [], []))
+def _fall_back_entirely(entry: GraphReport, graph: Graph, reason: str) -> None:
     calls = [node.target for node in graph.nodes if node.op.startswith("call_")]
+    entry.compiled, entry.fallbacks, entry.fusions = [], [], []
     entry.record_failure([str(each) for each in calls if each is not operator.getitem], reason)
 
 
-def _compile(report: Report, target: TargetLike | None, kind: str, module: GraphModule, inputs: Any) -> Any:
-    try:
-        partition = Partition(module.graph)
-    except Exception as error:
-        _fall_back_entirely(report, kind, module.graph, failure_reason(error))
-        return _boxed(module, list(module.graph.nodes), report.graphs[-1], target)
-    entry = GraphReport(
-        kind,
-        [str(node.target) for node in partition.compiled],
-        [Fallback(str(node.target), reason) for node, reason in partition.fallbacks.items()],
-        [item.definition for item in partition.order if isinstance(item, Fusion)],
-    )
-    report.graphs.append(entry)
-    return _boxed(module, partition.order, entry, target)
-
-
-def _boxed(
-    module: GraphModule, order: Sequence[Node | Fusion], entry: GraphReport, target: TargetLike | None
-) -> Callable[[list[Any]], Any]:
-    """A function that empties its list of arguments, so that each saved tensor is freed after its last use."""
-    graph = Graph()
-    arguments = graph.placeholder("arguments")
-    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    copies = {node: graph.call_method("pop", (arguments,)) for node in reversed(placeholders)}
-    for item in order:
-        if isinstance(item, Fusion):
-            # The list is a statement of its own, after which FX deletes the names that it has no more use for.
-            inputs = [copies[each] for each in item.inputs]
-            packed = graph.call_function(DonatedInputs if entry.kind == "backward" else list, (inputs,))
-            results = graph.call_function(FusionRunner(item, entry, target).run, (packed,))
-            for at, output in enumerate(item.outputs):
-                copies[output] = graph.call_function(operator.getitem, (results, at))
-        elif item.op != "placeholder":
-            copies[item] = graph.node_copy(item, copies.__getitem__)
-    run = functools.partial(GraphModule(module, graph).forward)
-    run._boxed_call = True  # type: ignore[attr-defined]
+def _compile(
+    report: Report, target: TargetLike | None, mode: _Mode, kind: str, module: GraphModule, inputs: Any
+) -> Any:
+    report.graphs.append(entry := GraphReport(kind, [], [], []))
+    # A size varies from call to call in serving, where a build would stall a request.
+    options = ("all_sizes",) * (kind == "inference") + ("autotune",) * mode.is_tuned
+    run = _CompiledGraph(module, entry, target, options)
+    # In training, copying out the saved activations would cost more than the launches.
+    if mode.is_replayed and kind == "inference" and can_replay(module.graph):
+        return Replayer(run, main_device(module.graph), written_positions(module.graph))
     return run
+
+
+class _CompiledGraph:
+    """A function that empties its list of arguments, so that each saved tensor can be freed after its last use."""
+
+    def __init__(
+        self, module: GraphModule, entry: GraphReport, target: TargetLike | None, options: tuple[str, ...]
+    ) -> None:
+        self._module, self._entry, self._target, self._options = module, entry, target, options
+        self._boxed_call = True  # On the instance, from which Dynamo's wrapper copies it.
+        self._refusals_left, self._is_stale = _MAX_REFUSALS, False
+        self._run = self._partitioned(hoist_writes)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        results = self._run(arguments)
+        if self._is_stale:
+            self._run, self._is_stale = self._partitioned(), False
+        return results
+
+    def _refuse(self, nodes: Sequence[Node], reason: str) -> None:
+        """From the next call on, these stay in PyTorch. So does the same op of the same line, as in every layer."""
+        origins = {origin_of(node) for node in nodes} if len(nodes) == 1 else set()
+        for node in (*nodes, *(each for each in self._module.graph.nodes if origin_of(each) in origins)):
+            node.meta[REFUSAL] = reason
+        self._refusals_left, self._is_stale = self._refusals_left - 1, True
+        self._entry.record_failure([], reason)
+
+    def _partitioned(self, prepare: Callable[[Graph], None] = lambda graph: None) -> Callable[[list[Any]], Any]:
+        graph, entry = self._module.graph, self._entry
+        try:
+            prepare(graph)
+            partition = Partition(graph)
+        except Exception as error:
+            _fall_back_entirely(entry, graph, failure_reason(error))
+            return self._boxed(list(graph.nodes), {})
+        fusions = [item for item in partition.order if isinstance(item, Fusion)]
+        entry.compiled = [str(node.target) for node in partition.compiled]
+        entry.fallbacks = [Fallback(str(node.target), reason) for node, reason in partition.fallbacks.items()]
+        entry.fusions = [each.definition for each in fusions]
+        prefix = partition.prefix if self._refusals_left > 0 else None
+        runners = {x.definition: FusionRunner(x, self._target, self._options, prefix, self._refuse) for x in fusions}
+        return self._boxed(partition.order, runners)
+
+    def _boxed(self, order: Sequence[Node | Fusion], runners: Mapping[Any, FusionRunner]) -> Callable[[list[Any]], Any]:
+        graph = Graph()
+        arguments = graph.placeholder("arguments")
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        copies = {node: graph.call_method("pop", (arguments,)) for node in reversed(placeholders)}
+        for item in order:
+            if isinstance(item, Fusion):
+                # The list is a statement of its own, after which FX deletes the names that it has no more use for.
+                inputs = [copies[each] for each in item.inputs]
+                packed = graph.call_function(DonatedInputs if self._entry.kind == "backward" else list, (inputs,))
+                results = graph.call_function(runners[item.definition].run, (packed,))
+                for at, output in enumerate(item.outputs):
+                    copies[output] = graph.call_function(operator.getitem, (results, at))
+            elif item.op != "placeholder":
+                copies[item] = graph.node_copy(item, copies.__getitem__)
+        run: Callable[[list[Any]], Any] = GraphModule(self._module, graph).forward
+        return run

@@ -40,7 +40,7 @@ _BY_PYTORCH = {
     "factories": """arange eye hann_window linspace logspace""",
     "copies": """_chunk_cat alias_copy block_diag channel_shuffle diag_embed diagonal_backward expand_copy im2col
         narrow_copy permute_copy pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d
-        replication_pad1d replication_pad2d replication_pad3d rot90 select_backward select_scatter slice_backward
+        replication_pad1d replication_pad2d replication_pad3d rot90 select_backward slice_backward
         split_with_sizes_copy squeeze_copy stack t_copy transpose_copy tril triu unbind_copy unsqueeze_copy
         view_copy""",
     "indexing": """_unsafe_masked_index _unsafe_masked_index_put_accumulate col2im embedding_dense_backward index_add

@@ -41,12 +41,12 @@ def _checked(call: OpContext, index: Node, length: Extent, may_be_negative: bool
     return values
 
 
-def _index(call: OpContext, index: Node, length: Extent, may_be_negative: bool = False) -> Any:
+def clamped_index(call: OpContext, index: Node, length: Extent, may_be_negative: bool = False) -> Any:
     return call.ops.clamp(_checked(call, index, length, may_be_negative), 0, call.size(length) - 1)
 
 
 def _index_along(call: OpContext, index: Node, arg: Node, dim: int) -> Any:
-    return _with_axis(call, _index(call, index, (shape_of(arg) or [1])[dim]))
+    return _with_axis(call, clamped_index(call, index, (shape_of(arg) or [1])[dim]))
 
 
 def _with_axis(call: OpContext, tensor: Any) -> Any:
@@ -55,7 +55,7 @@ def _with_axis(call: OpContext, tensor: Any) -> Any:
 
 @rule(OpKind.OTHER, "embedding")
 def _embedding(call: OpContext, weight: Node, indices: Node, *of_the_gradient: Any) -> Any:
-    return call.ops.embedding_fwd(_index(call, indices, shape_of(weight)[0]), call.tensor(weight))
+    return call.ops.embedding_fwd(clamped_index(call, indices, shape_of(weight)[0]), call.tensor(weight))
 
 
 @rule(OpKind.OTHER, "gather")
@@ -104,7 +104,7 @@ def _index_put(
         mask = ops.broadcast(call.tensor(first), [False] * example(first).ndim + [True] * after)
         return ops.where(mask, ops.cast(old + new, call.dtype) if accumulate else new, old)
     pairs = zip(indices, shape_of(arg), strict=False)
-    checked = [index and _index(call, index, length, may_be_negative=True) for index, length in pairs]
+    checked = [index and clamped_index(call, index, length, may_be_negative=True) for index, length in pairs]
     return ops.index_put(old, checked, new, "add" if accumulate else None, not _may_reorder())
 
 

@@ -1,5 +1,8 @@
-"""Running one fusion of a graph. Its kernels are built when it first runs, and a failure falls back to eager."""
+"""Running one fusion of a graph. Its kernels are built when it first runs, and a failure costs the op at fault."""
 
+import bisect
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -8,25 +11,34 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tir.fusion.errors import DataError
+from tir.fusion.executor import LaunchError
 from tir.fusion.strides import order_of_ranks
 from tir.fusion.torch_backend.metadata import Extent, example, extent, is_tensor, shape_of, stride_order
-from tir.fusion.torch_backend.report import GraphReport, failure_reason
-from tir.fusion.torch_backend.translation import Fusion
+from tir.fusion.torch_backend.report import failure_reason
+from tir.fusion.torch_backend.translation import WRITE, Fusion
 from tir.transforms.targets import TargetLike
 
 
 class FusionRunner:
-    def __init__(self, fusion: Fusion, entry: GraphReport, target: TargetLike | None) -> None:
-        self._fusion, self._entry, self._target = fusion, entry, target
-        self._device = str(example(fusion.outputs[0]).device)
-        self._has_failed = False
+    """`prefix` gives the fusion of a fusion's first nodes, and `refuse` leaves nodes to PyTorch in later calls."""
+
+    def __init__(
+        self,
+        fusion: Fusion,
+        target: TargetLike | None,
+        options: tuple[str, ...],
+        prefix: Callable[[Fusion, int], Fusion | None] | None,
+        refuse: Callable[[Sequence[Node], str], None],
+    ) -> None:
+        self._fusion, self._prefix, self._refuse = fusion, prefix, refuse
+        device = str(example(fusion.outputs[0]).device)
+        self._options: dict[str, Any] = {"device": device, "target": target, "_enable_options": options}
+        self._written = {node.args[0] for node in fusion.nodes if node.target is WRITE}
 
     def run(self, inputs: list[Any]) -> list[Any]:
         fusion = self._fusion
-        if self._has_failed:
-            return _run_eagerly(fusion, inputs)
         try:
-            results = fusion.definition.execute(inputs, device=self._device, target=self._target)
+            results = fusion.definition.execute(inputs, **self._options)
         except (DataError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -36,16 +48,36 @@ class FusionRunner:
         return results
 
     def _fall_back(self, inputs: list[Any], error: Exception) -> list[Any]:
-        if any(each is None for each in inputs):  # All the kernels were built, and some have run and freed these.
+        fusion, has_launched = self._fusion, isinstance(error, LaunchError)
+        if any(each is None for each in inputs) or (has_launched and self._written):  # The old inputs are gone.
             raise error
-        results = _run_eagerly(self._fusion, inputs)  # If the fault is in the inputs, this raises PyTorch's own error.
-        self._has_failed = True
-        is_mistraced = any(map(_differs_from_trace, inputs, self._fusion.inputs))
-        reason = (
-            "an op of PyTorch gave another shape than it was traced with" if is_mistraced else failure_reason(error)
-        )
-        self._entry.record_failure(self._fusion.ops, reason, self._fusion.definition)
+        results = _run_eagerly(fusion, inputs)  # If the fault is in the inputs, this raises PyTorch's own error.
+        if any(map(_differs_from_trace, inputs, fusion.inputs)):
+            nodes, reason = fusion.nodes, "an op of PyTorch gave another shape than it was traced with"
+        else:
+            nodes, reason = fusion.nodes if has_launched else self._culprits(inputs), failure_reason(error)
+        self._refuse(nodes, reason)
         return results
+
+    def _culprits(self, inputs: list[Any]) -> list[Node]:
+        """The first node with which the fusion fails, by bisection. Or else all of them."""
+        nodes, values, prefix = self._fusion.nodes, dict(zip(self._fusion.inputs, inputs, strict=True)), self._prefix
+        if prefix is None:
+            return nodes
+
+        def fails(count: int) -> bool:
+            try:
+                if part := prefix(self._fusion, count):
+                    given = [values[each].clone() if each in self._written else values[each] for each in part.inputs]
+                    part.definition.execute(given, **self._options)
+            except DataError:
+                return False
+            except Exception:
+                return True
+            return False
+
+        node = nodes[bisect.bisect_left(range(1, len(nodes)), True, key=fails)]
+        return [node.args[0] if node.target is operator.getitem else node]
 
 
 def _differs_from_trace(value: Any, node: Node) -> bool:
@@ -83,7 +115,9 @@ def _run_eagerly(fusion: Fusion, inputs: list[Any]) -> list[Any]:
         for operand in node.all_input_nodes:
             if last_reader[operand] is node and operand not in fusion.outputs:
                 values.pop(operand, None)
-    return [_as_traced(values[output], output) for output in fusion.outputs]
+    return [
+        values[output] if output.target is WRITE else _as_traced(values[output], output) for output in fusion.outputs
+    ]
 
 
 def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:

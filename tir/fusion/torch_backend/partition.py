@@ -10,9 +10,13 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from tir.fusion.torch_backend import indexing, pooling, random, rules  # noqa: F401 (they fill the table of rules)
+from tir.fusion.torch_backend import indexing, mutations, pooling, random, rules  # noqa: F401 (they fill the table of rules)
 from tir.fusion.torch_backend.metadata import example, getitems_of, is_tensor, main_device, symbol_sources
-from tir.fusion.torch_backend.translation import Fusion, GraphContext, OpKind, kind_of, translate, unsupported_reason
+from tir.fusion.torch_backend.translation import (
+    WRITE, Fusion, GraphContext, OpKind, kind_of, translate, unsupported_reason,
+)  # fmt: skip
+
+REFUSAL = "tir.refusal"  # In the `meta` of a node on which tir has failed: why it stays in PyTorch.
 
 
 class Partition:
@@ -29,13 +33,12 @@ class Partition:
 
     def _classify(self, graph: Graph) -> None:
         calls = [node for node in graph.nodes if node.op == "call_function" and not _is_bookkeeping(node)]
-        writers = [node.target for node in calls if _is_op(node) and node.target._schema.is_mutable]
+        writers = [node.target for node in calls if _is_mutation(node)]
         for node in calls:
             _forget_unused_strides(node)
             kind = kind_of(node)
-            reason = (
-                f"{writers[0]} mutates a tensor in its graph" if writers else unsupported_reason(node, self._context)
-            )
+            reason = f"{writers[0]} mutates a tensor in its graph" if writers else node.meta.get(REFUSAL)
+            reason = reason or unsupported_reason(node, self._context)
             if reason is not None:
                 if not _is_view(node):
                     self.fallbacks[node] = reason
@@ -58,7 +61,8 @@ class Partition:
             if is_member:
                 ends = any(isinstance(example(each), torch.SymFloat) for each in pending)
             else:
-                ends = node.op == "output" or (bool(pending) and not is_free)
+                # The region may read the old value of an input that PyTorch writes.
+                ends = node.op == "output" or node.target is WRITE or (bool(pending) and not is_free)
             if ends:
                 yield from (list(region), *waiting)
                 region, waiting = {}, {}
@@ -75,13 +79,21 @@ class Partition:
         kept: list[Node | Fusion] = []
         for item in reversed(order):
             if isinstance(item, list):
-                if outputs := [member for member in item if member in needed]:
+                if outputs := [member for member in item if member in needed or member.target is WRITE]:
                     kept.append(fusion := translate(item, outputs, self._repeated, self._context))
                     needed.update(fusion.inputs)
             elif item in needed or not (item in self._repeated or _is_bookkeeping(item)):
                 kept.append(item)
                 needed.update(item.all_input_nodes)
         return kept[::-1]
+
+    def prefix(self, fusion: Fusion, count: int) -> Fusion | None:
+        """The fusion of its first nodes, if those compute anything."""
+        members = dict.fromkeys(node for node in fusion.nodes[:count] if node in self._members)
+        ends = [
+            node for node in members if is_tensor(node) and not (node.users and node.users.keys() <= members.keys())
+        ]
+        return translate(list(members), ends, self._repeated, self._context) if ends else None
 
 
 def _forget_unused_strides(node: Node) -> None:
@@ -95,6 +107,12 @@ def _forget_unused_strides(node: Node) -> None:
 
 def _is_op(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
+
+
+def _is_mutation(node: Node) -> bool:
+    """Other than a write of an input, which comes after all that reads the old value."""
+    is_write = node.target is WRITE and node.args[0].op == "placeholder"
+    return _is_op(node) and node.target._schema.is_mutable and not is_write
 
 
 def _is_view(node: Node) -> bool:

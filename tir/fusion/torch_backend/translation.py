@@ -28,6 +28,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # In the `meta` of a node that both the forward and the backward graph compute. It must have the same value in each.
 IS_RECOMPUTED = "tir.is_recomputed"
+OWN_RULE = "tir.rule"  # In the `meta` of a node that does not take its op's rule.
+
+WRITE = torch.ops.aten.copy_.default  # Of a graph's input.
 SLOWER = "PyTorch's kernel is much faster"
 
 
@@ -204,7 +207,7 @@ class Translation:
             return self._rounded(self.value(node.args[0])[node.args[1]], node)
         if is_empty(node):
             return self.fd.ops.full([self.size(each) for each in shape_of(node)], 0, data_type(example(node).dtype))
-        kind, apply = RULES[str(node.target)]
+        kind, apply = node.meta.get(OWN_RULE) or RULES[str(node.target)]
         operands = self._as_matrices(node) if kind is OpKind.POINTWISE else {}
         result = apply(OpContext(self, node, operands), *node.args, **node.kwargs)
         if not is_tensor(node):
@@ -239,12 +242,14 @@ class Translation:
 
     def add_output(self, node: Node) -> None:
         """The graph counts on memory of its own for the result, with the strides that were traced."""
+        if node.target is WRITE:
+            return self.fd.add_output(self.value(node.args[0]))
         value = self.value(node)
         source = under_views(value.node)
         if source.op == "input" or source in self._returned:
             value = self.fd.ops.where(True, value, value)
         self._returned.add(source)
-        self.fd.add_output(value, stride_order=stride_order(example(node)))
+        return self.fd.add_output(value, stride_order=stride_order(example(node)))
 
 
 def _keeps_rows(reshape: Node) -> bool:
