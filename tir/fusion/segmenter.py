@@ -87,6 +87,7 @@ class _Segmenter:
         self._scatters = {each for root in updates for each in successive_values(root) if each.op == "scatter"}
         self._values = [each for each in postorder(roots, lambda value: value.operands) if _is_computed(each)]
         self._reads = {value: [read for read in map(read_of, value.operands) if read] for value in self._values}
+        self._terms = {value.operands[0] for value in self._values if value.op == "reduce"}
         self._group: dict[Value, _FusionGroup] = {}
         self._rows: dict[Value, _RowMapping] = {}
         self._readers: dict[Value, list[tuple[Value, Read]]] = {value: [] for value in self._values}
@@ -168,8 +169,18 @@ class _Segmenter:
         across = self._domain(value, [axis for axis, position in enumerate(rows.axes) if position is None])
         if across and across != tuple(leader.domain[position] for position in sorted(rows.reduced)):
             return False
+        if across and self._starts_a_gemv(value, leader):
+            return False
         own.is_persistent, self._rows[value] = bool(across), rows
         return True
+
+    def _starts_a_gemv(self, value: Value, leader: _FusionGroup) -> bool:
+        """Whether it is a term of a sum over another matrix, which only happens to be as large, as in an MLP."""
+        if value not in self._terms:
+            return False
+        matrices = [x.source for x in self._reads[value] if len(self._domain(x.source)) >= len(self._domain(value))]
+        known = {*leader.members, *(read.source for member in leader.members for read in self._reads[member])}
+        return bool(matrices) and known.isdisjoint(matrices)
 
     def _merge(self, groups: Sequence[_FusionGroup], level: int | None = None) -> None:
         host = max(groups, key=lambda group: len(group.members))
