@@ -142,3 +142,32 @@ def test_a_loop_cannot_assign_to_a_number_from_the_python_around_it():
 def test_an_assignment_that_would_lose_something_is_refused(body, message):
     with pytest.raises(tir.TirError, match=message):
         program(body)
+
+
+def test_a_kernel_may_reuse_the_name_of_a_size_that_a_string_gave(gpu):
+    func = from_source("""
+@T.prim_func
+def main(A: T.Buffer(("n", 2), "int32")):
+    with T.launch_thread("threadIdx.x", n * 2) as t:
+        n, side = t // 2, t % 2
+        A[n, side] = n
+    with T.launch_thread("threadIdx.x", 1) as t:
+        n = t + 7
+        A[0, 0] = n
+""")
+    gpu(func, a := np.zeros((3, 2), "int32"))
+    assert a.tolist() == [[7, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    "body, expected",
+    [
+        ("while n > 1:\n    n = n - 1\n    A[0] += 1", 3),
+        ("for i in range(2):\n    A[0] += n\n    n = 1", 5),
+        ("if A[0] == 0:\n    n = 9\nA[0] = n", 9),
+    ],
+)
+def test_such_a_size_changes_where_the_program_can_tell(body, expected):
+    func = from_source('@T.prim_func\ndef main(A: T.Buffer(("n",), "int32")):\n' + textwrap.indent(body, "    "))
+    tir.interpret(func, a := np.zeros(4, "int32"))
+    assert a[0] == expected

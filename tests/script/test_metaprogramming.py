@@ -1,5 +1,6 @@
 """Python that runs while a script is parsed."""
 
+import contextlib
 import traceback
 
 import numpy as np
@@ -259,3 +260,21 @@ def test_an_expression_deeper_than_python_can_read_round_trips(kind):
                 A[0] = deep(A[0])
     """
     assert_round_trips(parse(text, deep=DEEP[kind]))
+
+
+def test_a_helper_may_make_the_sides_of_its_branches_before_it_enters_them():
+    def rank(A, limits):
+        sides = [(T.If(A[0] > limit), T.Then(), T.Else()) for limit in limits]
+        with contextlib.ExitStack() as chain:
+            for place, (branch, then, otherwise) in enumerate(sides):
+                chain.enter_context(branch)
+                with then:
+                    T.buffer_store(A, place, [1])
+                chain.enter_context(otherwise)
+
+    @T.prim_func
+    def main(A: T.Buffer((2,), "int32")):
+        rank(A, [30, 20, 10])
+
+    tir.interpret(main, a := np.array([25, -1], "int32"))
+    assert a[1] == 1

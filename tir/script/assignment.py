@@ -16,7 +16,7 @@ from tir.script.evaluator import Evaluator, unpack
 from tir.script.language.types import LetAnnotation, MetaValue, ScalarType
 from tir.script.names import Binding, Dialect, Pinned, name_symbol
 from tir.script.operators import as_python, binary_operation, is_symbolic
-from tir.script.source import Assignment
+from tir.script.source import Assignment, PythonFunction, is_seen_outside_its_suite
 
 _PYTHON_TYPES = ((int, INT32), (float, FLOAT32), (bool, BOOL))
 
@@ -65,8 +65,8 @@ def _pointer_like(value: Expr) -> Var:
 
 
 class Assigner:
-    def __init__(self, builder: Builder, evaluator: Evaluator, assignments: Mapping[str, list[Assignment]]) -> None:
-        self._assignments, self._evaluator = assignments, evaluator
+    def __init__(self, builder: Builder, evaluator: Evaluator, python: PythonFunction) -> None:
+        self._function, self._assignments, self._evaluator = python.definition.node, python.assignments, evaluator
         self._is_tile = evaluator.names.dialect is Dialect.TILE
         self._builder, self._evaluate, self._names = builder, evaluator.evaluate, evaluator.names
         self._operands = evaluator.operands
@@ -246,7 +246,7 @@ class Assigner:
             self.declare(name, self.snapshot_items(value) if isinstance(value, list | tuple | dict) else value)
             return
         expr, known = ops.as_expr(value), self._names.find(name)
-        if known and known.is_variable and not expr.dtype.is_handle:
+        if known and known.is_variable and not expr.dtype.is_handle and not self._takes_name_of_size(name, known):
             self._reassign(name, known, value)
             return
         if expr.dtype.is_handle:
@@ -254,6 +254,15 @@ class Assigner:
         else:
             var = self._builder.let("", value)
         self.declare(name, var, is_bare_number=type(value) in (bool, int, float))
+
+    def _takes_name_of_size(self, name: str, known: Binding) -> bool:
+        """A size that a string names is not the program's variable, unless the program relies on changing it."""
+        builder = self._builder
+        is_size = builder.named_sizes.get(name) is known.value and not any(
+            known.value is each for each in builder.params
+        )
+        here = [each for each in self._assignments.get(name, ()) if builder.span and each.position == builder.span[1:3]]
+        return is_size and any(not is_seen_outside_its_suite(self._function, name, each) for each in here)
 
     def _refuse_lost_assignment(self, name: str, value: Any) -> None:
         """Only a scalar variable can carry a new value out of a scope. Any other name would go back to its old one."""

@@ -43,6 +43,9 @@ class Scope:
         """Whether it is known only at run time how often the body runs."""
         return self.usage == "for" or self.is_branch
 
+    def open_in(self, around: "Scope") -> None:
+        """It is about to be opened, directly in `around`."""
+
     def __enter__(self) -> Any:
         """A Python helper opens any scope with `with`, a loop too."""
         current(self.name.removeprefix("T.")).open(self)
@@ -219,6 +222,7 @@ class Builder:
         self._pop()
 
     def open(self, scope: Scope) -> None:
+        scope.open_in(self.scopes[-1])
         scope.span = self.span
         self.scopes.append(scope)
 

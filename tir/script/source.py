@@ -4,6 +4,7 @@ import ast
 import builtins
 import functools
 import inspect
+import itertools
 import sys
 import types
 import warnings
@@ -142,6 +143,39 @@ def own_statements(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, tuple[
         if hasattr(stmt, "body") and not isinstance(stmt, ast.FunctionDef | ast.ClassDef):
             within = (*within, stmt)
             pending += ((each, within) for each in reversed([*stmt.body, *getattr(stmt, "orelse", ())]))
+
+
+def is_seen_outside_its_suite(function: ast.FunctionDef, name: str, assignment: Assignment) -> bool:
+    """Whether a statement after the suite of the assignment, or a later iteration of a loop, may read its value."""
+    for around, stmt in itertools.pairwise((function, *assignment.within)):
+        suite = next(each for each in _suites(around) if stmt in each)
+        again: list[ast.stmt] = (
+            stmt.body if isinstance(stmt, ast.For) else [stmt] if isinstance(stmt, ast.While) else []
+        )
+        if _reads_first(suite[suite.index(stmt) + 1 :], name) or _reads_first(again, name):
+            return True
+    nested = (stmt for stmt, _ in own_statements(function) if isinstance(stmt, ast.FunctionDef))
+    return any(_reads_first(each.body, name) for each in nested)
+
+
+def _suites(stmt: ast.stmt) -> list[list[ast.stmt]]:
+    return [getattr(stmt, field, []) for field in ("body", "orelse")]
+
+
+def _reads_first(suite: list[ast.stmt], name: str) -> bool:
+    """Whether `name` may be read here before it is assigned."""
+    for stmt in suite:
+        parts = (
+            part for child in ast.iter_child_nodes(stmt) if not isinstance(child, ast.stmt) for part in ast.walk(child)
+        )
+        uses = {type(part.ctx) for part in parts if isinstance(part, ast.Name) and part.id == name}
+        if ast.Load in uses or (uses and isinstance(stmt, ast.AugAssign)):
+            return True
+        if uses and isinstance(stmt, ast.Assign | ast.AnnAssign):
+            return False
+        if not uses and any(_reads_first(each, name) for each in _suites(stmt)):
+            return True
+    return False
 
 
 def _assignments(function: ast.FunctionDef) -> dict[str, list[Assignment]]:

@@ -32,7 +32,7 @@ class StatementParser:
     def __init__(self, builder: Builder, python: PythonFunction, names: Names) -> None:
         self.builder, self.source, self.names = builder, python.tree.source, names
         self.evaluator = Evaluator(self.source, names)
-        self.assigner = Assigner(builder, self.evaluator, python.assignments)
+        self.assigner = Assigner(builder, self.evaluator, python)
         self.python, self.result = python, None
         self._is_tile = names.dialect is Dialect.TILE
         self._is_inlined = False

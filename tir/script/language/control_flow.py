@@ -232,26 +232,30 @@ def If(condition: Any) -> Scope:
     return scope
 
 
-def _branch(name: str) -> Scope:
-    owner = current(name).scopes[-1]
-    if not isinstance(owner, _IfScope) or name in owner.branches:
-        raise TirError(f"T.{name} belongs directly in a T.If, which has at most one")
+@dataclass
+class _BranchScope(Scope):
+    """It belongs to the `T.If` in which it is entered, so a helper may make it beforehand."""
 
-    def keep(body: Seq) -> Stmt:
-        owner.branches[name] = body
-        return seq()
+    def open_in(self, around: Scope) -> None:
+        side = self.name.removeprefix("T.")
+        if not isinstance(around, _IfScope) or side in around.branches:
+            raise TirError(f"{self.name} belongs directly in a T.If, which has at most one")
 
-    return Scope(f"T.{name}", keep, is_branch=True)
+        def keep(body: Seq) -> Stmt:
+            around.branches[side] = body
+            return seq()
+
+        self.wrap = keep
 
 
 def Then() -> Scope:
     """For `with`: what a `T.If` runs if its condition holds."""
-    return _branch("Then")
+    return _BranchScope("T.Then", is_branch=True)
 
 
 def Else() -> Scope:
     """For `with`: what a `T.If` runs if its condition does not hold."""
-    return _branch("Else")
+    return _BranchScope("T.Else", is_branch=True)
 
 
 def While(condition: Any) -> Scope:
