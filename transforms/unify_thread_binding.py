@@ -7,11 +7,12 @@ from tir.analysis.calls import only_stores
 from tir.analysis.launch import LaunchShape, axes_that_share, has_threads, scope_in_kernel
 from tir.analysis.symbols import defined_symbols, variables
 from tir.ir import (
-    BLOCK_AXES, GRID_AXES, Allocate, Attr, BufferStore, Evaluate, For, If, IRModule, LaunchThread, PrimFunc, Rewriter,
-    Seq, Stmt, ThreadAxis, Var, ops, seq, structural_equal, walk,
+    BLOCK_AXES, GRID_AXES, Allocate, Attr, BufferLoad, BufferStore, Evaluate, For, If, IRModule, LaunchThread, PrimFunc,
+    Rewriter, Seq, Stmt, ThreadAxis, Var, ops, seq, structural_equal, walk,
 )  # fmt: skip
+from tir.ir.function import OWN_BARRIERS
 from tir.transforms.base import prim_func_pass
-from tir.transforms.kernels import join_launches, rewrite_kernels, split_launches
+from tir.transforms.kernels import join_launches, launches_of_several, rewrite_kernels, split_launches
 from tir.transforms.lower_blocks import ORDERED, lower_blocks
 
 
@@ -25,12 +26,41 @@ def UnifyThreadBinding(func: PrimFunc, mod: IRModule) -> PrimFunc:
         Out[u] = S[u * 2]                                  if t < 32:
                                                                Out[t] = S[t * 2]
     """
-    return unify_threads(func, mod)
+    return rewrite_kernels(
+        unify_threads(func, mod), lambda kernel: _order_row_updates(kernel, mod), unless=OWN_BARRIERS
+    )
 
 
 def unify_threads(func: PrimFunc, module: IRModule) -> PrimFunc:
     has_thread_loops = any(loop.axis for loop in walk(func, For))
     return rewrite_kernels(lower_blocks(func) if has_thread_loops else func, lambda kernel: _unify(kernel, module))
+
+
+def _order_row_updates(kernel: Seq, module: IRModule) -> Stmt:
+    """The threads of a row may all read its statistic, work on their own elements, and all store the new statistic.
+
+    In lock-step that is right. On a GPU it takes a barrier, or a fast warp would store before a slow one has read.
+    """
+    launches, body = split_launches(kernel)
+    threads = {each.var for each in launches_of_several(kernel, BLOCK_AXES)}
+    stored = {store.buffer.data: None for store in body if isinstance(store, BufferStore)}  # By every thread.
+    if not any(load.buffer.data in stored and load.buffer.scope() == "global" for load in walk(body, BufferLoad)):
+        return kernel
+    inner = defined_symbols(body)
+    accesses = [each for each in AccessFinder(module).find(body) if each.root not in inner]
+
+    def is_row_update(root: Var) -> bool:
+        times = [time for time, each in enumerate(accesses) if each.root is root]
+        if len(times) < 2 or [accesses[time].is_write for time in times] != [False] * (len(times) - 1) + [True]:
+            return False
+        indices = accesses[times[-1]].indices
+        used = variables(*indices)
+        work = [each for each in accesses[times[0] : times[-1]] if each.is_write]
+        is_known = used.isdisjoint(inner) and all(index.is_pure for index in indices)
+        return is_known and any(variables(*each.indices) & (threads - used) for each in work)
+
+    ordered = tuple(root for root in stored if root.scope == "global" and is_row_update(root))
+    return join_launches(launches, seq(Attr(ordered, ORDERED, True, body))) if ordered else kernel
 
 
 def _enclosing_launches(body: Seq) -> list[LaunchThread]:

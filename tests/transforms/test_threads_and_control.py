@@ -197,3 +197,21 @@ def test_what_nothing_depends_on_is_removed():
 def test_a_division_by_zero_is_reported_even_if_its_value_is_not_needed(cpu, statement):
     with pytest.raises(tir.TirError, match="by zero"):
         cpu(function(statement), np.zeros(64, "int32"), np.zeros(64, "int32"), 0)
+
+
+def test_the_threads_of_a_row_may_all_read_and_then_replace_its_statistic(gpu):
+    body = """
+        for row in T.thread_binding(1, thread="threadIdx.y"):
+            for t in T.thread_binding(64, thread="threadIdx.x"):
+                scale = B[row]
+                A[row * 64 + t] *= scale
+                B[row] = scale + 1
+    """
+    gpu(function(body), a := np.arange(64, dtype="int32"), b := np.full(64, 3, "int32"), 0)
+    assert a.tolist() == list(range(0, 192, 3)) and b[0] == 4
+
+
+def test_a_counter_without_an_atomic_is_still_a_race():
+    func = function('t = T.launch_thread("threadIdx.x", 64)\nslot = B[0]\nB[0] = slot + 1\nA[t] = slot')
+    with pytest.raises(tir.TirError, match="data race on `B"):
+        tir.build(func, "cuda-sim")(np.zeros(64, "int32"), np.zeros(64, "int32"), 0)
