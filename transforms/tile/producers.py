@@ -9,7 +9,7 @@ from tir.analysis.symbols import defined_symbols
 from tir.analysis.tile_kernels import EffectFinder, TileKernel
 from tir.ir import (
     AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, DeclBuffer, Expr, For, ForKind,
-    FunctionCall, If, Jump, Node, Return, Seq, Stmt, Var, While, indexing, new_buffer, rewrite, seq, walk,
+    FunctionCall, If, Jump, Node, Return, Seq, Stmt, Var, While, indexing, new_buffer, ops, rewrite, seq, walk,
 )  # fmt: skip
 from tir.ir.checks import is_check
 from tir.ir.tiles import NUM_STAGES, Copy, constant_shape, is_parallel
@@ -144,13 +144,16 @@ class ProducerFinder:
             if tile is None or tile.data in self._aliased or tile.data not in self._known.allocations or taint(stmt):
                 continue
             users = [at for at in range(position + 1, len(body)) if tile.data in self.effects.of(body.stmts[at])]
-            if users and constant_shape(tile.layout) and not tile.strides and self.liveness.overwrites(stmt, tile.data):
+            if users and constant_shape(tile.layout) and self.liveness.overwrites(stmt, tile.data):
                 assert isinstance(stmt, Copy | For)
                 yield Producer(stmt, tile, body, users[0], users[-1])
 
     def ring(self, tile: Buffer, stages: int) -> Allocate:
         """The allocation of so many stages of a tile."""
         buffer = new_buffer(tile.name, tile.dtype, (stages, *tile.shape), "shared.dyn").at(tile)
+        if tile.strides:  # Its rows are padded. Each stage begins where a 16-byte copy can.
+            size = ops.constant_value(indexing.flat_size(tile)) or 0
+            buffer = buffer.replace(strides=(ops.as_expr(size + -size % 16), *tile.strides))
         ring = annotated(self._known.allocations[tile.data].replace(data=buffer.data, buffer=buffer), STAGES, stages)
         assert isinstance(ring, Allocate)
         return ring

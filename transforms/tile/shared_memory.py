@@ -54,7 +54,8 @@ def plan(kernel: TileKernel) -> dict[Var, tuple[int, int]]:
     is_ordered &= not any(gemm.is_async for gemm in walk(kernel.body, Gemm))
     liveness = Liveness(kernel.body)
     live = liveness.ranges(lasting=[copy.src.buffer.data for copy in walk(kernel.body, Copy)])
-    escaped = {root for call in calls if call.op.feature for root in liveness.effects.of(call).roots}
+    lasting = [call for call in calls if call.op.feature and call.op is not ptx.LDMATRIX]
+    escaped = {root for call in lasting for root in liveness.effects.of(call).roots}
     escaped |= {
         root for let in walk(kernel.body, Bind) if let.var.dtype.is_handle for root in liveness.effects.roots(let.var)
     }
