@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tir.transforms.common_subexpr_elim import CommonSubexprElimTIR
     from tir.transforms.compact_buffers import CompactBufferAllocation
     from tir.transforms.flatten_buffer import FlattenBuffer
+    from tir.transforms.form_tile_kernels import FormTileKernels
     from tir.transforms.inject_virtual_thread import InjectVirtualThread
     from tir.transforms.inline_private_functions import InlinePrivateFunctions
     from tir.transforms.insert_checks import InsertChecks, InsertViewChecks
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     from tir.transforms.tile.shared_memory import PlanSharedMemory
     from tir.transforms.tile.specialize_warps import SpecializeWarps
     from tir.transforms.unify_thread_binding import UnifyThreadBinding
-    from tir.transforms.unroll_loop import UnrollLoop
+    from tir.transforms.unroll_loop import ApplyUnrollPragmas, UnrollLoop
     from tir.transforms.unswitch_loops import HoistChecks, HoistIfThenElse
     from tir.transforms.vectorize_loop import VectorizeLoop
     from tir.transforms.verify_accesses import VerifyBounds, VerifyInitialized
@@ -53,17 +54,18 @@ if TYPE_CHECKING:
     from tir.transforms.verify_supported import VerifySupported
 
 __all__ = [
-    "AnnotateDeviceRegions", "AnnotateOverlap", "AutoSchedule", "BindTarget", "CommonSubexprElimTIR",
-    "CompactBufferAllocation", "ConvertSSA", "FlattenBuffer", "HoistChecks", "HoistIfThenElse", "InferLayouts",
-    "InjectVirtualThread", "InlinePrivateFunctions", "InsertChecks", "InsertViewChecks", "LegalizeHalfPrecision",
-    "LegalizeTileOps", "LowerCrossThreadReduction", "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock",
-    "LowerIntrin", "LowerMatchBuffer", "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce",
-    "LowerTileOps", "LowerWarpMemory", "MakePackedAPI", "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles",
-    "PassContext", "PipelineLoops", "PlaceGemmWaits", "PlanAndUpdateBufferAllocationLocation", "PlanSharedMemory",
-    "RemoveNoOp", "Rewriter", "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify",
-    "SpecializeKernels", "SpecializeWarps", "SplitHostDevice", "StageEpilogues", "StorageRewrite", "ThreadSync",
-    "UnifyThreadBinding", "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized",
-    "VerifyMemory", "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
+    "AnnotateDeviceRegions", "AnnotateOverlap", "ApplyUnrollPragmas", "AutoSchedule", "BindTarget",
+    "CommonSubexprElimTIR", "CompactBufferAllocation", "ConvertSSA", "FlattenBuffer", "FormTileKernels", "HoistChecks",
+    "HoistIfThenElse", "InferLayouts", "InjectVirtualThread", "InlinePrivateFunctions", "InsertChecks",
+    "InsertViewChecks", "LegalizeHalfPrecision", "LegalizeTileOps", "LowerCrossThreadReduction",
+    "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock", "LowerIntrin", "LowerMatchBuffer",
+    "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce", "LowerTileOps", "LowerWarpMemory",
+    "MakePackedAPI", "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles", "PassContext", "PipelineLoops",
+    "PlaceGemmWaits", "PlanAndUpdateBufferAllocationLocation", "PlanSharedMemory", "RemoveNoOp", "Rewriter",
+    "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify", "SpecializeKernels", "SpecializeWarps",
+    "SplitHostDevice", "StageEpilogues", "StorageRewrite", "ThreadSync", "UnifyThreadBinding", "UnrollLoop",
+    "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized", "VerifyMemory", "VerifySupported", "Visitor",
+    "module_pass", "prim_func_pass", "rewrite", "walk",
 ]  # fmt: skip
 
 # A build that the disk cache answers needs `base` and `targets` alone, so the passes load on first use.

@@ -8,7 +8,7 @@ from typing import Any
 from tir.analysis.accesses import conditions_of, find_accesses
 from tir.analysis.calls import is_only_called_from_python
 from tir.analysis.dependence import dependent_loops
-from tir.analysis.launch import SHARED_SCOPES, binds_thread, starts_kernel
+from tir.analysis.launch import SHARED_SCOPES, starts_kernel
 from tir.analysis.symbols import defined_symbols, variables
 from tir.analysis.tile_kernels import TileKernel
 from tir.analysis.tile_patterns import TILE_OP, as_tile_op
@@ -130,7 +130,7 @@ def _formed(func: PrimFunc, kernel: Stmt) -> Stmt:
     )
     blocks, threads = ([each for each in launches if each.axis in axes] for axes in (GRID_AXES, BLOCK_AXES))
     counts = tiles.constant_shape([each.extent for each in threads])
-    if counts is None or any(map(binds_thread, walk(body, LaunchThread))):
+    if counts is None or any(each.axis.is_virtual for each in walk(kernel, LaunchThread)):
         return left("its kernel has virtual threads, or a number of threads that is not a constant")
     if _has_tile_op(body) and (threads or hidden_effect(body) is not None):
         return left("its kernel has no loop over blocks, launches threads itself, or has side effects besides stores")
@@ -144,7 +144,8 @@ def _formed(func: PrimFunc, kernel: Stmt) -> Stmt:
     body = substitute(
         body, {old.var: ops.cast(old.var.dtype, new.var) for old, new in zip(threads, narrow, strict=True)}
     )
-    attrs = {tiles.DISABLE_WARP_SPECIALIZATION: True} if not _has_tile_op(kernel) else {}
+    # The schedule has given each thread its work, so there is no producer warpgroup to start copies by TMA.
+    attrs = {} if _has_tile_op(kernel) else {tiles.DISABLE_WARP_SPECIALIZATION: True, tiles.DISABLE_TMA: True}
     region = DeviceRegion(seq(), attrs={**attrs, tiles.TILE_KERNEL: True}).at(kernel)
     alone = [_launch(ThreadAxis.THREAD_X, _THREADS if _has_tile_op(kernel) else 1)]
     return TileKernel(region, blocks or [_launch(ThreadAxis.BLOCK_X, 1)], narrow or alone, body).joined()
@@ -227,7 +228,7 @@ class _Former:
         assert isinstance(nest, For)
         if any(varies(each.value) for each in walk(nest, BufferStore)):
             return None
-        return nest if self._threads else as_tile_op(nest) or nest
+        return as_tile_op(nest) or nest
 
     def collective(self, body: Seq) -> Seq:
         """Code for one thread, as tile operations and parallel loops for a block. Its own memory becomes fragments."""

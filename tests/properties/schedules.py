@@ -6,6 +6,7 @@ Run `python -m tests.properties.schedules FIRST LAST` to try a range of seeds.
 import contextlib
 import random
 import sys
+import warnings
 
 import numpy as np
 
@@ -74,7 +75,24 @@ def step(rng, sch, is_gpu):
     factors = [rng.choice([1, 2, 2, 3, 4]) for _ in range(rng.choice([1, 1, 2]))]
     factors.insert(rng.choice([0, 0, len(factors)]), None)
     layouts = [lambda *i: i[::-1], lambda *i: (i[-1] // 4, *i[:-1], i[-1] % 4), lambda *i: (*i[:-1], i[-1] // 2)]
+    axes = sch.get(block).axes
+    swapped = rng.sample(range(len(axes)), len(axes))
+    domains = [
+        lambda *i: [i[at] for at in swapped],
+        lambda *i: (*i[:-1], i[-1] // 2, i[-1] % 2),
+        lambda *i: (i[0] * axes[1].domain.extent + i[1], *i[2:]) if len(i) > 1 else i,
+    ]
+    beside = sch.get_loops(rng.choice(blocks(sch)))
     choices = [
+        (1, "reindex", block, rng.choice([("read", 0), ("read", 1), ("write", 0)])),
+        (1, f"reindex_cache_{rng.choice(['read', 'write'])}", block, 0, scope, lambda *i: i[: len(i) - at % 2][::-1]),
+        (1, "pad_einsum", block, [rng.choice([1, 2, 4]) for _ in axes]),
+        (1, "transform_block_layout", block, rng.choice(domains)),
+        (1, "decompose_padding", block, loop),
+        (1, "merge", loop, beside[at] if at < len(beside) else loop),
+        (1.5, "blockize", loop, rng.random() < 0.5),
+        (0.5, "annotate", loop, "pragma_auto_unroll_max_step", 16),
+        (1, "annotate", loop, "software_pipeline_stage", [0, rng.choice([1, 2])]),
         (4, "split", loop, factors),
         (2, "fuse", *loops[at : at + rng.choice([2, 2, 3])]),
         (3, "reorder", *rng.sample(loops, min(len(loops), rng.choice([2, 3, 5])))),
@@ -109,6 +127,9 @@ def check(seed):
             taken.append((name, *args))
         except tir.ScheduleError:
             assert sch.mod["main"] is before
+    if seed % 4 == 0:
+        sch.trace.simplified().apply_to_schedule(replayed := tir.Schedule(func))
+        tir.assert_structural_equal(replayed.mod, sch.mod)
     if is_gpu:
         _make_kernels(sch)
     expected = arguments(func, SIZES)
@@ -151,7 +172,8 @@ def _serial(func):
 def _runner(rng, func):
     if any(loop.axis for loop in walk(func, For)):
         try:
-            return tir.build(func, "cuda-sim")
+            with warnings.catch_warnings(action="ignore", category=tir.PerformanceWarning):
+                return tir.build(func, "cuda-sim")
         except tir.TirError:
             # Not every binding makes a kernel. Run one after the other, the steps must still give the results.
             func = _serial(func)

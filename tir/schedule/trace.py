@@ -99,8 +99,10 @@ class _Watched:
         self.seen: IndexMap | None = None
 
     def __call__(self, *indices: Expr) -> Any:
-        self.seen = IndexMap.from_func(self.__wrapped__, len(indices))
-        return map_leaves(self.__wrapped__(*indices), self._resolve)
+        position = [Var(f"i{at}", index.dtype) for at, index in enumerate(indices)]
+        index_map = IndexMap(position, self.__wrapped__(*position))
+        self.seen = self.seen or index_map  # A primitive may call it again with wider indices, and will in a replay.
+        return map_leaves(index_map(*indices), self._resolve)
 
 
 class Arguments:

@@ -1,0 +1,150 @@
+"""The primitives that give a block other axes or other operands, and `merge`."""
+
+import numpy as np
+import pytest
+
+import tir
+from tests.schedule.workloads import (
+    assert_keeps_results,
+    assert_refused,
+    chain,
+    conv2d,
+    extents,
+    function,
+    matmul,
+    stage,
+)
+from tests.support import Runner
+
+RUN = Runner("interpret")
+
+
+def scheduled(func):
+    return tir.Schedule(func, debug_mask="all")
+
+
+def shape_written(sch, block):
+    return [str(size) for size in sch.get(block).writes[0].buffer.shape]
+
+
+def test_a_convolution_becomes_a_gemm():
+    sch = scheduled(func := conv2d(3, 4))
+    patches = sch.reindex("conv", "P")
+    assert shape_written(sch, patches) == ["3", "4", "2", "3", "3"]
+    sch.transform_layout(patches, ("write", 0), lambda y, x, c, ky, kx: (y * 4 + x, c * 9 + ky * 3 + kx))
+    sch.transform_block_layout("conv", lambda o, y, x, c, ky, kx: (o, y * 4 + x, c * 9 + ky * 3 + kx))
+    assert extents(sch, "conv") == ["3", "12", "18"]
+    assert [axis.kind for axis in sch.get("conv").axes] == ["spatial", "spatial", "reduce"]
+    assert "P_reindex[v1, v2]" in sch.mod.script()
+    assert_keeps_results(RUN, func, sch)
+
+
+def test_a_result_is_reindexed_and_written_back():
+    sch = scheduled(func := chain("n", "m"))
+    assert extents(sch, sch.reindex("C", ("write", 0))) == ["n", "m"]
+    assert_keeps_results(RUN, func, sch, {"n": 2, "m": 3}, {"n": 0, "m": 3})
+
+
+def test_reindex_refuses_a_read_that_only_its_condition_keeps_in_bounds():
+    sch = scheduled(conv2d(3, 4))
+    assert_refused(sch, "read under a condition", sch.reindex, "pad", "A")
+
+
+def test_reindex_refuses_two_elements_of_one_buffer():
+    sch = scheduled(function({"A": "5", "B": "4"}, [stage("B", "B[vi] = A[vi] + A[vi + 1]", i=4)]))
+    assert_refused(sch, "more than one element of `A`", sch.reindex, "B", "A")
+
+
+def test_caches_take_the_layout_of_an_index_map():
+    sch = scheduled(func := matmul("n", 6, 4))
+    sch.split(sch.get_loops("C")[0], [None, 2])
+    assert shape_written(sch, sch.reindex_cache_read("C", "B", "local", lambda i, j, k: (j // 2, k, j % 2))) == [
+        "3",
+        "4",
+        "2",
+    ]
+    sch.reindex_cache_write("C", 0, "local", lambda i, j, k: (j, i))
+    assert shape_written(sch, "C") == ["6", "n"]
+    assert_keeps_results(RUN, func, sch, {"n": 3})
+
+
+@pytest.mark.parametrize(
+    ("index_map", "reason"), [(lambda i, j, k: (i + k,), "injective"), (lambda i, j, k: (i, j), "differ in `vj`")]
+)
+def test_a_cache_must_keep_the_elements_apart(index_map, reason):
+    sch = scheduled(matmul(4, 4, 4))
+    assert_refused(sch, reason, sch.reindex_cache_read, "C", "A", "local", index_map)
+
+
+@pytest.mark.parametrize(
+    ("index_map", "reason"),
+    [
+        (lambda i, j, k: (i + j, k), "bijection"),
+        (lambda i, j, k: (i // 3, i % 3, j, k), "bijection"),
+        (lambda i, j, k: (i, j * 4 + k), "both spatial and reduce"),
+        (lambda i, j, k: (i, j, 3 - k), "cannot change the axes"),
+        (lambda i, j: (j, i), "must take 3 indices"),
+    ],
+)
+def test_new_axes_must_run_through_the_same_points(index_map, reason):
+    sch = scheduled(matmul(4, 4, 4))
+    assert_refused(sch, reason, sch.transform_block_layout, "C", index_map)
+
+
+def test_a_padded_gemm_splits_without_tails():
+    sch = scheduled(func := matmul("n", 3, "r", relu=True))
+    sch.pad_einsum("C", [4, 2, 4])
+    for loop in sch.get_loops("C"):
+        sch.split(loop, [None, 2], disable_predication=True)
+    assert_keeps_results(RUN, func, sch, {"n": 5, "r": 3}, {"n": 2, "r": 0})
+
+
+@pytest.mark.parametrize(
+    "update", ["B[vi] = T.max(B[vi], A[vi, vk])", "B[vi] += T.exp(A[vi, vk])", "B[vi] += A[vi, vk] * S[vi]"]
+)
+def test_a_reduction_that_zeros_could_change_is_padded_only_across(update):
+    sch = scheduled(func := function({"A": "3, 3", "S": "3", "B": "3"}, [stage("B", update, "B[vi] = -9.0", i=3, k=3)]))
+    assert_refused(sch, "zeros along `vk`", sch.pad_einsum, "B", [1, 4])
+    sch.pad_einsum("B", [4, 1])
+    assert_keeps_results(RUN, func, sch)
+
+
+def test_padding_is_never_a_divisor_of_integers():
+    sch = scheduled(function({"A": "3", "B": "3"}, [stage("B", "B[vi] = 12 // T.int32(A[vi])", i=3)]))
+    assert_refused(sch, "divide an integer by the padding", sch.pad_einsum, "B", [4])
+
+
+def test_a_size_that_padding_takes_past_int32_is_refused_by_the_call():
+    sch = scheduled(function({"A": "n, m", "B": "n, m"}, [stage("B", "B[vi, vj] = A[vi, vj]", i="n", j="m")]))
+    sch.pad_einsum("B", [32, 1])
+    empty = np.zeros((2**31 - 5, 0), "float32")
+    with pytest.raises(tir.TirError):
+        tir.build(sch.mod, "llvm")(empty, empty)
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_padding_is_written_apart_from_the_copy(is_tiled):
+    sch = scheduled(func := conv2d("n", 4))
+    if is_tiled:
+        sch.compute_at("pad", sch.split(sch.get_loops("conv")[1], [None, 2])[0])
+    fill = sch.decompose_padding("pad", sch.get_loops("pad")[-3])
+    assert "if_then_else" not in sch.mod.script()
+    assert (extents(sch, fill)[-1], extents(sch, "pad")[-1]) == ("6", "4")
+    assert_keeps_results(RUN, func, sch, {"n": 3}, {"n": 0})
+    assert not sch.can_decompose_padding("conv", sch.get_loops("conv")[0])
+
+
+def test_merged_loops_run_both_bodies():
+    sch = scheduled(func := chain("n", 3))
+    merged = sch.merge(sch.get_loops("B")[1], sch.get_loops("C")[1])
+    assert sch.get_loops("B") == sch.get_loops("C") and sch.get_loops("C")[1] == merged
+    assert_keeps_results(RUN, func, sch, {"n": 2})
+
+
+def test_merge_keeps_dependences():
+    stages = [stage("B", "B[vi] = A[vi]", i=4), stage("C", "C[vi] = B[3 - vi]", i=4), stage("D", "D[vi] = C[vi]", i=4)]
+    sch = scheduled(function({"A": "4", "D": "4"}, stages, {"B": "4", "C": "4"}))
+    b, c, d = (sch.get_loops(name)[0] for name in "BCD")
+    assert_refused(sch, "another iteration", sch.merge, b, c)
+    assert_refused(sch, "reverse a dependence on `B`", sch.merge, b, d)
+    assert_refused(sch, "reverse a dependence on `C`", sch.merge, d, c)
