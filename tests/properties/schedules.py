@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 
 import tir
-from tests.schedule.workloads import arguments, chain, conv2d, function, gemv, matmul, softmax, stage
+from tests.schedule.workloads import arguments, chain, conv2d, function, gemv, matmul, softmax, stage, tiled
 from tir.interpreter.faults import MemoryFault
 from tir.ir import For, ForKind, rewrite, walk
 from tir.ir.function import UNFINISHED
@@ -44,6 +44,17 @@ def stencils(n, m):
     return function({"A": f"{n}, {m}"}, [repeated, wave], {"X": f"{n}, {m}", "Y": f"{n}, {m}"})
 
 
+def reshapes():
+    """Its stages read a flattened, a shortened and a reversed view of each other, and the last store is guarded."""
+    stages = [
+        stage("B", "B[vi, vj] = A[vi, vj] + 1.0", i=4, j=6),
+        stage("C", "C[vi] = B[vi // 6, vi % 6] * 2.0", i=22),
+        stage("D", "D[4 - vi, vj + 1] = C[vi * 4 + vj]", i=5, j=4),
+        stage("E", "if vi + vj < 6: E[vi, vj] = D[vi, vj + 1]", i=5, j=4),
+    ]
+    return function({"A": "4, 6", "E": "5, 4"}, stages, {"B": "4, 6", "C": "24", "D": "5, 5"})
+
+
 def program(rng):
     n, m, r = (rng.choice([name, name, 1, 3, 4, 6, 8, 8]) for name in "nmr")
     makers = [
@@ -53,13 +64,16 @@ def program(rng):
         lambda: conv2d(n, m),
         lambda: chain(n, m),
         lambda: overwriting(n, m),
+        reshapes,
+        tiled,
         lambda: stencils(*(2 if size == 1 else size for size in (n, m))),
     ]
     return rng.choice(makers)()
 
 
 def blocks(sch):
-    return sch.get_child_blocks("root")
+    found = sch.get_child_blocks("root")
+    return found + [inner for block in found for inner in sch.get_child_blocks(block)]
 
 
 def step(rng, sch, is_gpu):
@@ -110,7 +124,7 @@ def step(rng, sch, is_gpu):
         (5, "bind", loop, rng.choice(AXES)) if is_gpu else (2, "parallel", loop),
     ]
     if sch.get(block).writes[0].buffer not in sch.mod["main"].buffers:
-        choices.append((1, "transform_layout", block, ("write", 0), rng.choice(layouts)))
+        choices.append((1, "transform_layout", block, ("write", 0), rng.choice(layouts), rng.choice([None, 0])))
     return rng.choices(choices, [choice[0] for choice in choices])[0][1:]
 
 
@@ -157,7 +171,7 @@ def check(seed):
 
 def _make_kernels(sch):
     """Give a block of threads to each nest that has none."""
-    for block in blocks(sch):
+    for block in sch.get_child_blocks("root"):
         loops = sch.get_loops(block)
         if not any(sch.get(loop).axis for loop in loops):
             with contextlib.suppress(tir.ScheduleError):

@@ -26,11 +26,12 @@ def test_loops_and_blocks_are_named_after_those_that_they_come_from():
     sch.cache_read(block, 0, "shared.dyn")
     sch.cache_write(block, "C", "local")
     partial = sch.rfactor(k1, factor_axis=0)
-    init = sch.decompose_reduction(partial, fused)
+    init = sch.decompose_reduction(partial, sch.get_loops(partial)[1])
     assert names(sch, sch.get_child_blocks("root")) == ["A_shared.dyn", "C_rf_init", "C_rf_update", "C", "C_local"]
     assert [sch.get(loop).var.name for loop in sch.get_loops(init)] == ["i_0", "i_1_j_fused_init", "k_1_init"]
     assert extents(sch, partial) == ["7", "640", "8", "8"]
     assert sch.get(block).name == "C"
+    assert sch.get_loops(block)[1:] == [fused, k1]
     assert sch.get(fused).loop_var.name == "i_1_j_fused"
     assert sch.get(partial).name_hint == "C_rf_update"
 

@@ -149,8 +149,8 @@ def test_a_gemv_that_is_factored_twice(device, case):
     sch.vectorize(lane)
     for each in (second, "Y"):
         sch.reverse_compute_at(each, block, preserve_unit_loops=True)
-        _, across, down, *_ = sch.get_loops(each)
-        sch.reorder(down, across)
+        _, across, *lanes, down = sch.get_loops(each)
+        sch.reorder(down, across, *lanes)
         sch.bind(down, "threadIdx.y")
         sch.bind(across, "threadIdx.x")
     sch.decompose_reduction(first, step)

@@ -29,7 +29,7 @@ BAD_STEPS = {
     "not a scope": lambda sch: sch.cache_read("sum", 0, "shard"),
     "reads no buffer `1`": lambda sch: sch.cache_read("sum", 1, "local"),
     "consumer `sum` is not inside": lambda sch: sch.compute_at("exp", loop(sch, "norm", 0)),
-    "is an output": lambda sch: sch.compute_at("norm", loop(sch, "sum", 0)),
+    "is an output block": lambda sch: sch.compute_at("norm", loop(sch, "sum", 0)),
     "same point|may not be done": lambda sch: sch.reverse_compute_at("exp", loop(sch, "max", 1)),
     "`sum` may not be done": lambda sch: sch.reverse_compute_at("norm", loop(sch, "exp", 0)),
     "is a reduction": lambda sch: sch.reverse_compute_inline("norm"),

@@ -1,5 +1,7 @@
 """Plain programs to schedule, and a check that a schedule has kept their results."""
 
+import textwrap
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,30 @@ def chain(n, m):
         stage("D", "D[vi, vj] = C[vj, vi] - A[vi, vj]", i=n, j=m),
     ]
     return function({"A": f"{n}, {m}", "D": f"{n}, {m}"}, stages, {"B": f"{n}, {m}", "C": f"{m}, {n}"})
+
+
+def tiled():
+    """Blocks that hold others: a GEMM over tiles of 2x3x2, and two stages on each pair of its rows."""
+    product = """\
+for io, jo, ko in T.grid(2, 2, 3):
+    with T.block("tile"):
+        vio, vjo, vko = T.axis.remap("SSR", [io, jo, ko])
+        with T.init():
+{}
+{}"""
+    element = "C[vio * 2 + vi, vjo * 3 + vj]"
+    zero = stage("zero", f"{element} = 0.0", i=2, j=3)
+    update = stage("C", f"{element} += P[vio * 2 + vi, vko * 2 + vk] * B[vko * 2 + vk, vjo * 3 + vj]", i=2, j=3, k=2)
+    rows = [
+        stage("D", "D[vr * 2 + vi, vj] = C[vr * 2 + vi, vj] * 2.0", i=2, j=6),
+        stage("E", "E[vr * 2 + vi, vj] = D[vr * 2 + vi, vj] - D[vr * 2, 5 - vj]", i=2, j=6),
+    ]
+    stages = [
+        stage("P", "P[vi, vj] = A[vi, vj] + 1.0", i=4, j=6),
+        product.format(textwrap.indent(zero, " " * 12), textwrap.indent(update, " " * 8)),
+        stage("rows", textwrap.indent("\n".join(rows), " " * 8).lstrip(), r=2),
+    ]
+    return function({"A": "4, 6", "B": "6, 6", "E": "4, 6"}, stages, dict.fromkeys("PCD", "4, 6"))
 
 
 def arguments(func, sizes):

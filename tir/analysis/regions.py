@@ -127,9 +127,20 @@ class RegionFinder(Visitor):
 
     visit_match_buffer = visit_storage = visit_decl_buffer = visit_block_axis = visit_bind
 
+    def visit_block(self, block: Block) -> None:
+        """What an inner reduction reads of its own output, it has written itself."""
+        outer, self.reads = self.reads, {}
+        self.visit_children(block)
+        inner, self.reads = self.reads, outer
+        own = set() if block.init is None else {store.buffer for store in walk(block.init, BufferStore)}
+        for buffer, box in inner.items():
+            if buffer not in own:
+                self._add(self.reads, buffer, box)
+
     def visit_buffer_load(self, load: BufferLoad) -> None:
-        self.visit_children(load)
+        # A gathered buffer is listed before the one that holds its indices, as `cache_read` counts them in TVM.
         self._record(self.reads, load.buffer, load.indices)
+        self.visit_children(load)
 
     def visit_buffer_store(self, store: BufferStore) -> None:
         self.visit_children(store)

@@ -284,7 +284,9 @@ class IndexAlgebra:
         if b.span.terms:
             return None
         if a.low.divided_by(b.low) is None:
-            return Window(self.div(a.low, b.low), self.div(a.span + b.low - 1, b.low))
+            # The start may lie anywhere in a group of `b`, but for a factor that the two have in common.
+            step = math.gcd(a.low.content, b.low.content)
+            return Window(self.div(a.low, b.low), self.div(a.span + b.low - step, b.low))
         count = (a.span + 1).divided_by(b.low)
         return Window(self.div(a.low, b.low), self.div(a.span, b.low) if count is None else count - 1)
 

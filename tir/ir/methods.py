@@ -66,6 +66,12 @@ def astype(self: Any, dtype: str) -> Expr:
     return ops.typed(ops.cast(dtype, self))
 
 
+@_method_of(Node)
+def same_as(self: Node, other: object) -> bool:
+    """TVM's way to write `self is other`."""
+    return self is other
+
+
 @_method_of(Node, IRModule)
 def script(self: Node | IRModule) -> str:
     """This as script. `from_source` reads that of a function or a module back."""

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tir.analysis.blocks import axis_values
 from tir.analysis.symbols import variables
 from tir.arith.polynomial import Polynomial
-from tir.ir import FLOAT32, AxisKind, Block, BufferStore, ForKind, Range, Var, new_buffer, ops, seq, substitute
+from tir.ir import AxisKind, Block, ForKind, Range, ops, substitute
 from tir.schedule.blockize import with_tidy_indices
 from tir.schedule.concurrency import checked
 from tir.schedule.coverage import constant_guards, require_regular, runs_once
 from tir.schedule.index_map import map_box
-from tir.schedule.outputs import Output, outputs
+from tir.schedule.inversion import Inverse
+from tir.schedule.outputs import outputs
 from tir.schedule.reindexing import algebra_inside
 from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, successor_name, with_regions
 from tir.schedule.tiles import over_domain, spatial_axis
@@ -47,10 +47,7 @@ def transform_block_layout(program: ScheduledFunc, block: Block, index_map: Call
         axes.append(axis.replace(kind=kinds.pop() if kinds else AxisKind.SPATIAL))
         algebra.declare_range(axis.var, axis.domain.start, size)
 
-    # The inverse is found as that of a block which stores at the new indices.
-    store = BufferStore(new_buffer("points", FLOAT32, shape), ops.const(0, FLOAT32), tuple(indices))
-    spatial = tuple(axis.replace(kind=AxisKind.SPATIAL) for axis in block.axes)
-    points = Output(program, block.replace(axes=spatial, init=None, body=seq(store)), store)
+    points = Inverse(program, {axis.var: axis.domain for axis in block.axes}, indices)
     old_count, new_count = (
         math.prod((algebra.poly(axis.domain.extent) for axis in each), start=Polynomial(1))
         for each in (block.axes, axes)
@@ -58,8 +55,6 @@ def transform_block_layout(program: ScheduledFunc, block: Block, index_map: Call
     if not points.is_one_to_one or old_count != new_count:
         refuse("the index map is not known to be a bijection onto a box", "to pad a block, use pad_einsum")
     inverse = points.axes_at([axis.var for axis in axes])
-    inverse |= {index: axis.var for index, axis in zip(indices, axes, strict=True) if isinstance(index, Var)}
-    inverse = {var: inverse[var] for var in axis_values(block)}
     origin = {axis.var: axis.domain.start for axis in axes if axis.kind is AxisKind.REDUCE}
     for axis in block.axes:
         first = algebra.poly(substitute(inverse[axis.var], origin))

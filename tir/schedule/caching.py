@@ -1,33 +1,85 @@
 """Copies of a buffer in other memory, through which a block then reads or writes."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tir.analysis.blocks import axes_of, axis_values, feeding
+from tir.analysis.pointers import is_compact
 from tir.analysis.symbols import defined_symbols, variables
+from tir.arith.algebra import Window
 from tir.ir import (
-    AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Expr, For, Stmt, Var, allocate, new_buffer, seq,
-    substitute,
+    AddressOf, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, Node, Range, Stmt,
+    Symbol, Var, allocate, indexing, new_buffer, ops, rewrite, seq, substitute,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, guards, reduces_anything, require_regular, runs_once
+from tir.schedule.coverage import (
+    are_positive, guards, range_of, reduces_anything, require_regular, runs_once, window_of,
+)  # fmt: skip
 from tir.schedule.dependences import hidden_effect
-from tir.schedule.outputs import outputs
+from tir.schedule.outputs import Output, outputs
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, Site, is_unit, loops_in, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, Site, is_unit, loops_in, redirected, with_regions,
 )  # fmt: skip
 from tir.schedule.tiles import Box, axes_over, following, over_domain, over_tile, spatial_axis, tile_of, use_of
 
 
-def _cache_of(buffer: Buffer, scope: str) -> Buffer:
-    return new_buffer(f"{buffer.name}_{scope.replace('.', '_')}", buffer.dtype, buffer.shape, scope).at(buffer)
+class _Cache:
+    """A copy of a buffer. Along the axes that have a window, it holds only that, from index zero on."""
+
+    def __init__(self, program: ScheduledFunc, original: Buffer, scope: str, windows: Sequence[Window | None] = ()):
+        algebra, loops = program.algebra, {loop.var for loop in program.loops()}
+        self._algebra, self.original = algebra, original
+        self.held = list(indexing.whole(original).ranges)
+        for at, window in enumerate(windows):
+            # A block with axes could not name a loop in its indices.
+            if window is not None and not window.low.variables & loops and _is_inside(program, window, self.held[at]):
+                self.held[at] = range_of(algebra, window, self.held[at])
+        name = f"{original.name}_{scope.replace('.', '_')}"
+        self.buffer = new_buffer(name, original.dtype, [each.extent for each in self.held], scope).at(original)
+
+    def original_indices(self, indices: Sequence[Expr]) -> list[Expr]:
+        return [each.start + index for each, index in zip(self.held, indices, strict=True)]
+
+    def _relative(self, index: Expr, held: Range) -> Expr:
+        return index if ops.constant_value(held.start) == 0 else self._algebra.tidy(index - held.start)
+
+    def used_by(self, stmt: Stmt) -> Stmt:
+        def access(old: BufferLoad | BufferStore | AddressOf) -> Node:
+            if old.buffer is not self.buffer:
+                return old
+            return old.replace(indices=tuple(map(self._relative, old.indices, self.held)))
+
+        def region(old: BufferRegion) -> Node:
+            if old.buffer is not self.buffer:
+                return old
+            pairs = zip(old.ranges, self.held, strict=True)
+            return old.replace(ranges=tuple(own.replace(start=self._relative(own.start, held)) for own, held in pairs))
+
+        stmt = redirected(stmt, self.original, self.buffer)
+        return rewrite(stmt, {BufferLoad: access, BufferStore: access, AddressOf: access, BufferRegion: region})
 
 
-def _copy_block(
-    name: BlockName, axes: Sequence[BlockAxis], to: Buffer, source: Buffer, indices: Sequence[Expr], origin: Block
-) -> Block:
-    store = BufferStore(to, BufferLoad(source, tuple(indices)).at(origin), tuple(indices)).at(origin)
+def _is_inside(program: ScheduledFunc, window: Window, whole: Range) -> bool:
+    room = program.algebra.poly(whole.extent) - 1 - window.low - window.span
+    return all(map(program.algebra.is_not_negative, (window.low, window.span + 1, room)))
+
+
+def _copy_block(name: BlockName, axes: Sequence[BlockAxis], to: BufferLoad, source: BufferLoad, origin: Block) -> Block:
+    store = BufferStore(to.buffer, source.at(origin), to.indices).at(origin)
     return with_regions(Block(name, tuple(axes), None, (), (), (), None, seq(store)).at(origin))
+
+
+def _transfer(cache: _Cache) -> tuple[tuple[BlockAxis, ...], BufferLoad, BufferLoad]:
+    """An axis for each axis of a cache, with its element there and that of the original."""
+    axes = axes_over(cache.buffer)
+    position = tuple(axis.var for axis in axes)
+    return axes, BufferLoad(cache.buffer, position), BufferLoad(cache.original, tuple(cache.original_indices(position)))
+
+
+def _positions(holder: For | Block, sites: Sequence[Site]) -> list[int]:
+    """Those of the statements in a body that hold any of the sites."""
+    return [at for at, stmt in enumerate(holder.body) if any(stmt in site.path for site in sites)]
 
 
 def _outermost_free(
@@ -46,44 +98,97 @@ def _outermost_free(
 def cache_read(
     program: ScheduledFunc, block: Block, buffer: Buffer, scope: str, consumers: Sequence[Block]
 ) -> tuple[ScheduledFunc, Block]:
-    """Copy what is read of `buffer`, and have the `consumers` read the copy. By default all that can do so."""
+    """Copy `buffer`, and have the `consumers` read the copy. By default all that can do so.
+
+    An input is copied first thing. What a block produces is copied just before its first consumer.
+    """
     refuse: Refusal = Refusal(f"cache `{buffer.name}` for `{block.name}`", block)
-    sites = program.sites_of(buffer.data)
+    sites, outer = program.sites_of(buffer.data), program.scope(block)
     writes = [site for site in sites if site.access.is_write]
     if any(block in site.path for site in writes):
         refuse("the block writes it too", "use cache_write")
-    if any(site.access.buffer is not buffer for site in sites) or not sites:
-        refuse("its memory is also reached through a view or a pointer")
-    holder, own = _outermost_free(program, block, writes, buffer.data, refuse)
-    stmts = holder.body.stmts
+    if not any(block in site.path for site in sites):
+        refuse("the block does not read it, or it is a view")
+    producers = {_child(outer, site) for site in writes}
+    wanted = [site for site in sites if _child(outer, site) not in {None, *producers}]
+    wanted = [site for site in wanted if not consumers or any(each in site.path for each in consumers)]
+    is_produced_once = producers == {_child(outer, sites[0])} - {None} and bool(writes)
+    first_reader = _child(outer, wanted[0]) if wanted and (consumers or is_produced_once) else None
+    holder, own = _outermost_free(program, first_reader or block, writes, buffer.data, refuse)
     # The copy is good from one write to the next.
-    changes = [at for at, stmt in enumerate(stmts) if any(stmt in site.path for site in writes)]
+    stmts, changes = holder.body.stmts, _positions(holder, writes)
     first = max((at + 1 for at in changes if at < stmts.index(own)), default=0)
     last = min((at for at in changes if at > stmts.index(own)), default=len(stmts))
-    depth = len(program.path(holder))
-    reads = [site for site in sites if len(site.path) > depth and site.path[depth] in stmts[first:last]]
-    for consumer in consumers:
-        if not any(consumer in site.path for site in reads):
-            refuse(f"`{consumer.name}` does not read the same contents of it", at=consumer)
-    readers = consumers or [site.block for site in reads if site.block not in program.path(holder)]
-    reads = [site for site in reads if any(reader in site.path for reader in readers)]
+    reads = [site for site in wanted if any(stmt in site.path for stmt in stmts[first:last])]
     if not reads:
-        refuse("the block does not read it")
+        refuse("its consumers are not in its scope")
+    produced = [site for site in writes if first and is_produced_once and holder in site.path]
+    # If each write is copied, the cache is as good as a scratch buffer for the rest of that buffer's life.
+    is_mirror = bool(produced) and buffer.data in program.homes and hidden_effect(holder) is None
+    later = [site for site in wanted if is_mirror and holder not in site.path]
+    for consumer in consumers:
+        if not any(consumer in site.path for site in (*reads, *later)):
+            refuse(f"`{consumer.name}` does not read the same contents of it", at=consumer)
 
-    cache, algebra = _cache_of(buffer, scope), program.algebra
-    axes = axes_over(buffer)
-    position = [axis.var for axis in axes]
-    name = BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND)
-    copy = _copy_block(name, axes, cache, buffer, position, block)
-    leader = reads[0].path[depth]
-    inner = defined_symbols(seq(stmts[stmts.index(leader) :]))
-    uses = [use_of(algebra, site, dict(zip(position, site.access.indices, strict=True))) for site in reads]
-    is_scalar = all(index.dtype.lanes == 1 for site in reads for index in site.access.indices)
-    tile = tile_of(algebra, uses, axes, inner.__contains__) if is_scalar else Box({})
-    loops = over_tile(program, copy, tile, (), keeps_unit_loops=True)
-    result = program.edited({reader: lambda stmt: substitute(stmt, {buffer: cache}) for reader in readers})
-    result = _inserted(result, holder, stmts.index(leader), loops).with_allocation(allocate(cache), holder)
-    return checked(program, result, refuse), copy
+    position = _positions(holder, reads)[0]
+    while not changes and position and _is_nest(stmts[position - 1]):
+        position -= 1
+    is_direct = all(_is_direct(site, buffer) for site in (*produced, *reads, *later))
+    if not is_direct and not is_compact(buffer):
+        refuse("it is not compact, and is also reached through a view, a pointer or a vector")
+    tile = Box({})
+    cache = _Cache(program, buffer, scope)
+    axes, to, source = _transfer(cache)
+    if is_direct and (changes or holder is not program.root):
+        inner = defined_symbols(seq([stmts[at] for at in changes], stmts[position:]))
+        tile = _tile_touched(program, outer, (*produced, *reads), axes, inner)
+        if isinstance(holder, Block) and not later and not tile.limits and not _uses_own_lets(holder, tile):
+            windows = [tile.windows.get(axis.var) for axis in axes]
+            cache = _Cache(program, buffer, scope, windows)
+            axes, to, source = _transfer(cache)
+            is_whole = [each is size for each, size in zip(cache.buffer.shape, buffer.shape, strict=True)]
+            tile = Box({axis.var: w for axis, w, is_kept in zip(axes, windows, is_whole, strict=True) if w and is_kept})
+    copy = _copy_block(BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND), axes, to, source, block)
+    readers = consumers or [reader for site in (*reads, *later) if (reader := _child(outer, site))]
+    result = program.edited(dict.fromkeys(readers, cache.used_by))
+    result = _inserted(result, holder, position, over_tile(program, copy, tile, (), keeps_unit_loops=True))
+    home = _home_of(program, buffer, refuse) if later else holder
+    return checked(program, result.with_allocation(allocate(cache.buffer), home), refuse), copy
+
+
+def _child(scope: Block, site: Site) -> Block | None:
+    """The block of a scope that makes an access."""
+    inside = site.path[site.path.index(scope) + 1 :] if scope in site.path else ()
+    return next((stmt for stmt in inside if isinstance(stmt, Block)), None)
+
+
+def _is_nest(stmt: Stmt) -> bool:
+    """Whether a copy can change places with it, if they touch different buffers."""
+    return isinstance(stmt, For | Block) and hidden_effect(stmt) is None
+
+
+def _is_direct(site: Site, buffer: Buffer) -> bool:
+    return site.access.buffer is buffer and all(index.dtype.lanes == 1 for index in site.access.indices)
+
+
+def _tile_touched(
+    program: ScheduledFunc, scope: Block, sites: Sequence[Site], axes: Sequence[BlockAxis], inner: Container[Symbol]
+) -> Box:
+    position, seen = [axis.var for axis in axes], map(functools.partial(program.seen_from, scope), sites)
+    uses = [use_of(program.algebra, site, dict(zip(position, site.access.indices, strict=True))) for site in seen]
+    return tile_of(program.algebra, uses, axes, inner.__contains__)
+
+
+def _uses_own_lets(block: Block, tile: Box) -> bool:
+    """Whether the size of a tile is not yet known where the block allocates."""
+    return any(window.span.variables & defined_symbols(block.body).keys() for window in tile.windows.values())
+
+
+def _home_of(program: ScheduledFunc, buffer: Buffer, refuse: Refusal) -> For | Block:
+    home = program.homes.get(buffer.data, (program.root,))[-1]
+    if not isinstance(home, For | Block):
+        refuse("it is allocated inside an `if` or a `while`")
+    return home
 
 
 def _inserted(program: ScheduledFunc, holder: For | Block, position: int, stmt: Stmt) -> ScheduledFunc:
@@ -94,64 +199,89 @@ def _inserted(program: ScheduledFunc, holder: For | Block, position: int, stmt: 
 def cache_write(
     program: ScheduledFunc, block: Block, buffer: Buffer, scope: str, consumers: Sequence[Block]
 ) -> tuple[ScheduledFunc, Block]:
-    """Have the block write a copy of `buffer`, which is copied back afterwards. The `consumers` read that copy."""
+    """Have the block write a copy of `buffer`, which goes back as late as can be. The `consumers` read that copy."""
     refuse: Refusal = Refusal(f"cache `{buffer.name}` for `{block.name}`", block)
     written = outputs(program, block, refuse)
     if buffer not in written:
         refuse("the block does not write it")
-    coverage = require_regular(program, block, refuse, Coverage.WHOLE, Coverage.ON_DEMAND)
+    output, coverage = written[buffer], require_regular(program, block, refuse, Coverage.WHOLE, Coverage.ON_DEMAND)
     others = [site for site in program.sites_of(buffer.data) if block not in site.path]
-    holder, own = _outermost_free(program, block, others, buffer.data, refuse)
-    around, after = program.path(holder), holder.body.stmts.index(own) + 1
+    obstacles = [site for site in others if not any(each in site.path for each in consumers)]
+    holder, own = _outermost_free(program, block, obstacles, buffer.data, refuse)
+    around, stmts = program.path(holder), holder.body.stmts
     if (effect := hidden_effect(own)) is not None:
         refuse("the code around it has side effects other than buffer stores", at=effect)
     for loop in loops_in(around):
         if loop.var in feeding(block, AxisKind.REDUCE) and not is_unit(loop):
             refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
-
-    cache = _cache_of(buffer, scope)
-    name = BlockName(f"{buffer.name}_{scope}", coverage)
-    copy, values = _write_back(name, block, buffer, cache, written[buffer].indices)
     kept = _conditions_to_write(program, block, len(around), refuse)
-    outer = {loop.var for loop in loops_in(around)}
-    is_everything = coverage is Coverage.WHOLE and not variables(*values.values()) & outer
+    position, stops = stmts.index(own) + 1, _positions(holder, obstacles)
+    while position < len(stmts) and position not in stops and _is_nest(stmts[position]) and ops.all_of(kept).is_pure:
+        position += 1
+
+    bound, box = axis_values(block), output.box()
+    placed = variables(*(bound[axis.var] for axis in axes_of(block, AxisKind.SPATIAL)))
+    is_everything = coverage is Coverage.WHOLE and placed.isdisjoint(
+        loop.var for loop in program.loops_around(block) if loop in around
+    )
+    is_compacted = box is not None and is_everything and isinstance(holder, Block) and not consumers
+    windows = [window_of(program.algebra, each) for each in box or ()]
+    cache = _Cache(program, buffer, scope, windows if is_compacted else ())
+    copy, values = _write_back(program, BlockName(f"{buffer.name}_{scope}", coverage), block, output, cache)
     if is_everything:
         nests = [over_domain(program, copy, kept)]
     else:
-        write = next(each for each in program.sites_of(buffer.data) if each.access.is_write and block in each.path)
-        nests = list(following(program, copy, write, values, len(around), kept, keeps_unit_loops=True))
+        inner = [*loops_in(program.path(block)[len(around) :]), *output.loops]
+        nests = list(following(program, copy, block, inner, values, kept, keeps_unit_loops=True))
+    holds_all = is_everything and not kept and windows == [window_of(program.algebra, each) for each in cache.held]
     for consumer in consumers:
-        is_later = any(stmt in program.path(consumer) for stmt in holder.body.stmts[after:])
-        holds_all = is_everything and not kept and _spans(program, copy, buffer)
-        if not (is_later and holds_all) or any(site.access.is_write for site in others):
+        reads = [site for site in others if consumer in site.path]
+        is_later = all(site.time > program.sites_in(block)[-1].time and _is_direct(site, buffer) for site in reads)
+        if not (is_later and (holds_all or buffer.data in program.homes)) or any(
+            site.access.is_write for site in others
+        ):
             refuse(f"`{consumer.name}` may read elements that the copy does not hold", at=consumer)
 
-    changed = program.edited({each: lambda stmt: substitute(stmt, {buffer: cache}) for each in (block, *consumers)})
+    changed = program.edited(dict.fromkeys((block, *consumers), cache.used_by))
+    if box is not None:
+        whole = indexing.whole(cache.buffer).ranges
+        changed = changed.with_declared({axis.domain: each for axis, each in zip(copy.axes, whole, strict=True)})
+    home = _home_of(program, buffer, refuse) if consumers else holder
     for at, loops in enumerate(nests):
-        result = _inserted(changed, holder, after, loops)
+        result = _inserted(changed, holder, position, loops)
         is_exact = is_everything or at > 0
         if is_exact or (coverage is Coverage.WHOLE and _boxes_are_apart(result, result.block(copy))):
-            return checked(program, result.with_allocation(allocate(cache), holder), refuse), copy
+            return checked(program, result.with_allocation(allocate(cache.buffer), home), refuse), copy
     hint = "cache it before moving it into other loops"
     raise refuse.error("the region that one iteration writes cannot be inferred", hint)
 
 
 def _write_back(
-    name: BlockName, block: Block, buffer: Buffer, cache: Buffer, indices: Sequence[Expr]
+    program: ScheduledFunc, name: BlockName, block: Block, output: Output, cache: _Cache
 ) -> tuple[Block, dict[Var, Expr]]:
-    """The block that copies what `block` writes at `indices`, and the values of its axes when that is written.
+    """The block that copies what `block` writes, and the values of its axes when that is written.
 
-    It has the spatial axes of `block`, in the order in which the indices use them.
+    It has an axis for each of the buffer's if that is a box. Otherwise it has those that `block` writes it with.
     """
+    bound, algebra = axis_values(block), program.algebra
+    if (box := output.box()) is not None:
+        axes, source, to = _transfer(cache)
+        axes = tuple(
+            axis if window_of(algebra, own) == window_of(algebra, held) else axis.replace(domain=own)
+            for axis, own, held in zip(axes, box, cache.held, strict=True)
+        )
+        values = {axis.var: substitute(index, bound) for axis, index in zip(axes, output.indices, strict=True)}
+        return _copy_block(name, axes, to, source, block), values
 
-    def first_use(axis: BlockAxis) -> int:
-        return next((at for at, index in enumerate(indices) if axis.var in variables(index)), len(indices))
+    def first_use(var: Var) -> int:
+        return next((at for at, index in enumerate(output.indices) if var in variables(index)), len(output.indices))
 
-    spatial, bound = sorted(axes_of(block, AxisKind.SPATIAL), key=first_use), axis_values(block)
-    axes = [spatial_axis(at, axis.domain) for at, axis in enumerate(spatial)]
-    renamed = {old.var: new.var for old, new in zip(spatial, axes, strict=True)}
-    copy = _copy_block(name, axes, buffer, cache, [substitute(index, renamed) for index in indices], block)
-    return copy, {new: bound[old] for old, new in renamed.items()}
+    new = {var: spatial_axis(at, output.ranges[var]) for at, var in enumerate(sorted(output.ranges, key=first_use))}
+    indices = tuple(substitute(index, {var: axis.var for var, axis in new.items()}) for index in output.indices)
+    to, source = BufferLoad(cache.original, indices), BufferLoad(cache.buffer, indices)
+    return _copy_block(name, [*new.values()], to, source, block), {
+        axis.var: bound.get(var, var) for var, axis in new.items()
+    }
 
 
 def _conditions_to_write(program: ScheduledFunc, block: Block, depth: int, refuse: Refusal) -> list[Expr]:
@@ -161,11 +291,6 @@ def _conditions_to_write(program: ScheduledFunc, block: Block, depth: int, refus
         refuse("one of its loops both repeats it and moves it")
     repeats = [loop.extent for loop in inner if loop.var not in placed]
     return [*guards(program, block), *reduces_anything(program, block), *are_positive(program, repeats)]
-
-
-def _spans(program: ScheduledFunc, copy: Block, buffer: Buffer) -> bool:
-    poly = program.algebra.poly
-    return [poly(axis.domain.extent) for axis in copy.axes] == [poly(size) for size in buffer.shape]
 
 
 def _boxes_are_apart(program: ScheduledFunc, copy: Block) -> bool:

@@ -1,6 +1,6 @@
 """Moving a block into the loops of its consumers or of its producers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tir.analysis.accesses import conditions_of
 from tir.analysis.blocks import axes_of, axis_values, conditions, feeding
@@ -10,14 +10,16 @@ from tir.analysis.symbols import defined_symbols, variables
 from tir.arith.polynomial import Polynomial
 from tir.errors import ScheduleError
 from tir.ir import (
-    BLOCK_AXES, AddressOf, AxisKind, Block, Buffer, BufferLoad, BufferStore, Division, Expr, For, Stmt, Var, ops, seq,
-    walk,
+    BLOCK_AXES, AxisKind, Block, Buffer, BufferStore, Division, Expr, For, Stmt, Var, ops, seq, walk,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import constant_guards, guards, require_regular, runs_once
+from tir.schedule.coverage import (
+    constant_guards, coverage, covers_domain, guards, ranges_of, require_regular, runs_once,
+)  # fmt: skip
 from tir.schedule.dependences import (
     carrying_loops, comes_first, conflicting, conflicts_among, hidden_effect_between, shared_loops,
 )  # fmt: skip
+from tir.schedule.inversion import Inverse, is_plain
 from tir.schedule.outputs import Output, outputs
 from tir.schedule.scheduled_func import (
     Coverage, Path, Refusal, ScheduledFunc, Site, common_path, is_unit, loops_in, successor_name,
@@ -27,10 +29,10 @@ from tir.schedule.tiles import following, over_tile, tile_of, use_of
 
 def _meeting_point(program: ScheduledFunc, block: Block, loop: For, refuse: Refusal) -> Path:
     """What is around both the block and the place that it goes to."""
-    if program.scope(block) is not program.scope(loop):
-        refuse("they are inside different blocks")
+    if program.scope(block) is not program.scope(loop) or program.is_in_init(block) != program.is_in_init(loop):
+        refuse("they are not in the same block scope")
     if loop in program.own_loops(block):
-        refuse(f"`{loop.var}` is one of its own loops")
+        refuse(f"`{loop.var}` is already an ancestor of block `{block.name}`, and holds nothing else")
     paths = program.path(block), program.path(loop)
     shared = common_path(*paths)
     if not all(isinstance(stmt, For) for path in paths for stmt in path[len(shared) : -1]):
@@ -81,7 +83,8 @@ def require_only_writer(program: ScheduledFunc, block: Block, buffer: Buffer, re
     """Check that a scratch buffer holds what one block writes and no more, and give the reads of it."""
     root = buffer.data
     if root not in program.homes:
-        refuse(f"`{root.name}` is an output, all of which must be written", "use cache_write to get a scratch copy")
+        reason = f"`{block.name}` is an output block, which must write all of `{buffer.name}`"
+        refuse(reason, "use cache_write to get a scratch copy")
     if buffer is not program.allocations[root].buffer:
         refuse(f"it writes `{root.name}` through the view `{buffer.name}`")
     reads = []
@@ -95,7 +98,24 @@ def require_only_writer(program: ScheduledFunc, block: Block, buffer: Buffer, re
         if site.time < start or any(loop in site.path for loop in reducing if not is_unit(loop)):
             refuse(f"`{site.block.name}` reads `{buffer.name}` before it is finished", at=site.path[-1])
         reads.append(site)
+    _require_fresh_values(program, block, buffer, reads, refuse)
     return reads
+
+
+def _require_fresh_values(
+    program: ScheduledFunc, block: Block, buffer: Buffer, reads: Sequence[Site], refuse: Refusal
+) -> None:
+    """A buffer that outlives the block's scope may hold what other runs of the scope have left in it."""
+    scope, algebra = program.scope(block), program.algebra
+    if all(map(is_unit, loops_in(program.path(scope)[len(program.homes[buffer.data]) :]))):
+        return
+    output = outputs(program, block, refuse)[buffer]
+    for site in reads:
+        if scope in site.path[:-1]:
+            access = program.seen_from(scope, site).access
+            if not output.conditions_at(algebra, access.indices, algebra.slacks(conditions_of(access.context))):
+                continue
+        refuse(f"`{site.block.name}` may read what another run of `{scope.name}` has written", at=site.path[-1])
 
 
 def require_same_inputs(program: ScheduledFunc, block: Block, reads: Sequence[Site], refuse: Refusal) -> None:
@@ -137,12 +157,12 @@ def compute_at(program: ScheduledFunc, block: Block, loop: For, keeps_unit_loops
     threads = _threads_served(loops_in(program.path(loop)), {buffer.scope() for buffer in written})
     inner, algebra = defined_symbols(loop.body), program.algebra
     output_at = {buffer.data: output for buffer, output in written.items()}
-    points = [
-        {} if _has_guarded_division(program, site) else output_at[site.access.root].axes_at(site.access.indices)
-        for site in reads
-    ]
-    uses = [use_of(algebra, site, point) for site, point in zip(reads, points, strict=True)]
-    tile = tile_of(algebra, uses, axes_of(block, AxisKind.SPATIAL), lambda var: var in inner or var in threads)
+    axes, uses = axes_of(block, AxisKind.SPATIAL), []
+    for site in (program.seen_from(program.scope(block), read) for read in reads):
+        point = output_at[site.access.root].axes_at(site.access.indices)
+        followed = [] if _has_guarded_division(program, site) else axes
+        uses.append(use_of(algebra, site, {axis.var: point[axis.var] for axis in followed}))
+    tile = tile_of(algebra, uses, axes, lambda var: var in inner or var in threads)
     renamed = block.replace(name=successor_name(block, Coverage.ON_DEMAND))
     new = over_tile(program, renamed, tile, constant_guards(program, block), keeps_unit_loops)
     result = _moved(program, block, loop, _insertion_point(program, block, loop, index, refuse), new)
@@ -191,15 +211,17 @@ def reverse_compute_at(
     if not feeds:
         refuse("no producer of it is inside that loop", "to move a producer to its consumer, use compute_at")
     position = _insertion_point(program, block, loop, index, refuse)
-    renamed = block.replace(name=successor_name(block, Coverage.WHOLE))
     failure = None
     for write, read in reversed(feeds):
         try:
-            values = _follower_values(program, write, read, loop, refuse)
-            depth = len(program.path(loop))
-            for new in following(program, renamed, write, values, depth, guards(program, block), keeps_unit_loops):
+            nests, is_complete = _following_write(program, block, write, read, loop, keeps_unit_loops, refuse)
+            for new in nests:
                 try:
-                    return _consumer_moved(program, block, loop, position, new, shared, refuse)
+                    result = _moved(program, block, loop, position, new)
+                    if not (is_complete or covers_domain(result, result.block(block))):
+                        reason = f"the tiles of `{read.name}` that the iterations make don't divide its points"
+                        refuse(reason, "use compute_at to move the producer to it instead")
+                    return _checked_consumer(program, result, block, loop, shared, refuse)
                 except ScheduleError as error:
                     failure = failure or error
         except ScheduleError as error:
@@ -208,40 +230,33 @@ def reverse_compute_at(
     raise failure
 
 
-def _follower_values(program: ScheduledFunc, write: Site, read: Site, loop: For, refuse: Refusal) -> dict[Var, Expr]:
-    """For the axes of a consumer that say which point of the producer it reads: the producer's bindings."""
-    producer, consumer, algebra = write.block, read.block, program.algebra
-    stores = [stmt for stmt in walk(producer, BufferStore) if stmt.buffer is read.access.buffer]
-    if not stores or loop not in program.path(producer) or program.scope(producer) is not program.scope(loop):
-        refuse(f"`{read.name}` is not written by a plain store of a block", at=write.path[-1])
-    output = Output(program, producer, stores[0])
-    require_regular(program, producer, refuse, Coverage.WHOLE, Coverage.ON_DEMAND)
-    if not output.is_one_to_one:
-        refuse(f"the points of `{producer.name}` are not known to write different elements", at=stores[0])
-    assert isinstance(read.access.node, BufferLoad | AddressOf)
-    wanted, bound = output.axes_at(read.access.node.indices), axis_values(producer)
-    outer = {each.var for each in loops_in(program.path(loop))}
-    values: dict[Var, Expr] = {}
-    for axis in axes_of(producer, AxisKind.SPATIAL):
-        index = algebra.poly(wanted[axis.var])
-        follower = next((each for each in consumer.axes if (index - algebra.poly(each.var)).constant is not None), None)
-        if follower is not None and follower.var not in values:
-            offset = index - algebra.poly(follower.var)
-            room = algebra.poly(follower.domain.start) + offset - algebra.poly(axis.domain.start)
-            spare = algebra.poly(axis.domain.extent) - algebra.poly(follower.domain.extent) - room
-            if algebra.is_not_negative(room) and algebra.is_not_negative(spare):
-                values[follower.var] = algebra.expr(algebra.poly(bound[axis.var]) - offset, follower.var.dtype)
-                continue
-        if algebra.poly(bound[axis.var]).variables & outer:
-            reason = f"the tiles of `{read.name}` that the iterations make don't divide the points of `{consumer.name}`"
-            refuse(reason, "use compute_at to move the producer to it instead")
-    return values
+def _following_write(
+    program: ScheduledFunc, block: Block, write: Site, read: Site, loop: For, keeps_unit_loops: bool, refuse: Refusal
+) -> tuple[Iterator[Stmt], bool]:
+    """Nests that run a consumer where it reads what is written, and whether they are known to reach all its points."""
+    scope, depth, store = program.scope(loop), len(program.path(loop)), write.access.node
+    producer = next((stmt for stmt in write.path[depth:] if isinstance(stmt, Block)), None)
+    is_direct = write.access.buffer is read.access.buffer and all(map(is_plain, write.access.indices))
+    if producer is None or not isinstance(store, BufferStore) or not is_direct or read.path[-1] is block:
+        refuse(f"`{read.name}` does not go from a plain store of a block to a plain load", at=write.path[-1])
+    element = program.seen_from(block, read).access.indices
+    spreading = [each for each in loops_in(read.path[read.path.index(block) :]) if each.var in variables(*element)]
+    reader = Inverse(program, {axis.var: axis.domain for axis in block.axes} | ranges_of(spreading), element)
+    point = reader.axes_at(program.seen_from(scope, write).access.indices)
+    values = {axis.var: point[axis.var] for axis in block.axes if axis.var in reader.exact}
+    is_complete = False
+    if write.block is producer and coverage(program, producer) is not Coverage.UNKNOWN:
+        output = Output(program, producer, store)
+        is_complete = output.is_one_to_one and not output.conditions_at(reader.algebra, element)
+    renamed = block.replace(name=successor_name(block, Coverage.WHOLE))
+    inner = loops_in(write.path[depth:])
+    return following(program, renamed, producer, inner, values, guards(program, block), keeps_unit_loops), is_complete
 
 
-def _consumer_moved(
-    program: ScheduledFunc, block: Block, loop: For, position: int, new: Stmt, shared: Path, refuse: Refusal
+def _checked_consumer(
+    program: ScheduledFunc, result: ScheduledFunc, block: Block, loop: For, shared: Path, refuse: Refusal
 ) -> ScheduledFunc:
-    result = _moved(program, block, loop, position, new)
+    """`result`, with its allocations where they now belong, if the consumer may run in its new place."""
     moved, home = result.block(block), result.loop(loop)
     for site in program.sites_in(block):
         if (root := site.access.root) in result.homes and result.homes[root][-1] not in result.path(moved):

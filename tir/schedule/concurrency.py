@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from typing import NoReturn
 
-from tir.analysis.blocks import feeding
+from tir.analysis.blocks import feeding, outer_predicate
 from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE
 from tir.analysis.symbols import free_symbols
+from tir.analysis.uniformity import Uniformity
 from tir.errors import ScheduleError
-from tir.ir import BLOCK_AXES, GRID_AXES, AxisKind, DeviceRegion, For, ForKind, LaunchThread, Stmt, ThreadAxis, walk
-from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect
+from tir.ir import (
+    BLOCK_AXES, GRID_AXES, AxisKind, Bind, Block, Buffer, DeviceRegion, For, ForKind, If, LaunchThread, Stmt,
+    ThreadAxis, walk,
+)  # fmt: skip
+from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent
 from tir.schedule.loops import is_reduced_over
-from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, Site, is_unit, loops_in, name_of
+from tir.schedule.presentation import with_private_tiles
+from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, Site, contents, is_unit, loops_in, name_of
 
 _VERBS = {ForKind.PARALLEL: "parallelize", ForKind.VECTORIZED: "vectorize", ForKind.UNROLLED: "unroll"}
 
@@ -27,9 +32,9 @@ def set_kind(program: ScheduledFunc, loop: For, kind: ForKind, axis: ThreadAxis 
                 _refuse_launch(launch, refuse)
         if program.func.is_kernel:
             refuse(f"`{program.func.name}` is a kernel already")
-    result = program.edited({loop: loop.replace(kind=kind, axis=axis)})
+    result = with_private_tiles(program.edited({loop: loop.replace(kind=kind, axis=axis)}))
     changed = result.loop(loop)
-    if _is_concurrent(changed) and (effect := hidden_effect(loop.body)) is not None:
+    if is_concurrent(changed) and (effect := hidden_effect(loop.body)) is not None:
         refuse("it has side effects other than buffer stores", at=effect)
     for fault in _races(result, changed):
         refuse(fault.message, fault.hint)
@@ -67,12 +72,8 @@ def _refuse_launch(launch: Stmt, refuse: Refusal) -> NoReturn:
     refuse(f"it would change a kernel that is made with {what}", "write its threads as T.thread_binding loops", launch)
 
 
-def _is_concurrent(loop: For) -> bool:
-    return loop.kind not in (ForKind.SERIAL, ForKind.UNROLLED)
-
-
 def _races(program: ScheduledFunc, loop: For) -> Iterator[ScheduleError]:
-    if not _is_concurrent(loop):
+    if not is_concurrent(loop):
         return
     yield from _cooperation_faults(program, loop)
     if is_unit(loop):
@@ -114,11 +115,38 @@ def _cooperation_faults(program: ScheduledFunc, loop: For) -> Iterator[ScheduleE
             yield ScheduleError(both)
         if not program.algebra.is_not_negative(program.algebra.poly(outer.extent) - program.algebra.poly(loop.extent)):
             yield ScheduleError(f"{both}, which has only {outer.extent} threads", hint="split it by that number first")
-        if not is_unit(outer) and any(symbol is outer.var for symbol in free_symbols(loop)):
+        if not is_unit(outer) and _Divergence(outer).reaches(loop):
             hint = "bind the outer loop before compute_at, so that the tile serves all its threads"
             yield ScheduleError(f"{both}, but each thread needs different work from it", hint=hint)
         for site in program.sites_in(loop):
             root, home = site.access.root, program.homes.get(site.access.root, ())
-            is_foreign = site.access.is_write or outer in home or root.scope == "local"
+            # Each thread then has just its own part of a local buffer. `why_unfinished` sees that it reads no other.
+            is_reduced = site.access.is_write and loop.var in feeding(site.block, AxisKind.REDUCE)
+            is_foreign = is_reduced or (outer in home and root.scope != "local")
             if is_foreign and loop not in home and root.scope not in SHARED_SCOPES:
                 yield ScheduleError(f"{both}, but `{site.name}` is not in shared memory")
+
+
+class _Divergence(Uniformity):
+    """What may differ between the threads of one loop, in the code inside it."""
+
+    def __init__(self, threads: For) -> None:
+        self._threads = threads
+        self._skipped: set[For | LaunchThread] = set()  # The thread loops that only some of them may reach.
+        super().__init__(threads)
+
+    def reaches(self, loop: For) -> bool:
+        used = (symbol.data if isinstance(symbol, Buffer) else symbol for symbol in free_symbols(loop))
+        return loop in self._skipped or not all(map(self.is_uniform, used))
+
+    def visit_launch_thread(self, launch: LaunchThread | For) -> None:
+        if launch is self._threads or not self.is_uniform(launch.extent):
+            self._varying.add(launch.var)
+        if self._is_divergent:
+            self._skipped.add(launch)
+        self.visit(launch.body)
+
+    def visit_block(self, block: Block) -> None:
+        for axis in block.axes:
+            self.visit_bind(Bind(axis.var, axis.value))
+        self.visit_if(If(outer_predicate(block), contents(block)))

@@ -1,13 +1,13 @@
 """Which points of its iteration domain a block runs at: its guards, and the proof that it runs once at each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tir.analysis.blocks import axes_of, axis_values, conditions
 from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
-from tir.arith.algebra import as_digit
+from tir.arith.algebra import IndexAlgebra, Window, as_digit
 from tir.arith.polynomial import Atom, Polynomial
-from tir.ir import AxisKind, Block, Expr, For, Var, structural_equal
+from tir.ir import AxisKind, Block, Expr, FloorDiv, For, Range, Var, structural_equal
 from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, is_unit, name_of
 
 
@@ -19,12 +19,57 @@ def runs_once(program: ScheduledFunc, block: Block, loops: Sequence[For]) -> boo
 
 
 def coverage(program: ScheduledFunc, block: Block) -> Coverage:
-    if (known := name_of(block).coverage) is not Coverage.WHOLE and _Counter(program, block).is_whole():
-        return Coverage.WHOLE
-    return known
+    known = name_of(block).coverage
+    return Coverage.WHOLE if known is Coverage.WHOLE or covers_domain(program, block) else known
+
+
+def covers_domain(program: ScheduledFunc, block: Block) -> bool:
+    """Whether that can be proved of its loops as they are now."""
+    return covered_box(program, block) == [window_of(program.algebra, axis.domain) for axis in block.axes]
+
+
+def covered_box(program: ScheduledFunc, block: Block) -> list[Window] | None:
+    """The points at which a block runs, if they make a box."""
+    if block is not program.root:
+        between = program.path(block)[len(program.path(program.scope(block))) : -1]
+        if not all(isinstance(stmt, For) for stmt in between):
+            return None
+    constant = constant_guards(program, block)
+    parts = [part for part in conditions(block) if not any(structural_equal(part, each) for each in constant)]
+    limits = program.algebra.slacks(parts)
+    if len(limits) < len(parts):
+        return None
+    return box_of(program.algebra, ranges_of(program.loops_around(block)), list(axis_values(block).values()), limits)
+
+
+def ranges_of(loops: Sequence[For]) -> dict[Var, Range]:
+    return {loop.var: Range(loop.start, loop.extent) for loop in loops}
+
+
+def window_of(algebra: IndexAlgebra, extent: Range) -> Window:
+    return Window(algebra.poly(extent.start), algebra.poly(extent.extent) - 1)
+
+
+def range_of(algebra: IndexAlgebra, window: Window, like: Range) -> Range:
+    """The window in the type of `like`, or that very range if they are equal."""
+    if window == window_of(algebra, like):
+        return like
+    return Range(*(algebra.expr(each, like.extent.dtype) for each in (window.low, window.span + 1)))
+
+
+def box_of(
+    algebra: IndexAlgebra, ranges: Mapping[Var, Range], values: Sequence[Expr], limits: Sequence[Polynomial] = ()
+) -> list[Window] | None:
+    """The box that the values fill, each point once, as their variables run through the ranges within the limits."""
+    counter = _Counter(algebra, ranges, limits)
+    box = [counter.window(algebra.poly(value)) if value.is_pure else None for value in values]
+    found = [window for window in box if window is not None]
+    return found if len(found) == len(box) and counter.has_used_all() else None
 
 
 def require_regular(program: ScheduledFunc, block: Block, refuse: Refusal, *allowed: Coverage) -> Coverage:
+    if program.is_in_init(block):
+        refuse(f"`{block.name}` is part of a T.init()", "call decompose_reduction first")
     if (found := coverage(program, block)) not in allowed:
         hint = "give each axis an affine binding over its whole domain, with no `if` around the block"
         refuse(f"`{block.name}` is not known to cover its iteration domain exactly once", hint)
@@ -32,48 +77,55 @@ def require_regular(program: ScheduledFunc, block: Block, refuse: Refusal, *allo
 
 
 class _Counter:
-    """Proves that the loops count through a block's domain: each axis is a number whose digits are loops."""
+    """Reads an index as a number whose digits are loops, or quotients and remainders of such numbers."""
 
-    def __init__(self, program: ScheduledFunc, block: Block) -> None:
-        self._algebra, self._block = program.algebra, block
-        self._loops = {loop.var: loop for loop in program.loops_around(block)}
-        constant = constant_guards(program, block)
-        parts = [part for part in conditions(block) if not any(structural_equal(part, each) for each in constant)]
-        self._limits = [self._algebra.slack(part) for part in parts]  # Those that no number has used yet.
-        self._is_guarded = not all(isinstance(stmt, For | Block) for stmt in program.path(block))
+    def __init__(self, algebra: IndexAlgebra, ranges: Mapping[Var, Range], limits: Sequence[Polynomial]) -> None:
+        self._algebra, self._ranges = algebra, ranges
+        self._limits = [self._without_quotient(slack) for slack in limits]  # Those that no number has used yet.
         self._extents: dict[Polynomial, Polynomial | None] = {}
-        self._digits: dict[
-            Polynomial, list[tuple[Polynomial, Polynomial | None]]
-        ] = {}  # The place values that each piece lies between.
+        # The place values that each piece of a number lies between.
+        self._digits: dict[Polynomial, list[tuple[Polynomial, Polynomial | None]]] = {}
 
-    def is_whole(self) -> bool:
-        values, poly = axis_values(self._block), self._algebra.poly
-        for axis in self._block.axes:
-            if variables(axis.domain.start, axis.domain.extent) & (self._loops.keys() | values.keys()):
-                return False
-            if self._count(poly(values[axis.var]) - poly(axis.domain.start)) != poly(axis.domain.extent):
-                return False
-        return not self._is_guarded and not self._limits and all(map(_are_adjacent, self._digits.values()))
+    def has_used_all(self) -> bool:
+        return not self._limits and all(map(_are_adjacent, self._digits.values()))
 
-    def _count(self, number: Polynomial) -> Polynomial | None:
-        """`n`, if the number takes each value in [0, n) once."""
-        linear = number.linear_in(self._algebra.is_moving)
+    def _moves(self, atom: Atom) -> bool:
+        return any(var in self._ranges for var in atom.variables)
+
+    def _without_quotient(self, slack: Polynomial) -> Polynomial:
+        """`x < n * d` for `x // d < n`."""
+        scales, rest = slack.linear_in(self._moves) or ({}, slack)
+        match list(scales.items()):
+            case [(atom, scale)] if scale == -1 and atom.operation is FloorDiv and atom.b.constant:
+                return (rest + 1) * atom.b - 1 - atom.a
+        return slack
+
+    def window(self, number: Polynomial) -> Window | None:
+        """Its values, if it takes each of them once."""
+        linear = number.linear_in(self._moves)
         if linear is None:
             return None
         scales, total, extent = linear[0], Polynomial(), Polynomial(1)
+        # Of two digits with one place value, the lower is the one that the guard of an uneven split cuts short.
+        limited = {atom for slack in self._limits for atom in slack.atoms()}
         while scales:
-            atom = next((atom for atom, scale in scales.items() if scale == extent), None)
+            fitting = [atom for atom, scale in scales.items() if scale == extent]
+            atom = max(fitting, key=limited.__contains__, default=None)
             if atom is None or (digit := self._digit(atom)) is None:
                 return None
             total += digit[0] * scales.pop(atom)
             extent = self._limited(total, extent * digit[1])
-        return extent if total == number else None
+        return Window(number - total, extent - 1)
+
+    def _count(self, number: Polynomial) -> Polynomial | None:
+        """`n`, if the number takes each value in [0, n) once."""
+        window = self.window(number)
+        return None if window is None or window.low else window.span + 1
 
     def _limited(self, number: Polynomial, extent: Polynomial) -> Polynomial:
         for slack in list(self._limits):
-            if slack is None or any(map(self._algebra.is_moving, (limit := slack + number + 1).atoms())):
-                continue
-            if self._algebra.is_not_negative(extent - limit):
+            limit = slack + number + 1
+            if not any(map(self._moves, limit.atoms())) and self._algebra.is_not_negative(extent - limit):
                 self._limits.remove(slack)
                 extent = limit
         return extent
@@ -83,11 +135,10 @@ class _Counter:
         source, low, high = as_digit(atom)
         self._digits.setdefault(source, []).append((low, high))
         if atom.operation is None:
-            loop = self._loops.get(atom.expr) if isinstance(atom.expr, Var) else None
-            if loop is None or variables(loop.start, loop.stop) & self._loops.keys():
+            own = self._ranges.get(atom.expr) if isinstance(atom.expr, Var) else None
+            if own is None or variables(own.start, own.extent) & self._ranges.keys():
                 return None
-            start = self._algebra.poly(loop.start)
-            return source - start, self._algebra.poly(loop.stop) - start
+            return source - self._algebra.poly(own.start), self._algebra.poly(own.extent)
         if source.atom is atom:
             return None
         if source not in self._extents:

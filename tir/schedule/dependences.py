@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tir.analysis.dependence import dependent_loops
 from tir.analysis.symbols import defined_symbols
-from tir.ir import AllReduce, Assert, Call, Expr, For, FunctionCall, Jump, Stmt, Var, While, seq, walk
+from tir.ir import AllReduce, Assert, Call, Expr, For, ForKind, FunctionCall, Jump, Stmt, Var, While, seq, walk
 from tir.schedule.scheduled_func import Path, ScheduledFunc, Site, bodies, common_path, is_unit, loops_in
+
+
+def is_concurrent(loop: For) -> bool:
+    return loop.kind not in (ForKind.SERIAL, ForKind.UNROLLED)
 
 
 def outside(program: ScheduledFunc, loop: For) -> Callable[[Var], bool]:

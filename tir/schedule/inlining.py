@@ -2,20 +2,20 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
 
 from tir.analysis.blocks import axes_of, axis_values, conditions, with_conditions
 from tir.analysis.products import with_rounded_products
 from tir.analysis.symbols import variables
 from tir.ir import (
-    AxisKind, Bind, Block, Buffer, BufferLoad, BufferStore, Expr, Range, Var, ops, rewrite, seq, structural_equal,
+    AxisKind, Bind, Block, BufferLoad, BufferStore, Expr, Var, rewrite, seq, structural_equal,
     substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.compute_at import require_only_writer, require_same_inputs, require_same_order
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import guards, require_regular, runs_once
+from tir.schedule.coverage import box_of, guards, range_of, require_regular, runs_once
 from tir.schedule.dependences import hidden_effect_between
-from tir.schedule.outputs import outputs
+from tir.schedule.inversion import Inverse, tidied
+from tir.schedule.outputs import Output, outputs
 from tir.schedule.scheduled_func import (
     Coverage, Refusal, ScheduledFunc, Site, common_path, loops_in, successor_name, with_regions, with_regions_for,
 )  # fmt: skip
@@ -61,7 +61,7 @@ def compute_inline(program: ScheduledFunc, block: Block) -> ScheduledFunc:
         point = {var: program.algebra.tidy(value) for var, value in output.axes_at(load.indices).items()}
         return with_fresh_symbols(value, point)
 
-    refreshed = functools.partial(with_regions_for, store.buffer)
+    refreshed = functools.partial(with_regions_for, store.buffer, None)
     result = program.edited({block: seq()}).with_allocation(program.allocations[store.buffer.data], None)
     result = result.edited({result.root: rewrite(result.root, {BufferLoad: computed, Block: refreshed})})
     return checked(program, result, refuse)
@@ -93,7 +93,7 @@ def reverse_compute_inline(program: ScheduledFunc, block: Block) -> ScheduledFun
     loads = [load for load in walk(store, BufferLoad) if load.buffer is made.buffer]
     if not loads or not all(structural_equal(load.indices, loads[0].indices) for load in loads):
         refuse(f"it must read one element of `{made.buffer.name}`", "inline the producer with compute_inline instead")
-    header, renamed = _narrowed(program, producer, block, made.buffer, output.axes_at(loads[0].indices), refuse)
+    header, renamed = _narrowed(program, producer, block, output, loads[0], refuse)
     shared = common_path(program.path(block), program.path(producer))
     if not all(runs_once(program, each, loops_in(program.path(each)[len(shared) :])) for each in (block, producer)):
         refuse("a loop repeats one of the two")
@@ -110,8 +110,8 @@ def reverse_compute_inline(program: ScheduledFunc, block: Block) -> ScheduledFun
         return with_fresh_symbols(_for_copying(made.value, len(loads) > 1)) if load.buffer is made.buffer else load
 
     body = seq(rewrite(substitute(store, renamed), {BufferLoad: computed}))
-    merged = with_regions(header.replace(name=successor_name(producer, Coverage.WHOLE), body=body))
-    result = program.edited({block: seq(), producer: merged})
+    result = program.edited({block: seq(), producer: with_regions(header.replace(body=body))})
+    result = result.with_declared({new.domain: old.domain for new, old in zip(header.axes, producer.axes, strict=True)})
     return checked(program, result.with_allocation(program.allocations[made.buffer.data], None), refuse)
 
 
@@ -128,32 +128,26 @@ def _last_producer(program: ScheduledFunc, block: Block, scope: Block, refuse: R
 
 
 def _narrowed(
-    program: ScheduledFunc, producer: Block, consumer: Block, buffer: Buffer, point: Mapping[Var, Expr], refuse: Refusal
+    program: ScheduledFunc, producer: Block, consumer: Block, output: Output, load: BufferLoad, refuse: Refusal
 ) -> tuple[Block, dict[Var, Expr]]:
-    """The producer at just the points that the consumer reads, and the consumer's axes in terms of the producer's.
-
-    `point` is the other way round: the axes of the producer at which the consumer reads `buffer`.
-    """
-    algebra, bound = program.algebra, axis_values(producer)
-    axes = {axis.var: axis for axis in producer.axes}
-    sources = {algebra.poly(value): axes[var] for var, value in point.items()}
-    renamed, domains, limits = {}, {}, []
-    for axis in consumer.axes:
-        source = sources.get(algebra.poly(axis.var))
-        if source is None:
-            if ops.constant_value(axis.domain.extent) != 1:
-                refuse(f"`{axis.var}` is not an index of `{buffer.name}` by itself")
-            renamed[axis.var] = axis.domain.start
-            continue
-        spare = algebra.poly(source.domain.extent) - algebra.poly(axis.domain.extent)
-        if algebra.poly(source.domain.start) != algebra.poly(axis.domain.start) or not algebra.is_not_negative(spare):
-            refuse(f"`{axis.var}` goes beyond what `{producer.name}` computes")
-        renamed[axis.var] = ops.cast(axis.var.dtype, source.var)
-        domains[source.var] = Range(source.domain.start, ops.cast(source.var.dtype, axis.domain.extent))
-        if spare.terms:
-            limits.append(bound[source.var] < axis.domain.start + axis.domain.extent)
-    if any(axis.var not in domains and ops.constant_value(axis.domain.extent) != 1 for axis in producer.axes):
-        refuse(f"it reads only a slice of `{buffer.name}`")
-    narrowed = tuple(axis.replace(domain=domains.get(axis.var, axis.domain)) for axis in producer.axes)
-    parts = [*conditions(producer), *guards(program, consumer), *limits]
-    return with_conditions(producer.replace(axes=narrowed), parts), renamed
+    """The producer at just the points that the consumer reads, and the consumer's axes in terms of the producer's."""
+    reader = Inverse(program, {axis.var: axis.domain for axis in consumer.axes}, load.indices)
+    if not reader.is_one_to_one:
+        refuse(f"its points are not known to read different elements of `{load.buffer.name}`", at=load)
+    if output.conditions_at(reader.algebra, load.indices):
+        refuse(f"it may read beyond what `{producer.name}` computes", at=load)
+    algebra, bound = output.algebra, axis_values(producer)
+    limits = reader.conditions_at(algebra, output.indices)
+    axes, box = producer.axes, box_of(algebra, output.ranges, [axis.var for axis in producer.axes], limits)
+    if box is not None:
+        axes = tuple(
+            axis.replace(domain=range_of(algebra, window, axis.domain)) for axis, window in zip(axes, box, strict=True)
+        )
+    in_loops = [program.algebra.poly(substitute(algebra.expr(limit), bound)) for limit in limits]
+    known = program.algebra.slacks(conditions(producer))
+    added = [program.algebra.condition(each) for each in in_loops if not program.algebra.is_not_negative(each, known)]
+    name = successor_name(producer, Coverage.UNKNOWN if box is None else Coverage.WHOLE)
+    header = with_conditions(
+        producer.replace(name=name, axes=axes), [*conditions(producer), *guards(program, consumer), *added]
+    )
+    return header, {var: tidied(algebra, value) for var, value in reader.axes_at(output.indices).items()}

@@ -105,7 +105,15 @@ def split(
     if not algebra.is_not_negative(extent - total):
         if is_unguarded:
             refuse(f"the factors are not known to divide its extent `{loop.extent}`", "leave out disable_predication")
-        body = _guarded(body, algebra.less(algebra.poly(index), extent))
+        in_range = algebra.less(algebra.poly(index), extent)
+        if (
+            keeps_units and total.constant is not None and extent.constant is not None
+        ):  # Nothing can overflow, so it can have TVM's nested form.
+            position = ops.const(0, dtype)
+            for each in loops:
+                position = position * each.stop + each.var
+            in_range = position < ops.cast(dtype, loop.extent)
+        body = _guarded(body, in_range)
     result = program.edited({loop: nest(loops, body)})
     if any(factor.contains(Var) for factor in given):
         result.require_in_scope(refuse)
@@ -138,11 +146,12 @@ def fuse(program: ScheduledFunc, loops: Sequence[For], keeps_units: bool) -> tup
     name = "_".join(loop.var.name for loop in loops) + "_fused"
     fused = program.new_loop(name, algebra.expr(total, dtype), loops[0])
     values: dict[Var, Expr] = {}
-    rest: Expr = fused.var
+    stride = Polynomial(1)
     for loop, extent in reversed(list(zip(loops, extents, strict=True))):
-        size = algebra.expr(extent if extent.terms else Polynomial(1), dtype)
-        values[loop.var] = (rest if loop is loops[0] else rest % size) + loop.start
-        rest = rest // size
+        period = stride * (extent or 1)
+        digits = fused.var if loop is loops[0] else fused.var % algebra.expr(period, dtype)
+        values[loop.var] = digits // algebra.expr(stride, dtype) + loop.start
+        stride = period
     body = _rebound(program, loops[-1].body, values, [fused], keeps_units)
     return program.edited({loops[0]: nest([fused], body)}), fused
 

@@ -1,74 +1,61 @@
-"""The element that each point of a block writes, and the way back from an element to its point."""
+"""The elements that each point of a block writes, and the proof that they are its own."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from tir.analysis.blocks import axes_of
+from tir.analysis.dataflow import carrying_loops
 from tir.analysis.symbols import defined_symbols, variables
-from tir.arith.algebra import IndexAlgebra, as_digit
-from tir.arith.polynomial import Polynomial
 from tir.ir import (
-    AxisKind, Bind, Block, Buffer, BufferLoad, BufferStore, Expr, If, Seq, Stmt, Var, ops, seq, structural_equal,
-    substitute, walk,
+    Allocate, AxisKind, Bind, Block, Buffer, BufferStore, For, If, Range, Seq, Stmt, indexing, structural_equal, walk,
 )  # fmt: skip
+from tir.schedule.coverage import are_positive, box_of, range_of, ranges_of
 from tir.schedule.dependences import hidden_effect
-from tir.schedule.scheduled_func import Refusal, ScheduledFunc
+from tir.schedule.inversion import Inverse, is_plain
+from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, contents, loops_in
 
 
-class Output:
-    """Where a block stores, as a function of its spatial axes, and the way back from an element to the axes."""
+class Output(Inverse):
+    """Where a block stores, as a function of its spatial axes and of the `loops` inside it that spread the store."""
 
     def __init__(self, program: ScheduledFunc, block: Block, store: BufferStore) -> None:
-        self.indices, self._axes = store.indices, axes_of(block, AxisKind.SPATIAL)
-        algebra = program.new_algebra()
-        for axis in self._axes:
-            algebra.declare_range(axis.var, axis.domain.start, axis.domain.extent)
-        self._position = [Var(f"index{at}", index.dtype) for at, index in enumerate(store.indices)]
-        self._inverse = self._invert(algebra)
-        other_inner = variables(*store.indices) & (defined_symbols(block).keys() - {axis.var for axis in self._axes})
-        is_plain = not other_inner and all(index.is_pure and index.dtype.lanes == 1 for index in store.indices)
-        self.is_one_to_one = is_plain and all(
-            algebra.poly(value) == algebra.poly(var) for var, value in self.axes_at(store.indices).items()
-        )
+        site = next(site for site in program.sites_within(block) if site.access.node is store)
+        self.buffer = store.buffer
+        used, axes = variables(*site.access.indices), axes_of(block, AxisKind.SPATIAL)
+        self.loops = [loop for loop in _loops_inside(block, site) if loop.var in used]
+        super().__init__(program, {axis.var: axis.domain for axis in axes} | ranges_of(self.loops), site.access.indices)
+        bounds = variables(*(bound for loop in self.loops for bound in (loop.start, loop.stop)))
+        is_open = defined_symbols(block).keys() & ((used - self.ranges.keys()) | bounds)
+        self.is_one_to_one &= not is_open and all(loop.start.is_pure and loop.stop.is_pure for loop in self.loops)
 
-    def _invert(self, algebra: IndexAlgebra) -> dict[Var, Expr]:
-        """A guess, which adds up the digits of each axis wherever they are found."""
-        digits: dict[Polynomial, dict[Polynomial, Polynomial]] = {}
-        for index, position in zip(self.indices, self._position, strict=True):
-            scales, rest = algebra.poly(index).linear_in(algebra.is_moving) or ({}, Polynomial())
-            for atom, scale in scales.items():
-                value = algebra.poly(position) - rest
-                if scale == -1:
-                    value, scale = -value, Polynomial(1)
-                larger = [each for each in scales.values() if each != scale and each.divided_by(scale) is not None]
-                for modulus in sorted(larger, key=lambda each: (-max(map(len, each.terms)), -each.content)):
-                    value = algebra.mod(value, modulus)
-                source, low, _ = as_digit(atom)
-                if algebra.interval(scale)[0] >= 0:
-                    digits.setdefault(source, {}).setdefault(low, algebra.div(value, scale))
-        inverse = {}
-        for axis in self._axes:
-            found = digits.get(algebra.poly(axis.var), {})
-            parts = [algebra.expr(value * low, axis.var.dtype) for low, value in found.items()]
-            inverse[axis.var] = functools.reduce(ops.add, parts) if parts else axis.domain.start
-        return inverse
-
-    def axes_at(self, indices: Sequence[Expr]) -> dict[Var, Expr]:
-        """The spatial axes of the point that writes an element, if any does."""
-        given = {var: ops.cast(var.dtype, index) for var, index in zip(self._position, indices, strict=True)}
-        return {var: ops.cast(var.dtype, substitute(value, given)) for var, value in self._inverse.items()}
+    def box(self) -> list[Range] | None:
+        """The elements that the whole domain writes, if they make a box."""
+        windows, whole = box_of(self.algebra, self.ranges, self.indices), indexing.whole(self.buffer).ranges
+        return None if windows is None else [range_of(self.algebra, *pair) for pair in zip(windows, whole, strict=True)]
 
 
-def _always_written(body: Seq) -> set[Buffer]:
-    buffers = {stmt.buffer for stmt in body if isinstance(stmt, BufferStore)}
-    branches = [stmt for stmt in body if isinstance(stmt, If)]
-    return buffers.union(*(_always_written(each.then_body) & _always_written(each.else_body) for each in branches))
+def _loops_inside(block: Block, site: Site) -> list[For]:
+    return loops_in(site.path[site.path.index(block) :])
+
+
+def _unconditional_stores(body: Seq) -> Iterator[BufferStore]:
+    """Those whose element is written whichever way the branches go."""
+    for stmt in body:
+        match stmt:
+            case BufferStore():
+                yield stmt
+            case For() | Block(predicate=None):
+                yield from _unconditional_stores(stmt.body)
+            case If() if not stmt.contains(For):
+                others = [(store.buffer, store.indices) for store in _unconditional_stores(stmt.else_body)]
+                for store in _unconditional_stores(stmt.then_body):
+                    if any(structural_equal((store.buffer, store.indices), other) for other in others):
+                        yield store
 
 
 def outputs(program: ScheduledFunc, block: Block, refuse: Refusal, may_update: bool = False) -> dict[Buffer, Output]:
     """Check that each spatial point of a block writes elements of its own, from nothing that another has written.
 
-    Unless `may_update`, they must not depend on what those elements held before, either.
+    Unless `may_update`, it must always write them, and they must not depend on what they held before.
     """
     name = block.name
     if (effect := hidden_effect(block)) is not None:
@@ -76,40 +63,56 @@ def outputs(program: ScheduledFunc, block: Block, refuse: Refusal, may_update: b
     for axis in block.axes:
         if axis.kind not in (AxisKind.SPATIAL, AxisKind.REDUCE):
             refuse(f"`{axis.var}` is {'a' if axis.kind is AxisKind.SCAN else 'an'} {axis.kind} axis of `{name}`")
-    stmts = seq(block.buffers, block.init or (), block.body)
-    for stmt in walk(stmts, Stmt):
-        if not isinstance(stmt, Bind | BufferStore | If | Seq):
-            refuse(f"`{name}` holds more than stores, lets and branches", at=stmt)
+    for stmt in walk(contents(block), Stmt):
+        if not isinstance(stmt, Allocate | Bind | Block | BufferStore | For | If | Seq) or getattr(stmt, "axis", None):
+            refuse(f"`{name}` holds more than stores, lets, branches, blocks and loops without threads", at=stmt)
+    sites = [site for site in program.sites_within(block) if block not in program.homes.get(site.access.root, ())]
+    unconditional = set(_unconditional_stores(contents(block)))
+
+    def is_sure(write: Site) -> bool:
+        used = variables(*write.access.indices)
+        repeats = [loop.extent for loop in _loops_inside(block, write) if loop.var not in used]
+        return write.access.node in unconditional and not are_positive(program, repeats)
+
     found: dict[Buffer, Output] = {}
-    for store in walk(block, BufferStore):
-        if store.buffer not in _always_written(stmts):
-            refuse(f"`{name}` does not always write `{store.buffer.name}`", "give the `if` an `else`", store)
-        if store.buffer not in found:
-            found[store.buffer] = Output(program, block, store)
-        if not found[store.buffer].is_one_to_one:
-            reason = f"the points of `{name}` are not known to write different elements of `{store.buffer.name}`"
-            refuse(reason, at=store)
-    _require_own_elements(program, block, found, refuse, may_update)
+    for root in dict.fromkeys(site.access.root for site in sites if site.access.is_write):
+        own = [site for site in sites if site.access.root is root]
+        write = max((site for site in own if site.access.is_write), key=is_sure)
+        assert isinstance(store := write.access.node, BufferStore)
+        if not (may_update or is_sure(write)):
+            refuse(f"`{name}` does not always write `{write.name}`", "give the `if` an `else`", store)
+        output = found[store.buffer] = Output(program, block, store)
+        if not output.is_one_to_one:
+            refuse(f"the points of `{name}` are not known to write different elements of `{write.name}`", at=store)
+        for site in own:
+            if site.access.buffer is not store.buffer or not _is_own_element(output, block, site):
+                refuse(
+                    f"`{name}` touches more than its own elements of `{site.name}`, which it writes", at=site.path[-1]
+                )
+        if not (may_update or _writes_before_reading(block, own)):
+            hint = "give a reduction a T.init(), and decompose it only after this primitive"
+            refuse(f"`{name}` builds on what `{write.name}` held before", hint, store)
+    for site in program.sites_in(block):
+        if site.path[-1] is block and any(site.access.root is buffer.data for buffer in found):
+            refuse(f"the bindings or the predicate of `{name}` read `{site.name}`, which it writes")
     return found
 
 
-def _require_own_elements(
-    program: ScheduledFunc, block: Block, found: Mapping[Buffer, Output], refuse: Refusal, may_update: bool
-) -> None:
-    name = block.name
-    sites = program.sites_in(block)
-    written = {site.access.root: site.access.buffer for site in sites if site.access.is_write}
-    filled = set()
-    for site in (site for site in sites if site.access.root in written):
-        node = site.access.node
-        if not (
-            isinstance(node, BufferLoad | BufferStore)
-            and node.buffer is written[site.access.root]
-            and structural_equal(node.indices, found[node.buffer].indices)
-        ):
-            refuse(f"`{name}` touches more than one element of `{site.name}`, which it writes", at=site.path[-1])
-        if site.access.is_write and site.path[-2] is block:
-            filled.add(site.access.root)
-        elif not (site.access.is_write or site.access.root in filled or may_update):
-            hint = "give a reduction a T.init(), and decompose it only after this primitive"
-            refuse(f"`{name}` builds on what `{site.name}` held before", hint, site.path[-1])
+def _is_own_element(output: Output, block: Block, site: Site) -> bool:
+    element, poly = site.access.indices, output.algebra.poly
+    if not output.loops and structural_equal(element, output.indices):
+        return True
+    if not all(map(is_plain, element)):
+        return False
+    point = output.axes_at(element)
+    is_same_point = all(poly(point[axis.var]) == poly(axis.var) for axis in axes_of(block, AxisKind.SPATIAL))
+    return is_same_point and not output.conditions_at(output.algebra, element)
+
+
+def _writes_before_reading(block: Block, sites: Sequence[Site]) -> bool:
+    """Whether the sites of one buffer read only what the same spatial point has written."""
+    first = sites[0]
+    if all(site.access.is_write for site in sites) or (first.access.is_write and first.path[-2] is block):
+        return True
+    carrying = carrying_loops([site.access for site in sites], lambda var: False)
+    return carrying is not None and not any(axis.var in carrying for axis in axes_of(block, AxisKind.SPATIAL))

@@ -60,6 +60,8 @@ def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> 
         return program
     if len(stops) < len(own) or len(constant_guards(program, block)) < len(conditions(block)):
         refuse("a loop repeats it, or its predicate depends on a loop")
+    if block.body.contains(Block, For):
+        refuse("it holds loops or blocks", "pad it before blockize")
     written = outputs(program, block, refuse, may_update=True)
     _require_harmless(block, padded, refuse)
 

@@ -1,13 +1,15 @@
 """Taking a reduction apart: its init from its updates, or its iterations into partial results."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tir.analysis.blocks import axes_of, axis_values, conditions, feeding, with_conditions
 from tir.analysis.reduction_patterns import ReductionPattern, match_reduction, merger
-from tir.analysis.symbols import variables
+from tir.analysis.symbols import free_symbols, variables
 from tir.ir import (
-    AxisKind, Bind, Block, BlockAxis, BufferLoad, BufferStore, Expr, For, ForKind, Range, Reducer, Seq, Stmt, Var,
-    allocate, new_buffer, ops, seq, substitute, with_fresh_symbols,
+    Add, AxisKind, Bind, Block, BlockAxis, BufferLoad, BufferStore, Expr, FloatImm, For, ForKind, Max, Min, Range,
+    Reducer, Seq, Stmt, Var, allocate, indexing, new_buffer, ops, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
 from tir.schedule.coverage import are_positive, reduces_anything, require_regular, runs_once
@@ -16,6 +18,8 @@ from tir.schedule.outputs import outputs
 from tir.schedule.scheduled_func import (
     BlockName, Coverage, Refusal, ScheduledFunc, common_path, is_unit, loops_in, nest, successor_name, with_regions,
 )  # fmt: skip
+
+E = TypeVar("E", bound=Expr)
 
 
 def _reduce_loops(program: ScheduledFunc, block: Block, loops: Sequence[For], refuse: Refusal) -> list[For]:
@@ -81,12 +85,18 @@ def decompose_reduction(program: ScheduledFunc, block: Block, loop: For) -> tupl
     reducing = _reduce_loops(program, block, inner, refuse)
     parts = _first_iteration_conditions(program, block, reducing)
     used = variables(*(axis.value for axis in _spatial_axes(block)), *parts)
-    clones, renamed = program.cloned_loops([each for each in inner if each.var in used], "_init")
+    clones, renamed = program.cloned_loops(
+        [each.replace(annotations={}) for each in inner if each.var in used], "_init"
+    )
     body = substitute(block.init, _first_iteration(block))
+    if not {each.buffer for each in block.buffers}.isdisjoint(free_symbols(body)):
+        refuse("its init uses a buffer of the block's own")
     init = block.replace(name=BlockName(f"{block.name}_init", found), axes=_spatial_axes(block), init=None, body=body)
-    init = with_conditions(init.replace(reads=(), writes=(), annotations={}), parts)
+    init = with_conditions(init.replace(buffers=()), parts)
     init = with_regions(with_fresh_symbols(init, renamed))
-    update = with_regions(block.replace(name=successor_name(block, found, "_update"), init=None))
+    # It now reads what it accumulates in, which comes first among its reads.
+    reads = (*block.writes, *block.reads)
+    update = with_regions(block.replace(name=successor_name(block, found, "_update"), reads=reads, init=None))
 
     early = [site for site in program.sites_in(block) if any(stmt in site.path for stmt in block.init)]
     others = [site for site in program.sites_in(loop) if block not in site.path]
@@ -112,6 +122,8 @@ def rfactor(program: ScheduledFunc, loop: For, factor_axis: int) -> tuple[Schedu
         B[()] += A[k0 * 8 + k1]               B_rf[k1] += A[k0 * 8 + k1]
                                           for k1 in range(8):
                                               B[()] += B_rf[k1]
+
+    The first nest is new. The second is what is left of the old one, and so keeps its handles.
     """
     refuse: Refusal = Refusal(f"factor the reduction over `{loop.var}`", loop)
     block = next((block for block in program.blocks() if loop in program.own_loops(block)), None)
@@ -139,29 +151,71 @@ def rfactor(program: ScheduledFunc, loop: For, factor_axis: int) -> tuple[Schedu
     if not -rank - 1 <= factor_axis <= rank:
         refuse(f"factor_axis must be from {-rank - 1} to {rank}, not {factor_axis}")
 
+    reduction = _as_declared(block, reduction)
     factor = _axis_over(loop, AxisKind.SPATIAL)
     partials = [_partial_place(program, place, loop, factor, factor_axis) for place in reduction.places]
-    remaining = [each for each in reducing if each is not loop]
-    is_ragged = any(variables(part) & reduced for part in conditions(block))
-    if is_ragged or are_positive(program, [each.extent for each in remaining]):
-        reduction = reduction._replace(reducer=merger(reduction.reducer))  # Identities will stand for missing values.
-    first = _partial_block(block, reduction, partials, factor, remaining, found)
+    first, reducer = _partial_block(program, block, reduction, partials, factor, reducing)
+    outer = _loops_to_leave(program, block, loops)
+    clones, renamed = program.cloned_loops([*outer, *loops])
+    first = with_fresh_symbols(first.replace(name=BlockName(f"{block.name}_rf", found)), renamed)
 
-    kept = [each for each in loops if each is loop or each not in reducing]
-    clones, renamed = program.cloned_loops(kept)
     total = block.replace(
         name=successor_name(block, found),
         axes=(factor.replace(kind=AxisKind.REDUCE), *_spatial_axes(block)),
+        reads=tuple(indexing.whole(partial.buffer) for partial in partials),
         init=block.init and substitute(block.init, _first_iteration(block)),
-        body=_update(reduction.reducer, reduction.places, partials, block),
+        body=_update(reducer, reduction.places, partials, block),
     )
-    parts = _first_iteration_conditions(program, block, reducing)
-    total = with_regions(with_fresh_symbols(with_conditions(total, parts), renamed))
-    result = program.edited({loops[0]: seq(nest(loops, first), nest(clones, total))})
-    holder = next(stmt for stmt in reversed(program.path(loops[0])[:-1]) if isinstance(stmt, For | Block))
+    total = with_conditions(total, _first_iteration_conditions(program, block, reducing))
+    dropped = {each.var: each.start for each in reducing if each is not loop}
+    combining = nest([each for each in loops if each.var not in dropped], with_regions(total))
+    start = [*outer, *loops][0]
+    edits: dict[Stmt, Callable[[Stmt], Stmt]] = {loops[0]: lambda _: combining}
+    edits[start] = lambda changed: seq(nest(clones, first), changed if outer else combining)
+    result = program.edited(edits)
+    holder = next(stmt for stmt in reversed(program.path(start)[:-1]) if isinstance(stmt, For | Block))
     for partial in partials:
         result = result.with_allocation(allocate(partial.buffer), holder)
     return checked(program, result, refuse), first
+
+
+def _loops_to_leave(program: ScheduledFunc, block: Block, own: Sequence[For]) -> list[For]:
+    """The loops that the block shares with others, if its partial results can all be computed ahead of them."""
+    around = program.loops_around(block)
+    outer, path = around[: around.index(own[0])], program.path(block)
+    # One that holds a tile begins with its allocation.
+    is_first = all(loop.kind is ForKind.SERIAL and loop.body.stmts[0] is path[path.index(loop) + 1] for loop in outer)
+    if not (outer and is_first and runs_once(program, block, around)) or hidden_effect(outer[0]) is not None:
+        return []
+    is_nest = all(isinstance(stmt, For) for stmt in path[path.index(outer[0]) : -1])
+    writes = [site for site in program.sites_in(outer[0]) if site.access.is_write and block not in site.path]
+    is_steady = all(loop.start.is_pure and loop.stop.is_pure for loop in around)
+    return outer if is_nest and is_steady and not any(conflicting(writes, program.sites_in(block))) else []
+
+
+def _as_declared(block: Block, reduction: ReductionPattern) -> ReductionPattern:
+    """With its results in the order of the block's writes, and with identities that look like its init."""
+    firsts = {stmt.buffer: stmt.value for stmt in block.init or () if isinstance(stmt, BufferStore)}
+    ranks = {region.buffer: at for at, region in enumerate(block.writes)}
+    places, old = reduction.places, reduction.reducer
+    order = sorted(range(len(places)), key=lambda at: ranks.get(places[at].buffer, len(ranks)))
+
+    def ordered(items: Sequence[E]) -> tuple[E, ...]:
+        return tuple(items[at] for at in order)
+
+    identities = list(map(_identity, old.results, old.identities, (firsts.get(place.buffer) for place in places)))
+    reducer = Reducer(ordered(old.left), ordered(old.right), ordered(old.results), ordered(identities))
+    return reduction._replace(places=ordered(places), inputs=ordered(reduction.inputs), reducer=reducer)
+
+
+def _identity(result: Expr, identity: Expr, first: Expr | None) -> Expr:
+    """That of a float sum is -0.0, and that of a maximum is minus infinity. The usual inits hide the difference."""
+    if not isinstance(first, FloatImm):
+        return identity
+    if isinstance(result, Add):
+        return identity if first.value == 0 and math.copysign(1, first.value) < 0 else ops.const(0, first.dtype)
+    is_extreme = first.value == (first.dtype.lowest if isinstance(result, Max) else first.dtype.highest)
+    return first if isinstance(result, Max | Min) and is_extreme else identity
 
 
 def _axis_over(loop: For, kind: AxisKind) -> BlockAxis:
@@ -180,31 +234,61 @@ def _partial_place(
 
 
 def _partial_block(
+    program: ScheduledFunc,
     block: Block,
     reduction: ReductionPattern,
     partials: Sequence[BufferLoad],
     factor: BlockAxis,
-    others: Sequence[For],
-    found: Coverage,
-) -> Block:
-    """The steps past the end of an uneven split add the identity. So each partial result is written, if only that."""
-    reduced = [_axis_over(loop, AxisKind.REDUCE) for loop in others]
-    inside = {axis.value: axis.var for axis in (factor, *reduced)}
-    values = axis_values(block)
-    point = {axis.var: substitute(values[axis.var], inside) for axis in axes_of(block, AxisKind.REDUCE)}
-    is_in_range = ops.all_of(substitute(part, inside) for part in conditions(block) if variables(part) & inside.keys())
-    identities = reduction.reducer.identities
+    reducing: Sequence[For],
+) -> tuple[Block, Reducer]:
+    """The block that computes the partial results, and how to combine those.
+
+    A reduce axis that the factored loop has a part in gives way to an axis for each of its loops. The iterations past
+    the end of an uneven split then add the identity, so that each partial result is written, if only that.
+    """
+    values, loops = axis_values(block), {loop.var: loop for loop in reducing}
+    apart = _loops_split_with(factor, block, reducing)
+    inside: dict[Expr, Expr] = {factor.value: factor.var}
+    axes, dissolved = [factor], []
+    for axis in block.axes:
+        used = list(walk(values[axis.var], Var))
+        if axis.kind is AxisKind.SPATIAL or apart.isdisjoint(used):
+            axes.append(axis.replace(value=values[axis.var]))
+            continue
+        dissolved.append(axis.var)
+        for var in used:
+            if var in loops and var not in inside:
+                axes.append(_axis_over(loops[var], AxisKind.REDUCE))
+                inside[var] = axes[-1].var
+    inside = {loop.var: loop.start for loop in program.loops_around(block) if is_unit(loop)} | inside
+    point = {var: substitute(values[var], inside) for var in dissolved}
     inputs = [substitute(value, point) for value in reduction.inputs]
-    if ops.constant_value(is_in_range) != 1:
-        inputs = [ops.if_then_else(is_in_range, *pair) for pair in zip(inputs, identities, strict=True)]
+    reducer, extents = reduction.reducer, [axis.domain.extent for axis in axes if axis.kind is AxisKind.REDUCE]
+    ragged = [substitute(part, inside) for part in conditions(block) if variables(part) & apart]
+    if ragged or are_positive(program, extents):
+        reducer = merger(reducer)  # Identities will stand for missing values.
+    if ragged:
+        inputs = [ops.if_then_else(ops.all_of(ragged), *pair) for pair in zip(inputs, reducer.identities, strict=True)]
     partial = block.replace(
-        name=BlockName(f"{block.name}_rf", found),
-        axes=(factor, *_spatial_axes(block), *reduced),
-        init=_stores(partials, identities, block),
-        body=_update(reduction.reducer, partials, inputs, block),
+        axes=tuple(axes),
+        init=_stores(partials, reducer.identities, block) if extents else None,
+        body=_update(reducer, partials, inputs, block) if extents else _stores(partials, inputs, block),
     )
-    parts = [part for part in conditions(block) if not variables(part) & inside.keys()]
-    return with_regions(with_conditions(partial, parts))
+    parts = [part for part in conditions(block) if not variables(part) & apart]
+    return with_regions(with_conditions(partial, parts)), reducer
+
+
+def _loops_split_with(factor: BlockAxis, block: Block, reducing: Sequence[For]) -> set[Var]:
+    """The factored loop, and the reduce loops that bindings and guards tie to it."""
+    found, wide = variables(factor.value), {loop.var for loop in reducing if not is_unit(loop)}
+    values = axis_values(block)
+    ties = [
+        variables(each)
+        for each in (*(values[axis.var] for axis in axes_of(block, AxisKind.REDUCE)), *conditions(block))
+    ]
+    for _ in ties:
+        found = found.union(*(tie & wide for tie in ties if tie & found))
+    return found
 
 
 def _update(reducer: Reducer, places: Sequence[BufferLoad], inputs: Sequence[Expr], origin: Stmt) -> Seq:

@@ -18,7 +18,7 @@ from tir.schedule import (
 from tir.schedule.dependences import conflicting
 from tir.schedule.padding import decompose_padding, pad_einsum
 from tir.schedule.scheduled_func import Refusal, ScheduledFunc
-from tir.schedule.state import BlockRV, LoopRV, ModuleState, block_handle, buffer_of, integer, loop_handle
+from tir.schedule.state import BlockRV, LoopRV, ModuleState, StmtSRef, block_handle, buffer_of, integer, loop_handle
 from tir.schedule.trace import Arguments, InstructionKind, Trace, with_sampled_values
 from tir.tvm_intrinsics.registry import TensorIntrin
 
@@ -160,6 +160,17 @@ class Schedule:
             return self._state.shown(function, stmt)
         return integer(with_sampled_values(handle, self._sampled), "what has been sampled in this schedule")
 
+    @entry_point
+    def get_sref(self, handle: LoopRV | BlockLike) -> StmtSRef:
+        """The same statement as `stmt`, with the loop or the block around it as `parent`."""
+        function, program, stmt = self._state.find(handle)
+        found = None
+        for each in program.path(stmt):
+            if isinstance(each, For | Block):
+                found = StmtSRef(self._state.shown(function, each), found)
+        assert found is not None
+        return found
+
     @_query
     def get_loops(self, block: BlockLike) -> list[LoopRV]:
         """The loops around a block, from the outermost one in the block that holds it."""
@@ -194,12 +205,13 @@ class Schedule:
 
     @_query
     def get_output_blocks(self, scope_block: BlockLike) -> list[BlockRV]:
-        """The children of a block that write a buffer from outside it."""
+        """The blocks at any depth inside a block that write a buffer from outside it."""
         function, program, scope = self._state.block(scope_block)
         writes = [site for site in program.sites if site.access.is_write]
         lasting = [site for site in writes if scope not in program.homes.get(site.access.root, ())]
-        children = _children(program, scope)
-        return [block_handle(function, block) for block in children if any(block in site.path for site in lasting)]
+        inside = [block for block in program.blocks() if scope in program.path(block)[:-1]]
+        found = [block for block in inside if any(block in site.path for site in lasting)]
+        return [block_handle(function, block) for block in found if not self._state.is_replaced(function, block)]
 
     # Sampling. A sampled number is a variable, which any primitive takes in place of an integer.
 
@@ -540,7 +552,7 @@ class Schedule:
         *,
         assume_injective_transform: bool = False,
     ) -> None:
-        """Keep each element of a buffer at `index_map(*indices)`. `pad_value` fills the gaps of an output."""
+        """Keep each element of a buffer at `index_map(*indices)`. `pad_value` fills the gaps, if it is written."""
         function, program, stmt = self._state.block(block)
         found = _operand(stmt, buffer)
         if found in program.func.buffers and (callers := self._state.callers(function)):

@@ -2,18 +2,18 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Self, TypeAlias
 
-from tir.analysis.accesses import Access, AccessFinder
+from tir.analysis.accesses import Access, AccessFinder, Loop
 from tir.analysis.blocks import ALIGNMENTS, paddings_of, with_paddings
 from tir.analysis.regions import block_regions
 from tir.analysis.symbols import free_symbols
 from tir.arith.algebra import IndexAlgebra
 from tir.errors import ScheduleError
 from tir.ir import (
-    Allocate, Block, Buffer, Expr, For, Node, PrimFunc, Seq, Stmt, Symbol, Var, ops, rewrite, seq, serial_loop,
-    substitute,
+    Allocate, Block, Buffer, BufferRegion, Expr, For, ForKind, MatchBuffer, Node, PrimFunc, Range, Rewriter, Seq, Stmt,
+    Symbol, Var, indexing, ops, rewrite, seq, serial_loop, substitute, walk,
 )  # fmt: skip
 
 Path: TypeAlias = tuple[Stmt, ...]  # The statements around one, from the outermost, and then that one.
@@ -101,17 +101,60 @@ def bodies(stmt: Stmt) -> Iterator[tuple[str, Seq]]:
             yield field.name, body
 
 
+def contents(block: Block) -> Seq:
+    return seq(block.buffers, block.init or (), block.body)
+
+
 def with_regions(block: Block) -> Block:
+    """With its regions inferred again. They keep their order, since a schedule names a buffer by its position."""
     reads, writes = block_regions(block)
-    result = block.replace(reads=reads, writes=writes)
+    inferred = {region.buffer for region in (*reads, *writes)}
+
+    def merged(old: Sequence[BufferRegion], new: Sequence[BufferRegion]) -> tuple[BufferRegion, ...]:
+        rank = {region.buffer: at for at, region in enumerate(old)}
+        known = iter(sorted((each for each in new if each.buffer in rank), key=lambda each: rank[each.buffer]))
+        # What is reached only through a pointer cannot be inferred, so its declaration stands.
+        opaque = [each for each in old if each.buffer not in inferred and _mentions(block, each.buffer)]
+        return (*opaque, *(next(known) if each.buffer in rank else each for each in new))
+
+    result = block.replace(reads=merged(block.reads, reads), writes=merged(block.writes, writes))
     # A padding names its buffer by a place among the writes.
     return with_paddings(result, paddings_of(block)) if ALIGNMENTS in block.annotations else result
 
 
-def with_regions_for(buffer: Buffer, block: Block) -> Block:
-    """With new regions if the old ones mention a buffer that has gone."""
-    is_stale = any(region.buffer is buffer for region in (*block.reads, *block.writes))
-    return with_regions(block) if is_stale else block
+def _mentions(block: Block, buffer: Buffer) -> bool:
+    is_viewed = any(view.source.buffer is buffer for view in walk(block, MatchBuffer))
+    is_outer = all(each.buffer is not buffer for each in block.buffers)
+    return is_outer and (is_viewed or any(var is buffer.data for var in walk(contents(block), Var)))
+
+
+def with_regions_for(old: Buffer, new: Buffer | None, block: Block) -> Block:
+    """With new regions if the old ones mention a buffer that has gone. Its successor takes its position."""
+    if not any(region.buffer is old for region in (*block.reads, *block.writes)):
+        return block
+    if new is not None and ALIGNMENTS not in block.annotations:
+        block = block.replace(
+            reads=tuple(indexing.whole(new) if each.buffer is old else each for each in block.reads),
+            writes=tuple(indexing.whole(new) if each.buffer is old else each for each in block.writes),
+        )
+    return with_regions(block)
+
+
+class _Redirector(Rewriter):
+    def visit_match_buffer(self, view: MatchBuffer) -> Stmt:
+        scope = self.visit(view.source).buffer.scope()
+        if scope != view.data.scope:
+            self.replace_uses(view.data, data := view.data.copy(scope=scope))
+            view = view.replace(data=data)
+        return self.visit_children(view)
+
+
+def redirected(stmt: Stmt, old: Buffer, new: Buffer) -> Stmt:
+    """With another buffer in place of one, also where a view or a pointer leads to it."""
+    redirector = _Redirector()
+    redirector.replace_uses(old, new)
+    redirector.replace_uses(old.data, new.data)
+    return redirector.visit(stmt)
 
 
 def nest(loops: Sequence[For], body: Stmt) -> Stmt:
@@ -126,6 +169,17 @@ class _SiteFinder(AccessFinder):
         super().__init__()
         self.sites: list[Site] = []
         self._path: Path = ()
+
+    def within_block(self, path: Path, block: Block) -> list[Site]:
+        """Its sites again, as if the block were all of the program and its axes were loops."""
+        inner = _SiteFinder()
+        inner._path, inner._roots = path, dict(self._roots)
+        for axis in block.axes:
+            start, extent = (ops.cast(axis.var.dtype, each) for each in (axis.domain.start, axis.domain.extent))
+            inner.context += (Loop(axis.var, start, start + extent, ForKind.SERIAL, None),)
+        inner.visit(contents(block))
+        times = [site.time for site in self.sites if block in site.path[:-1]]
+        return [site._replace(time=time) for site, time in zip(inner.sites, times, strict=True)]
 
     def visit(self, node: Node) -> None:
         if not isinstance(node, Stmt) or isinstance(node, Seq):
@@ -149,9 +203,15 @@ class _SiteFinder(AccessFinder):
 
 
 class ScheduledFunc:
-    """`func` has one statement, which is its root block, and each block has a `BlockName`."""
+    """`func` has one statement, which is its root block, and each block has a `BlockName`.
 
-    def __init__(self, func: PrimFunc) -> None:
+    `listed` and `declared` are for `presentation.as_shown`. They hold the allocations that belong in a block's list,
+    in their order, and the domain that an axis declares where that is larger than the one that it covers.
+    """
+
+    def __init__(
+        self, func: PrimFunc, listed: Iterable[Var] = (), declared: Mapping[Range, Range] | None = None
+    ) -> None:
         self.func = func
         (root,) = func.body
         assert isinstance(root, Block)
@@ -161,6 +221,10 @@ class ScheduledFunc:
         self.allocations: dict[Var, Allocate] = {}
         self.definitions: dict[For, Mapping[Symbol, Node]] = {}  # What each loop defines, once that has been asked.
         self._index((root,))
+        in_blocks = [each.data for block in self.blocks() for each in block.buffers]
+        self.listed = [data for data in dict.fromkeys((*listed, *in_blocks)) if data in self.allocations]
+        self.declared = declared or {}
+        self._inner_sites: dict[Block, list[Site]] = {}
 
     def _index(self, path: Path) -> None:
         stmt = path[-1]
@@ -173,19 +237,41 @@ class ScheduledFunc:
             elif each.contains(For, Block, Allocate):
                 self._index((*path, each))
 
-    def new_algebra(self, keeps_unit_loops: bool = False) -> IndexAlgebra:
+    def new_algebra(self, keeps_unit_loops: bool = False, knows_all_axes: bool = False) -> IndexAlgebra:
+        """It knows the loops, and the axes of blocks that hold others, if those are known to keep to their domains."""
         sizes = [size for buffer in self.func.buffers for size in buffer.shape if isinstance(size, Var)]
-        return IndexAlgebra(self.loops(), sizes, keeps_unit_loops)
+        algebra = IndexAlgebra(self.loops(), sizes, keeps_unit_loops)
+        for block in self.blocks():
+            if (knows_all_axes or block.body.contains(Block)) and name_of(block).coverage is not Coverage.UNKNOWN:
+                for axis in block.axes:
+                    algebra.declare_range(axis.var, axis.domain.start, axis.domain.extent)
+        return algebra
 
     @functools.cached_property
     def algebra(self) -> IndexAlgebra:
         return self.new_algebra()
 
     @functools.cached_property
-    def sites(self) -> list[Site]:
+    def _finder(self) -> _SiteFinder:
         finder = _SiteFinder()
         finder.visit(self.root)
-        return finder.sites
+        return finder
+
+    @property
+    def sites(self) -> list[Site]:
+        return self._finder.sites
+
+    def sites_within(self, block: Block) -> list[Site]:
+        """Those inside a block, in terms of its axes and of its own loops. Code that goes there can name no others."""
+        if block not in self._inner_sites:
+            is_root = block is self.root
+            self._inner_sites[block] = self.sites if is_root else self._finder.within_block(self.path(block), block)
+        return self._inner_sites[block]
+
+    def seen_from(self, block: Block, site: Site) -> Site:
+        """One of `sites_within`."""
+        inner = self.sites_within(block)
+        return inner[site.time - inner[0].time]
 
     def sites_in(self, stmt: Stmt) -> list[Site]:
         return [site for site in self.sites if stmt in site.path]
@@ -222,6 +308,10 @@ class ScheduledFunc:
         """Those inside its scope."""
         return [] if stmt is self.root else loops_in(self.path(stmt)[len(self.path(self.scope(stmt))) : -1])
 
+    def is_in_init(self, stmt: For | Block) -> bool:
+        """Whether it is in the init of its scope, and so runs only in the first iteration of that."""
+        return stmt is not self.root and any(each in self.path(stmt) for each in self.scope(stmt).init or ())
+
     def own_loops(self, block: Block) -> list[For]:
         """The loops around a block that hold nothing else."""
         path = self.path(block)
@@ -248,6 +338,14 @@ class ScheduledFunc:
 
     # Changes.
 
+    def with_func(self, func: PrimFunc) -> "ScheduledFunc":
+        return ScheduledFunc(func, self.listed, self.declared)
+
+    def with_declared(self, domains: Mapping[Range, Range]) -> "ScheduledFunc":
+        """With a note that the axes with these domains are to show larger ones."""
+        added = {exact: self.declared.get(shown, shown) for exact, shown in domains.items() if exact is not shown}
+        return ScheduledFunc(self.func, self.listed, {**self.declared, **added}) if added else self
+
     def edited(self, edits: Mapping[Stmt, Stmt | Callable[[Stmt], Stmt]]) -> "ScheduledFunc":
         """With statements replaced. A function is given its statement after the edits inside that.
 
@@ -265,7 +363,7 @@ class ScheduledFunc:
                 new = edit if isinstance(edit, Stmt) else edit(new)
             return seq() if old in around and isinstance(new, For) and not new.body else new
 
-        return ScheduledFunc(self.func.replace(body=seq(visit(self.root))))
+        return self.with_func(self.func.replace(body=seq(visit(self.root))))
 
     def _path_to(self, stmt: Stmt) -> Path:
         """That of a loop, a block, or another statement that holds an allocation."""
@@ -287,15 +385,18 @@ class ScheduledFunc:
                 stmt = stmt.replace(**kept)
                 if isinstance(stmt, Block):
                     stmt = stmt.replace(buffers=tuple(each for each in stmt.buffers if not is_it(each)))
-            if arrives and isinstance(stmt, Block):
-                return stmt.replace(buffers=(*stmt.buffers, allocation))
+            if isinstance(stmt, Block):
+                stmt = stmt.replace(buffers=(*stmt.buffers, allocation)) if arrives else stmt
+                return with_regions(stmt) if stmt.axes else stmt
             return stmt.replace(body=seq(allocation, stmt.body)) if arrives and isinstance(stmt, For) else stmt
 
         def is_it(stmt: Stmt) -> bool:
             return isinstance(stmt, Allocate) and stmt.data is data
 
         places = [stmt for stmt in (old, new) if stmt is not None]
-        return self.edited({stmt: functools.partial(move, leaves=stmt is old, arrives=stmt is new) for stmt in places})
+        edits = {stmt: functools.partial(move, leaves=stmt is old, arrives=stmt is new) for stmt in places}
+        listed = [*self.listed, data] if old is None else self.listed
+        return ScheduledFunc(self.edited(edits).func, listed, self.declared)
 
     def with_buffer(self, old: Buffer, new: Buffer) -> "ScheduledFunc":
         """With another buffer defined and used in place of one."""
@@ -303,9 +404,10 @@ class ScheduledFunc:
         def allocation(stmt: Allocate) -> Stmt:
             return stmt.replace(data=new.data, buffer=new) if stmt.buffer is old else stmt
 
-        body = substitute(rewrite(self.func.body, {Allocate: allocation}), {old: new})
+        body = seq(redirected(rewrite(self.func.body, {Allocate: allocation}), old, new))
         buffers = tuple(new if buffer is old else buffer for buffer in self.func.buffers)
-        return ScheduledFunc(self.func.replace(body=body, buffers=buffers))
+        listed = [new.data if data is old.data else data for data in self.listed]
+        return ScheduledFunc(self.func.replace(body=body, buffers=buffers), listed, self.declared)
 
     def require_in_scope(self, refuse: Refusal) -> None:
         for symbol in free_symbols(self.func):

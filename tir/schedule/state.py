@@ -12,6 +12,7 @@ from tir.errors import ScheduleError, did_you_mean
 from tir.ir import Block, Buffer, For, IRModule, PrimFunc, Stmt, rewrite, seq
 from tir.ir.function import UNFINISHED, as_module
 from tir.schedule.coverage import coverage
+from tir.schedule.presentation import as_scheduled, as_shown
 from tir.schedule.scheduled_func import BlockName, Refusal, ScheduledFunc, key_of, with_regions
 from tir.schedule.tensorize import Tensorized, match, require_own_threads, why_orders_differ, with_implementation
 from tir.schedule.verify_threads import why_unfinished
@@ -43,6 +44,14 @@ class BlockRV(Handle):
     pass
 
 
+@dataclass(frozen=True)
+class StmtSRef:
+    """A loop or a block as it stands, and the one around it."""
+
+    stmt: For | Block
+    parent: "StmtSRef | None"
+
+
 def integer(value: Any, what: str) -> int:
     try:
         return operator.index(value)
@@ -68,7 +77,7 @@ def _begin(func: PrimFunc) -> ScheduledFunc:
         _renamed(func.without_attr(UNFINISHED).replace(body=body), lambda block: BlockName(block.name))
     )
     found = {key_of(block): coverage(plain, block) for block in plain.blocks()}
-    return ScheduledFunc(_renamed(plain.func, lambda block: BlockName(block.name, found[key_of(block)])))
+    return as_scheduled(ScheduledFunc(_renamed(plain.func, lambda block: BlockName(block.name, found[key_of(block)]))))
 
 
 def _implemented(stmt: N, tensorized: Mapping[object, Tensorized]) -> N:
@@ -79,7 +88,7 @@ def _implemented(stmt: N, tensorized: Mapping[object, Tensorized]) -> N:
 
 
 def _finish(program: ScheduledFunc, tensorized: Mapping[object, Tensorized]) -> PrimFunc:
-    func = _renamed(_implemented(program.func, tensorized), lambda block: str(block.name))
+    func = _renamed(_implemented(as_shown(program), tensorized), lambda block: str(block.name))
     reason = why_unfinished(program) or why_orders_differ(program, tensorized)
     return func if reason is None else func.with_attr(UNFINISHED, reason)
 

@@ -13,7 +13,8 @@ from tir.ir import (
     INT64, AxisKind, Block, BlockAxis, Buffer, Expr, FloorMod, For, ForKind, Max, Min, Range, Stmt, Var, indexing, ops,
     substitute,
 )  # fmt: skip
-from tir.schedule.scheduled_func import ScheduledFunc, Site, loops_in, nest
+from tir.schedule.coverage import window_of
+from tir.schedule.scheduled_func import ScheduledFunc, Site, nest
 
 
 class Use(NamedTuple):
@@ -54,13 +55,21 @@ def tile_of(
         found = [_window(algebra, use, axis.var, varies) for use in uses]
         known = [window for window in found if window is not None]
         if len(known) == len(found) and (window := _hull(algebra, known)) is not None:
-            start, extent = algebra.poly(axis.domain.start), algebra.poly(axis.domain.extent)
-            is_still = not any(map(algebra.is_moving, window.low.atoms()))
-            reaches = (start - window.low, window.low + window.span + 1 - start - extent)
-            if not (is_still and all(map(algebra.is_not_negative, reaches))):
+            domain = window_of(algebra, axis.domain)
+            if (window := _clipped(algebra, window, domain)) != domain:
                 windows[axis.var] = window
     limits = [_limits(algebra, use, varies) for use in uses]
     return Box(windows, [limit for limit in limits[0] if all(limit in others for others in limits)])
+
+
+def _clipped(algebra: IndexAlgebra, window: Window, domain: Window) -> Window:
+    """A window that stays in one place is cut to the domain. One that moves keeps its size, and needs a guard."""
+    if any(map(algebra.is_moving, (window.low - domain.low).atoms())):
+        return window
+    low = domain.low if algebra.is_not_negative(domain.low - window.low) else window.low
+    high, last = window.low + window.span, domain.low + domain.span
+    span = (last if algebra.is_not_negative(high - last) else high) - low
+    return Window(low, span) if algebra.interval(span).high >= 0 else window
 
 
 def _window(algebra: IndexAlgebra, use: Use, var: Var, varies: Callable[[Var], bool]) -> Window | None:
@@ -139,27 +148,24 @@ def over_domain(program: ScheduledFunc, block: Block, guards: Sequence[Expr] = (
 def following(
     program: ScheduledFunc,
     block: Block,
-    write: Site,
+    leader: Block,
+    inner: Sequence[For],
     values: Mapping[Var, Expr],
-    depth: int,
     guards: Sequence[Expr],
     keeps_unit_loops: bool,
 ) -> Iterator[Stmt]:
-    """Nests that run `block` wherever the loops of `write` from `depth` on take some of its axes.
+    """Nests that run `block` at the `values` that some of its axes take in the `inner` loops of `leader`.
 
     The first runs over a box. If the points don't make one, as after fusing and splitting, the second is exact.
     """
-    algebra, inner = program.algebra, loops_in(write.path[depth:])
-    changing = {loop.var for loop in inner}
-    use = use_of(algebra, write, values)
-    placed = variables(*values.values())
+    algebra, changing, placed = program.algebra, {loop.var for loop in inner}, variables(*values.values())
     # A guard that has nothing to do with these axes says nothing of which of their values are taken.
-    use = use._replace(facts=[fact for fact in use.facts if fact.variables & placed])
+    parts = [part for part in conditions(leader) if variables(part) & placed]
+    use = Use({var: algebra.poly(value) for var, value in values.items()}, algebra.slacks(parts))
     tile = tile_of(algebra, [use], block.axes, changing.__contains__)
     yield over_tile(program, block, tile, guards, keeps_unit_loops)
 
     used = [loop for loop in inner if loop.var in placed]
-    parts = [part for part in conditions(write.block) if variables(part) & placed]
     if variables(*parts, *(loop.extent for loop in used)) & (changing - placed):
         return
     serial = [loop.replace(kind=ForKind.SERIAL, axis=None, annotations={}) for loop in used]

@@ -4,11 +4,13 @@ The usual recipes pass through such states, as when they set a scope and only th
 no primitive, but a build.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from tir.analysis.accesses import Guard
 from tir.analysis.blocks import feeding
 from tir.analysis.dependence import delinearized
+from tir.analysis.launch import WARP_SCOPE
 from tir.ir import BLOCK_AXES, GRID_AXES, AxisKind, For, ThreadAxis, Var, ops, substitute
 from tir.schedule.dependences import carrying_loops, conflicts_among, outside, shared_loops
 from tir.schedule.scheduled_func import ScheduledFunc, Site, is_unit, loops_in
@@ -27,7 +29,8 @@ def why_unfinished(program: ScheduledFunc) -> str | None:
         is_under_threads = any(each.axis in BLOCK_AXES for each in loops_in(home))
         is_local = root.scope == "local" or (root.scope == "global" and is_under_threads)
         is_copied = root.scope != "global" or kernel in home  # Each block of the grid has its own.
-        for axis in GRID_AXES + BLOCK_AXES if is_local else GRID_AXES:
+        is_per_warp = root.scope == WARP_SCOPE or root.scope.startswith("wmma.")
+        for axis in GRID_AXES + (BLOCK_AXES if is_local else BLOCK_AXES[1:] if is_per_warp else ()):
             if not (_stays_on(program, a, b, axis, is_copied) and _stays_on(program, b, a, axis, is_copied)):
                 return f"{_users(a, b)} may use one element of `{a.name}`, in {root.scope} memory, at different {axis}"
     return None
@@ -41,6 +44,12 @@ def _kernel(site: Site) -> For | None:
     return next((loop for loop in site.loops if loop.axis is not None), None)
 
 
+def _launching(site: Site, last: For | None) -> list[For]:
+    """The loops from the start of the kernel up to one."""
+    loops = list(itertools.dropwhile(lambda loop: loop.axis is None, site.loops))
+    return list(itertools.takewhile(lambda loop: loop is not last, loops))
+
+
 def _along(loops: Sequence[For], axis: ThreadAxis) -> For | None:
     return next((loop for loop in reversed(loops) if loop.axis is axis), None)
 
@@ -51,6 +60,8 @@ def _stays_on(program: ScheduledFunc, write: Site, other: Site, axis: ThreadAxis
     home = program.homes.get(write.access.root, ())
     if not write.access.is_write or mine in home:
         return True
+    if mine is theirs and not is_copied and all(loop.axis for loop in _launching(write, mine)):
+        return True  # `bind` has ruled out a race, or else the loop is its author's.
     is_earlier = other.time < write.time and write.block is not other.block
     if is_copied and is_earlier and all(loop.axis for loop in shared_loops(program, write, other)):
         return True
@@ -78,13 +89,13 @@ def _stays_on(program: ScheduledFunc, write: Site, other: Site, axis: ThreadAxis
 def _meet_in_one_iteration(program: ScheduledFunc, write: Site, other: Site, mine: For, theirs: For) -> bool:
     """Whether the accesses meet only in the same iteration of their two loops, of which `mine` is no shorter."""
     home = program.homes.get(write.access.root, ())
-    first = next(loop for loop in write.loops if loop not in home and (loop.axis or _kernel(write) in home))
+    first = next((loop for loop in write.loops if loop not in home and (loop.axis or _kernel(write) in home)), mine)
     is_outside = outside(program, first)
     is_fixed = outside(program, loops_in(home)[-1]) if _kernel(write) in home else is_outside
     around = {loop.var for loop in loops_in(home)}
 
     def is_common(var: Var) -> bool:
-        return var in around or (is_fixed(var) and is_outside(var))
+        return var is not mine.var and (var in around or (is_fixed(var) and is_outside(var)))
 
     if delinearized(write.access, _renamed(other, theirs, mine).access, is_common, program.algebra).determines(
         mine.var
