@@ -3,14 +3,23 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tir.analysis.launch import starts_kernel
+from tir.analysis.symbols import variables
+from tir.arith.affine import signed
+from tir.arith.polynomial import Atom, Polynomial
 from tir.ir import (
-    Bind, Block, Cast, Expr, For, Let, Node, PrimFunc, Reducer, Rewriter, Seq, Stmt, Var, Visitor, seq, substitute,
+    Add, Bind, Block, Call, Cast, Expr, FloatImm, For, IntImm, Let, Mul, Node, PrimFunc, Reducer, Rewriter, Seq, Stmt,
+    Sub, Var, Visitor, intrinsics, seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
 from tir.transforms.base import prim_func_pass
 
-# The way to a statement: for each sequence around it, that sequence's number and a position in it.
-Path: TypeAlias = tuple[tuple[int, int], ...]
+# A place is the number of a sequence and a position in it. A path has one for each sequence around a statement.
+Place: TypeAlias = tuple[int, int]
+Path: TypeAlias = tuple[Place, ...]
+Key: TypeAlias = tuple[int, Place | None]  # A value number, and the kernel that the expression may not leave.
+
+_MAX_TERMS = 64  # A product with more is not multiplied out.
 
 
 @prim_func_pass
@@ -20,15 +29,17 @@ def CommonSubexprElimTIR(func: PrimFunc, enable_cse_tir: bool = True, identify_e
     with T.launch_thread("blockIdx.x", n * 8): ...          with T.launch_thread("blockIdx.x", cse_var_1): ...
                                                             with T.launch_thread("blockIdx.x", cse_var_1): ...
 
-    The let goes just before the first use, in the innermost sequence that holds them all. Only what reads no
-    memory and cannot trap is moved, so it is safe wherever its variables are defined.
+    The let goes before the first use, in the innermost sequence that holds them all. Only what reads no memory and
+    cannot trap is moved, so it is safe wherever its variables are defined. With `identify_equiv_terms`, integer
+    expressions are also the same if they are the same polynomial.
     """
-    counter = _Counter()
-    counter.visit(func.body)
-    repeated = {number: use for number, use in counter.uses.items() if use.count > 1}
-    if not (enable_cse_tir and repeated):
+    if not enable_cse_tir:
         return func
-    return func.replace(body=_Hoister(counter.numbers, repeated).visit(func.body))
+    body = _Respeller(func.body).visit(func.body) if identify_equiv_terms else func.body
+    counter = _Counter()
+    counter.visit(body)
+    repeated = {key: use for key, use in counter.uses.items() if use.count > 1}
+    return func.replace(body=_Hoister(counter.numbers, repeated).visit(body)) if repeated else func
 
 
 def _is_candidate(expr: Expr) -> bool:
@@ -44,6 +55,51 @@ def _is_candidate(expr: Expr) -> bool:
     )
 
 
+def _key(numbers: ValueNumbering, expr: Expr, kernel: Place | None) -> Key:
+    """What only a GPU can compute must not be hoisted into host code."""
+    ops = (call.op for call in walk(expr, Call)) if kernel and expr.contains(Call) else ()
+    is_bound = any((op.feature and not op.is_for_host) or op is intrinsics.CALL_PURE_EXTERN for op in ops)
+    return numbers(expr), kernel if is_bound else None
+
+
+class _Respeller(Rewriter):
+    """Gives each polynomial its longest spelling, as TVM does. Integers wrap, so the laws of a ring hold for them."""
+
+    def __init__(self, body: Seq) -> None:
+        super().__init__()
+        self._numbers, self._polynomials = ValueNumbering(), dict[Expr, Polynomial]()
+        self._spellings: dict[object, Expr] = {}
+        for expr in sorted(filter(_is_candidate, walk(body, Add, Sub, Mul)), key=lambda each: -each.node_count):
+            self._spellings.setdefault(self._meaning(expr), expr)
+
+    def _polynomial(self, expr: Expr) -> Polynomial:
+        if expr not in self._polynomials:
+            found = Polynomial(expr.value) if isinstance(expr, IntImm) else Polynomial.of(Atom(self._numbers(expr)))
+            if isinstance(expr, Add | Sub | Mul) and expr.dtype.is_integer:
+                a, b = self._polynomial(expr.a), self._polynomial(expr.b)
+                if not isinstance(expr, Mul):
+                    found = a + b if isinstance(expr, Add) else a - b
+                elif len(a.terms) * len(b.terms) <= _MAX_TERMS:
+                    found = a * b
+            self._polynomials[expr] = found
+        return self._polynomials[expr]
+
+    def _meaning(self, expr: Expr) -> object:
+        """It has the variables too, since one that cancels out may not be in scope at another spelling."""
+        terms = {(monomial, signed(value, expr.dtype)) for monomial, value in self._polynomial(expr).terms.items()}
+        return expr.dtype, frozenset(terms), frozenset(walk(expr, Var))
+
+    def visit_add(self, expr: Add | Sub | Mul) -> Expr:
+        spelling = self._spellings.get(self._meaning(expr), expr) if _is_candidate(expr) else expr
+        return (
+            self.visit_children(expr)
+            if self._numbers(spelling) == self._numbers(expr)
+            else substitute(spelling, self.replacements)
+        )
+
+    visit_sub = visit_mul = visit_add
+
+
 @dataclass
 class _Use:
     count: int
@@ -53,18 +109,20 @@ class _Use:
 class _Counter(Visitor):
     def __init__(self) -> None:
         self.numbers = ValueNumbering()
-        self.uses: dict[int, _Use] = {}  # Each after its parts.
+        self.uses: dict[Key, _Use] = {}  # Each after its parts.
         self._path: Path = ()
         self._sequences = 0
+        self._kernel: Place | None = None
         self._is_repeat = False
 
     def visit_seq(self, body: Seq) -> None:
-        outer, number = self._path, self._sequences
+        outer, number, kernel = self._path, self._sequences, self._kernel
         self._sequences += 1
         for position, stmt in enumerate(body):
             self._path = (*outer, (number, position))
+            self._kernel = kernel or ((number, position) if starts_kernel(stmt) else None)
             self.visit(stmt)
-        self._path = outer
+        self._path, self._kernel = outer, kernel
 
     def visit_block(self, block: Block) -> None:
         # No sequence holds both a block's header and its body, so only the body takes part.
@@ -84,13 +142,13 @@ class _Counter(Visitor):
             self.visit_children(expr)
             return
         # The parts of a repeat are not repeats themselves, but they must be defined before the whole.
-        number, outer = self.numbers(expr), self._is_repeat
-        use = self.uses.get(number)
+        key, outer = _key(self.numbers, expr, self._kernel), self._is_repeat
+        use = self.uses.get(key)
         self._is_repeat = use is not None
         self.visit_children(expr)
         self._is_repeat = outer
         if use is None:
-            self.uses[number] = _Use(1, self._path)
+            self.uses[key] = _Use(1, self._path)
         else:
             if not outer:
                 use.count += 1
@@ -105,24 +163,39 @@ def _before_both(first: Path, second: Path) -> Path:
     return first[: len(second)]
 
 
+def _before_constants(stmts: list[Stmt], value: Expr) -> int:
+    """Where a let of `value` goes. TVM puts it as early as it can be, but passing more would only hold a register."""
+    position = len(stmts)
+    while position and isinstance(let := stmts[position - 1], Bind) and isinstance(let.value, IntImm | FloatImm):
+        if let.var in variables(value):
+            break
+        position -= 1
+    return position
+
+
 class _Hoister(Rewriter):
-    def __init__(self, numbers: ValueNumbering, repeated: dict[int, _Use]) -> None:
+    def __init__(self, numbers: ValueNumbering, repeated: dict[Key, _Use]) -> None:
         super().__init__()
         self._numbers, self._sequences = numbers, 0
-        self._vars: dict[int, Var] = {}
-        self._due: dict[tuple[int, int], list[int]] = {}
-        for number, use in repeated.items():
-            self._due.setdefault(use.path[-1], []).append(number)
+        self._kernel: Place | None = None
+        self._vars: dict[Key, Var] = {}
+        self._due: dict[Place, list[Key]] = {}
+        for key, use in repeated.items():
+            self._due.setdefault(use.path[-1], []).append(key)
 
     def visit_seq(self, body: Seq) -> Seq:
-        sequence, stmts = self._sequences, list[Stmt]()
+        sequence, stmts, kernel = self._sequences, list[Stmt](), self._kernel
         self._sequences += 1
         for position, stmt in enumerate(body):
-            for number in self._due.get((sequence, position), ()):
-                value = self.visit_children(self._numbers.exprs[number])
-                self._vars[number] = var = Var(f"cse_var_{len(self._vars) + 1}", value.dtype)
-                stmts.append(Bind(var, value).at(value).at(stmt))
+            self._kernel = kernel or ((sequence, position) if starts_kernel(stmt) else None)
+            due = {key: self._numbers.exprs[key[0]] for key in self._due.get((sequence, position), ())}
+            for key in sorted(due, key=lambda key: -due[key].node_count):  # As in TVM, the largest is numbered first.
+                self._vars[key] = Var(f"cse_var_{len(self._vars) + 1}", due[key].dtype)
+            for key, expr in due.items():
+                value = self.visit_children(expr)
+                stmts.insert(_before_constants(stmts, value), Bind(self._vars[key], value).at(value).at(stmt))
             stmts.append(self.visit(stmt))
+        self._kernel = kernel
         return body.replace(stmts=tuple(stmts))
 
     def visit_block(self, block: Block) -> Stmt:
@@ -141,5 +214,5 @@ class _Hoister(Rewriter):
     visit_reducer = visit_let
 
     def visit_expr(self, expr: Expr) -> Expr:
-        var = self._vars.get(self._numbers(expr)) if _is_candidate(expr) else None
+        var = self._vars.get(_key(self._numbers, expr, self._kernel)) if _is_candidate(expr) else None
         return self.visit_children(expr) if var is None else var

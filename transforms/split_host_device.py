@@ -1,14 +1,18 @@
 """Separate host from device: mark the device regions, outline each as a kernel, and launch it."""
 
-from tir.analysis.launch import LaunchShape, starts_kernel
+from tir.analysis.calls import callees
+from tir.analysis.launch import LaunchShape, binds_thread, starts_kernel
 from tir.analysis.symbols import free_symbols, free_vars
 from tir.errors import TirError
 from tir.ir import (
-    BLOCK_AXES, GRID_AXES, VOID, Bind, Buffer, DeclBuffer, DeviceRegion, Evaluate, Expr, For, FunctionCall, IRModule,
-    LaunchKernel, LaunchThread, PrimFunc, Rewriter, Stmt, Symbol, Var, indexing, ops, seq, substitute,
-    with_fresh_symbols,
+    BLOCK_AXES, GRID_AXES, INT32, Allocate, Assert, Attr, Bind, Buffer, DeclBuffer, DeviceRegion, Evaluate, Expr, For,
+    FunctionCall, IRModule, Jump, LaunchKernel, LaunchThread, PrimFunc, Return, Rewriter, Seq, Stmt, Symbol, Target,
+    Var, indexing, ops, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
-from tir.ir.function import IS_KERNEL, READ_ONCE, RESTRICT, TARGET
+from tir.ir.function import (
+    CALLING_CONV, DYNAMIC_SHARED, GLOBAL_SYMBOL, IS_KERNEL, KERNEL_LAUNCH, LAUNCH_PARAMS, NO_ALIAS, READ_ONCE, RESTRICT,
+    TARGET, is_for_cpu,
+)  # fmt: skip
 from tir.ir.print_expr import NameTable
 from tir.ir.node import nodes_in
 from tir.ir.traversal import Renamer
@@ -19,21 +23,37 @@ from tir.transforms.lower_blocks import plain_attributes
 @prim_func_pass
 def AnnotateDeviceRegions(func: PrimFunc) -> PrimFunc:
     """
-    b = T.launch_thread("blockIdx.x", n)    ->    with T.device_region():
+    b = T.launch_thread("blockIdx.x", n)    ->    with T.device_region(T.target("cuda")):
     ...                                               b = T.launch_thread("blockIdx.x", n)
                                                       ...
+
+    The attribute "device_scope" starts a region too, which has one thread unless it launches more.
     """
-    return func if func.is_kernel else _RegionMarker().visit(func)
+    return func if func.is_kernel else _RegionMarker(_device_target(func)).visit(func)
+
+
+def _device_target(func: PrimFunc) -> Target | None:
+    if func.target is None or is_for_cpu(func.target):
+        return None
+    return Target.of({key: value for key, value in func.target.to_dict().items() if key != "host"})
 
 
 class _RegionMarker(Rewriter):
+    def __init__(self, target: Target | None) -> None:
+        super().__init__()
+        self._target = target
+
     def visit_device_region(self, region: DeviceRegion) -> Stmt:
         return region
 
     def visit_for(self, stmt: For | LaunchThread) -> Stmt:
-        return DeviceRegion(seq(stmt)) if starts_kernel(stmt) else self.visit_children(stmt)
+        return DeviceRegion(seq(stmt), self._target) if starts_kernel(stmt) else self.visit_children(stmt)
 
     visit_launch_thread = visit_for
+
+    def visit_attr(self, attr: Attr) -> Stmt:
+        is_region = attr.key == "device_scope" and self._target is not None
+        return DeviceRegion(seq(attr), self._target) if is_region else self.visit_children(attr)
 
 
 @module_pass
@@ -42,6 +62,9 @@ def SplitHostDevice(module: IRModule) -> IRModule:
 
     with T.device_region():    ->    Module.main_kernel(A.data, n)
         body(A, n)
+
+    The pointers come first, and then the scalars, each in the order of their names. Code under a "target" attribute
+    for the CPU becomes a function that returns an error code.
     """
     names = NameTable(module.__contains__)
     functions: list[PrimFunc] = []
@@ -58,25 +81,39 @@ class _Outliner(Rewriter):
         self.kernels: list[PrimFunc] = []
 
     def visit_device_region(self, region: DeviceRegion) -> Stmt:
-        buffers = [DeclBuffer(symbol).at(symbol) for symbol in free_symbols(region.body) if isinstance(symbol, Buffer)]
-        body = seq(buffers, region.body)
-        # A variable that only sizes the grid counts too: the launch is later derived from the kernel alone.
-        captured = tuple(sorted(free_vars(body), key=lambda var: not var.dtype.is_handle))
-        kernel = PrimFunc(self._names.fresh(f"{self._host.name}_kernel"), captured, (), (), body).at(region)
+        kernel = self._function_of(region.body, region.target or _device_target(self._host)).at(region)
 
         def positions(pointers: object) -> list[int]:
             chosen = nodes_in(pointers)
-            return [position for position, var in enumerate(captured) if any(var is each for each in chosen)]
+            return [position for position, var in enumerate(kernel.params) if any(var is each for each in chosen)]
 
         attrs = {
             **plain_attributes(region.attrs),
-            IS_KERNEL: True,
-            TARGET: self._host.target or region.target,
             RESTRICT: positions(region.restrict),
             READ_ONCE: positions(region.attrs.get(READ_ONCE)),
         }
-        self.kernels.append(with_fresh_symbols(kernel).with_attr({key: value for key, value in attrs.items() if value}))
-        return Evaluate(FunctionCall(VOID, kernel.name, captured).at(region))
+        return Evaluate(self._call(kernel.with_attr({key: value for key, value in attrs.items() if value})))
+
+    def visit_attr(self, attr: Attr) -> Stmt:
+        is_for_function = attr.key == TARGET and isinstance(attr.subject, Target) and is_for_cpu(attr.subject)
+        if not is_for_function or attr.contains(Jump):
+            return self.visit_children(attr)
+        func = self._function_of(seq(self.visit(attr.body), Return(ops.as_expr(0))), attr.subject).at(attr)
+        code = Bind(Var("error_code"), self._call(func.replace(return_type=INT32)))
+        return seq(code, Assert(code.var == 0, "Error executing compute kernel"))
+
+    def _function_of(self, code: Seq, target: Target | None) -> PrimFunc:
+        buffers = sorted((each for each in free_symbols(code) if isinstance(each, Buffer)), key=lambda each: each.name)
+        body = seq([DeclBuffer(each).at(each) for each in buffers], code)
+        # A variable that only sizes the grid counts too: the launch is later derived from the kernel alone.
+        captured = tuple(sorted(free_vars(body), key=lambda var: (not var.dtype.is_handle, var.name)))
+        func = PrimFunc(self._names.fresh(f"{self._host.name}_kernel"), captured, (), (), body)
+        # "tir.noalias" is TVM's mark of every kernel. The back end relies on "tir.restrict" alone, which is proved.
+        return func.with_attr({IS_KERNEL: True, NO_ALIAS: True, **({TARGET: target} if target else {})})
+
+    def _call(self, func: PrimFunc) -> Expr:
+        self.kernels.append(with_fresh_symbols(func))
+        return FunctionCall(func.return_type, func.name, func.params).at(func)
 
 
 @module_pass
@@ -101,14 +138,40 @@ class _RepeatRenamer(Renamer):
         return is_repeat
 
 
-@prim_func_pass
-def LowerDeviceKernelLaunch(func: PrimFunc, mod: IRModule) -> PrimFunc:
+@module_pass
+def LowerDeviceKernelLaunch(module: IRModule) -> IRModule:
     """
     Module.kernel(A.data, m)    ->    T.launch_kernel("kernel", [A.data, m], grid=(m // 8, 1, 1), block=(8, 1, 1))
 
-    The extents in the kernel are in terms of its parameters, and the caller's arguments take their place.
+    The extents in the kernel are in terms of its parameters, and the caller's arguments take their place. A function
+    for a GPU is a kernel if a function for the CPU calls it, even if it is not marked as one.
     """
-    return _Launcher(mod, func).visit(func)
+    exposed = {
+        name: None
+        for caller in module.values()
+        for name in callees(caller)
+        if name in module and (module[name].is_kernel or _leaves_back_end(caller, module[name]))
+    }
+    if not exposed:
+        return module
+    module = module.with_functions([_exposed(func) if name in exposed else func for name, func in module.items()])
+    return module.with_functions([_Launcher(module, func).visit(func) for func in module.values()])
+
+
+def _leaves_back_end(caller: PrimFunc, callee: PrimFunc) -> bool:
+    here, there = caller.target, callee.target
+    return here is not None and there is not None and is_for_cpu(here) and here.kind != there.kind
+
+
+def _exposed(func: PrimFunc) -> PrimFunc:
+    """With the attributes by which TVM says how another back end calls it."""
+    func = func.with_attr({GLOBAL_SYMBOL: func.attrs.get(GLOBAL_SYMBOL, func.name), IS_KERNEL: True})
+    if not func.is_kernel:
+        return func
+    bound = (each.axis for each in walk(func, For, LaunchThread) if binds_thread(each))
+    axes = {axis.value: None for axis in bound if axis and not axis.is_virtual}
+    is_dynamic = any(each.buffer.scope() == "shared.dyn" for each in walk(func, Allocate))
+    return func.with_attr({CALLING_CONV: KERNEL_LAUNCH, LAUNCH_PARAMS: [*axes, *[DYNAMIC_SHARED] * is_dynamic]})
 
 
 class _Launcher(Rewriter):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tir.ir import IRModule, PrimFunc, Target
-from tir.ir.function import TARGET
+from tir.ir import DeviceRegion, IRModule, PrimFunc, Target, rewrite
+from tir.ir.function import IS_KERNEL, TARGET
 from tir.runtime.cuda import current_arch
 from tir.transforms.base import prim_func_pass
 
@@ -21,5 +21,8 @@ def resolve_target(description: TargetLike | None, module: IRModule | None = Non
 
 @prim_func_pass
 def BindTarget(func: PrimFunc, target: TargetLike) -> PrimFunc:
-    """Record the target in each function, for the passes that depend on it."""
+    """Record the target in each function, for the passes that depend on it. It replaces those that are stated."""
+    if IS_KERNEL in func.attrs and not func.is_kernel:
+        func = func.without_attr(IS_KERNEL)
+    func = rewrite(func, {DeviceRegion: lambda region: region.replace(target=None)})
     return func.with_attr(TARGET, Target.of(target))

@@ -10,7 +10,7 @@ from tir.ir import (
     AllReduce, Binary, Buffer, Call, Constant, DeviceRegion, DType, Expr, For, IRModule, LaunchThread, Node, PrimFunc,
     Return, Storage, Symbol, Visitor, checks, intrinsics, mma, ops, ptx, walk,
 )  # fmt: skip
-from tir.ir.function import UNFINISHED
+from tir.ir.function import IS_KERNEL, UNFINISHED
 from tir.ir.intrinsics import Intrinsic
 from tir.ir.target import gpu_of
 from tir.ir.tiles import FRAGMENT, PORTABLE_OPS, is_tile_kernel
@@ -80,7 +80,7 @@ class _Checker(Visitor):
         self._is_for_cpu = func.target is not None and not func.target.is_gpu
         self._site: Node = func
         self._in_region = self._in_tile_kernel = False
-        if func.is_kernel and self._is_for_cpu:
+        if func.attrs.get(IS_KERNEL) and self._is_for_cpu:
             raise TirError(f'`{func.name}` is a GPU kernel, and the target is "llvm"', func, _USE_SIMULATOR)
 
     def _refuse(self, message: str, hint: str | None = None) -> TirError:

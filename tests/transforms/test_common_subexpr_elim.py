@@ -41,3 +41,29 @@ def test_an_extent_that_two_kernels_share_is_computed_on_the_host():
 )
 def test_what_reads_memory_may_trap_or_only_looks_alike_stays(body):
     assert_keeps(CommonSubexprElimTIR(), body)
+
+
+def test_what_only_a_gpu_can_compute_is_named_in_each_kernel():
+    kernel = """
+        with T.launch_thread("threadIdx.x", 4) as t:
+            {0}
+            A[t] = T.int32({1} * t)
+            B[t] = T.int32({1} + t)
+    """
+    value = "T.reciprocal_approx(T.float32(n))"
+    assert_rewrites(CommonSubexprElimTIR(), kernel.format("pass", value) * 2, kernel.format(f"r = {value}", "r") * 2)
+
+
+def test_spellings_of_one_polynomial_are_the_same_on_request():
+    before = "for i in range(4):\n    A[i] = (n + i) * (n - i)\n    B[i] = n * n - i * i"
+    after = "for i in range(4):\n    k = (n + i) * (n - i)\n    A[i] = k\n    B[i] = k"
+    assert_keeps(CommonSubexprElimTIR(), before)
+    assert_rewrites(CommonSubexprElimTIR(identify_equiv_terms=True), before, after)
+
+
+def test_floats_and_a_variable_that_cancels_out_are_not_respelled():
+    floats = "x = T.float32(n)\nA[0] = T.int32(x + 1e8 + 3.0)\nA[1] = T.int32(x + 3.0 + 1e8)"
+    assert_keeps(CommonSubexprElimTIR(identify_equiv_terms=True), floats)
+    assert_keeps(
+        CommonSubexprElimTIR(identify_equiv_terms=True), "A[0] = n + 1\nfor i in range(4):\n    B[i] = i + n - (i - 1)"
+    )

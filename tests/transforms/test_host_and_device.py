@@ -143,3 +143,65 @@ def test_a_thread_loop_that_is_not_reached_does_not_size_the_launch(gpu, guard, 
     assert not b.any()
     run(a, b, 2)
     assert b.sum() == eval(extent, {"n": 2})
+
+
+def test_a_device_scope_becomes_a_kernel_for_the_target_without_its_host():
+    body = """
+        T.func_attr({"target": T.target("cuda -arch=sm_80", host="llvm")})
+        with T.attr(0, "device_scope", 0):
+            B[0] = A[1] + n
+    """
+    module = apply(transforms.Sequential([*SPLIT, transforms.LowerDeviceKernelLaunch()]), body)
+    kernel = module["main_kernel"]
+    assert kernel.target == tir.ir.Target.of("cuda -arch=sm_80") and kernel.attrs["global_symbol"] == "main_kernel"
+    assert [param.name for param in kernel.params] == ["A", "B", "n"]
+    tir.build(module, "cuda-sim")(np.arange(64, dtype="int32"), b := np.zeros(64, "int32"), 5)
+    assert b[0] == 6
+
+
+def test_the_target_of_a_build_replaces_that_of_a_region():
+    func = function('with T.device_region(T.target("vulkan")):\n    B[0] = n')
+    assert transforms.SplitHostDevice()(tir.IRModule({"main": func}))["main_kernel"].target.kind == "vulkan"
+    assert tir.lower(func, "cuda -arch=sm_80")["main_kernel"].target.options["arch"] == "sm_80"
+
+
+def test_a_region_for_the_cpu_becomes_a_function_that_still_runs(cpu):
+    module = apply(transforms.SplitHostDevice(), 'with T.attr(T.target("llvm"), "target", 0):\n    B[0] = n')
+    assert module["main_kernel"].return_type == "int32"
+    cpu(module, np.zeros(64, "int32"), b := np.zeros(64, "int32"), 5)
+    assert b[0] == 5
+
+
+def with_a_gpu_function(call, **attrs):
+    return parse(f"""
+        @I.ir_module
+        class Module:
+            @T.prim_func
+            def main(A: T.Buffer((8,), "int32"), n: T.int32):
+                T.func_attr({{"target": T.target("llvm")}})
+                {call}
+
+            @T.prim_func
+            def number(a: T.handle("int32"), count: T.int32):
+                T.func_attr({{"target": T.target("cuda"), "global_symbol": "numbered", **{attrs}}})
+                A = T.decl_buffer((8,), "int32", data=a)
+                t = T.launch_thread("threadIdx.y", 2)
+                b = T.launch_thread("blockIdx.x", count)
+                A[b * 2 + t] = b + 1
+    """)
+
+
+LAUNCHED = {"calling_conv": 2, "tir.is_global_func": True, "tir.kernel_launch_params": ["threadIdx.y", "blockIdx.x"]}
+
+
+def test_a_call_of_a_gpu_function_becomes_the_launch_that_tvm_spells_as_a_packed_call(gpu):
+    lowered = with_a_gpu_function('T.call_packed("numbered", A.data, n, 2, n)', **LAUNCHED)
+    before = with_a_gpu_function("Module.number(A.data, n)")
+    tir.assert_structural_equal(transforms.LowerDeviceKernelLaunch()(before), lowered)
+    gpu(lowered, a := np.zeros(8, "int32"), 3)
+    assert a.tolist() == [1, 1, 2, 2, 3, 3, 0, 0]
+
+
+def test_a_packed_launch_with_an_extent_missing_is_refused():
+    with pytest.raises(tir.TirError, match="takes 2 arguments and 2 launch parameters, but is given 3"):
+        with_a_gpu_function('T.call_packed("numbered", A.data, n, 2)', **LAUNCHED)

@@ -20,7 +20,10 @@ from tir.ir.target import Target
 GLOBAL_SYMBOL = "global_symbol"  # The function can be called from outside the module.
 TARGET = "target"
 NO_ALIAS = "tir.noalias"
-IS_KERNEL = "tir.is_global_func"
+IS_KERNEL = "tir.is_global_func"  # TVM also marks a function for the CPU so, if another back end calls it.
+CALLING_CONV, KERNEL_LAUNCH = "calling_conv", 2  # TVM's mark of a kernel whose calls have become launches.
+LAUNCH_PARAMS = "tir.kernel_launch_params"  # For TVM, the axes whose extents follow the arguments of a launch,
+DYNAMIC_SHARED = "tir.use_dyn_shared_memory"  # and last among them, this for the bytes of dynamic shared memory.
 RESTRICT = "tir.restrict"  # The positions of a kernel's parameters that `DeviceRegion.restrict` named.
 IS_SCHEDULED = "tir.is_scheduled"  # `build` runs the loops as they stand.
 READS_UNALIGNED = "tir.reads_unaligned"  # On the CPU, an array that it only reads may start at any byte.
@@ -68,6 +71,11 @@ def _classic_key(key: str) -> str:
     return "tir." + key.removeprefix("tirx.") if key.startswith("tirx.") else str(key)
 
 
+def is_for_cpu(target: Target | None) -> bool:
+    """TVM's "c" counts too, though tir cannot build it."""
+    return target is not None and target.kind in ("llvm", "c")
+
+
 @node
 class PrimFunc(Node):
     """A function of loops over buffers.
@@ -91,7 +99,7 @@ class PrimFunc(Node):
 
     @property
     def is_kernel(self) -> bool:
-        return bool(self.attrs.get(IS_KERNEL))
+        return bool(self.attrs.get(IS_KERNEL)) and not is_for_cpu(self.target)
 
     @property
     def target(self) -> Target | None:
@@ -157,6 +165,10 @@ class IRModule(Mapping[str, PrimFunc]):
 
     def with_functions(self, functions: list[PrimFunc]) -> "IRModule":
         return IRModule({func.name: func for func in functions}, self.attrs)
+
+    def same_as(self, other: object) -> bool:
+        """TVM's way to write `self is other`."""
+        return self is other
 
     def entries(self) -> list[PrimFunc]:
         """The functions that a user can call: the public ones, or else "main" or the first."""

@@ -10,6 +10,7 @@ from tir.errors import TirError, entry_point
 from tir.ir import Buffer, Expr, FunctionCall, IRModule, PrimFunc, Symbol, literals, ops
 from tir.script.finish import with_own
 from tir.script.function import UnparsedFunction
+from tir.script.lowered_calls import with_calls_by_symbol_resolved
 from tir.script.names import Pinned
 
 __all__ = ["ir_module", "module_attrs"]
@@ -100,7 +101,7 @@ def _parse_module(cls: type, check_well_formed: bool) -> IRModule:
         shared = [size for size in func.sizes if size in seen and size not in pinned]
         functions[name] = with_own(func, shared) if shared else func
         seen.update(func.sizes)
-    module = IRModule(functions, vars(cls).get(_ATTRS_NAME))
+    module = with_calls_by_symbol_resolved(IRModule(functions, vars(cls).get(_ATTRS_NAME)))
     if check_well_formed and all(func.check_well_formed for func in unparsed):
         verify_script(module)
     return module
