@@ -76,7 +76,7 @@ class Concretizer(Values):
     def _shape(self, node: OpNode) -> list[Size]:
         sizes = self._sizes(node)
         extents = list(self.symbols.extents(sizes))
-        require(min(extents, default=0) >= 0, f"a size cannot be negative, but the shape is {extents}")
+        require(all(each >= 0 for each in extents), f"a size cannot be negative, but the shape is {extents}")
         return sizes
 
     def _input(self, node: OpNode) -> Value:

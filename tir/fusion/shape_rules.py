@@ -41,7 +41,7 @@ def inferred_shape(symbols: Symbols, arg: Value, sizes: Sequence[Size]) -> list[
     """The shape that a reshape gives, with a size for its -1."""
     shape, wanted = list(sizes), list(symbols.extents(sizes))
     message = f"the shape {list(arg.extents)} cannot be reshaped to {wanted}"
-    require(min(wanted, default=0) >= -1 and wanted.count(-1) <= 1, message, "only one size may be -1")
+    require(all(each >= -1 for each in wanted) and wanted.count(-1) <= 1, message, "only one size may be -1")
     if -1 in wanted:
         free, known = wanted.index(-1), -math.prod(wanted)
         require(known and numel(arg) % known == 0, message)
@@ -118,11 +118,12 @@ def padded(values: Values, arg: Value, widths: Sequence[Size], filler: Value) ->
     shape = [left + size + right for left, size, right in zip(before, arg.shape, after, strict=True)]
     extents = values.symbols.extents(shape)
     require(
-        min(extents, default=0) >= 0, f"padding gives the shape {list(arg.extents)} a negative size: {list(extents)}"
+        all(each >= 0 for each in extents),
+        f"padding gives the shape {list(arg.extents)} a negative size: {list(extents)}",
     )
     if numel(arg) == 0:
         return values.filled(shape, filler)
-    if max(values.symbols.extents(widths), default=0) <= 0:
+    if all(each <= 0 for each in values.symbols.extents(widths)):
         return _window(values, arg, [(ZERO - width, 1) for width in before], shape)
     _fix_short_row(values.symbols, arg, [axis for axis in range(arg.rank) if extents[axis] != arg.extents[axis]])
     return values.make("pad", arg.dtype, shape, (arg, filler), tuple(before), arg.order)

@@ -85,7 +85,7 @@ class Symbols:
         is_equal = self.value(a) == self.value(b)  # This records the guard.
         assert is_equal
         a, b = self.resolved(a), self.resolved(b)
-        difference = a - b
+        difference = (a - b).divided_by(number((a - b).content or 1)) or ZERO
         used = [symbol for monomial in difference.terms for symbol in monomial]
         for monomial, factor in reversed(difference.sorted().terms.items()):
             if len(monomial) == 1 and abs(factor) == 1 and used.count(monomial[0]) == 1:
