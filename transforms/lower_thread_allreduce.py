@@ -6,8 +6,9 @@ from tir.analysis.accesses import AccessFinder
 from tir.arith import Analyzer
 from tir.errors import TirError
 from tir.ir import (
-    BLOCK_AXES, INT32, UINT32, AddressOf, AllReduce, Bind, Buffer, BufferLoad, BufferStore, Expr, If, IRModule,
-    LaunchThread, PrimFunc, Seq, Stmt, Var, allocate, new_buffer, ops, rewrite, seq, walk, with_fresh_symbols,
+    BLOCK_AXES, INT32, UINT32, AddressOf, AllReduce, Bind, Buffer, BufferLoad, BufferStore, Call, Expr, If, IntImm,
+    IRModule, LaunchThread, PrimFunc, Seq, Stmt, Var, allocate, new_buffer, ops, rewrite, seq, walk,
+    with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.intrinsics import INTRINSICS
 from tir.ir.target import Gpu, gpu_of
@@ -93,6 +94,8 @@ class _AllReduceWriter:
         can_shuffle = self._are_consecutive and all(value.dtype.lanes == 1 for value in values)
         if can_shuffle and width is not None and is_aligned:
             values = self._by_shuffles(values, width)
+        elif can_shuffle and self._divides_warp():
+            values = self._by_part_of_a_warp(values)
         elif can_shuffle and ops.constant_value(self._groups) == 1 and Analyzer().factor(self._width) % self._warp == 0:
             values = self._by_any_number_of_warps(values)
         else:
@@ -105,6 +108,14 @@ class _AllReduceWriter:
             stmt.at(reduce)
         return result
 
+    def _divides_warp(self) -> bool:
+        """Whether the width is `1 << k`, for a `k` that leaves it within a warp."""
+        match self._width:
+            case Call(_, op, (IntImm(_, 1), shift)) if op.name == "shift_left":
+                low, high = Analyzer().bounds(shift)
+                return 0 <= low <= high < self._warp.bit_length()
+        return False
+
     def _named(self, values: Iterable[Expr]) -> list[Expr]:
         lets = [Bind(Var("partial", value.dtype), value) for value in values]
         self._stmts += lets
@@ -114,7 +125,7 @@ class _AllReduceWriter:
         operands = dict(zip(self._reducer.left + self._reducer.right, (*left, *right), strict=True))
         return [with_fresh_symbols(result, operands) for result in self._reducer.results]
 
-    def _shuffled(self, kind: str, values: Sequence[Expr], operand: int, width: int) -> list[Expr]:
+    def _shuffled(self, kind: str, values: Sequence[Expr], operand: int, width: Expr | int) -> list[Expr]:
         everyone = ops.const(UINT32.highest, UINT32)
         return self._named(
             ops.call(INTRINSICS[f"tvm_warp_shuffle{kind}"], everyone, value, operand, width) for value in values
@@ -148,6 +159,12 @@ class _AllReduceWriter:
             values = self._within_warps(self._or_identity(lane < warps, self._loads(shared, lane)), warps)
             return self._shuffled("", values, 0, self._warp)
         return self._gathered(shared, [ops.as_expr(warp) for warp in range(warps)], warps)
+
+    def _by_part_of_a_warp(self, values: list[Expr]) -> list[Expr]:
+        for distance in (self._warp >> level for level in range(1, self._warp.bit_length())):
+            others = self._shuffled("_down", values, distance, self._width)
+            values = self._named(self._combined(values, self._or_identity(distance < self._width, others)))
+        return self._shuffled("", values, 0, self._width)
 
     def _by_any_number_of_warps(self, values: list[Expr]) -> list[Expr]:
         values, lane = self._within_warps(values, self._warp), self._rank % self._warp

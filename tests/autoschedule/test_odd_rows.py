@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 import textwrap
 
@@ -88,10 +89,9 @@ def test_the_shortest_and_the_long_symbolic_rows(target, name):
     check(run, name, (1, 262_146))
 
 
-def test_long_symbolic_rows_of_floats_are_read_in_pairs(target):
+def test_long_symbolic_rows_of_floats(target):
     func = workloads.gemv(T.int32(), T.int32(), "float32")
     module, rng = tir.build(func, target), np.random.default_rng(0)
-    assert "load_once<2>" in module.device_source
     for m, n in (5, 16_382), (5, 16_386), (4, 40_002), (1, 262_146):
         a, x, out = (rng.integers(-3, 4, shape).astype("float32") for shape in ((m, n), n, m))
         _call_on_gpu(module, a, x, out) if target == "cuda" else module(a, x, out)
@@ -263,10 +263,13 @@ def test_a_plain_sum_of_floats_keeps_its_order(target):
     assert_array_equal(out, np.cumsum(x, 1)[:, -1])
 
 
-def test_a_gpu_without_asynchronous_copies_stages_rows_too():
-    module = tir.build(workloads.row_sum(T.int32(), T.int32()), "cuda-sim -arch=sm_75")
-    assert "A_rows" in module.device_source and "cp_async" not in module.device_source
-    check(module, "row_sum", (300, 37))
+@pytest.mark.parametrize("name", ON_MATRICES)
+def test_symbolic_sizes_take_few_variants(name):
+    def variants(body):
+        branches = [stmt for stmt in body if isinstance(stmt, tir.ir.If)]
+        return math.prod(variants(each.then_body) + variants(each.else_body) for each in branches)
+
+    assert variants(tir.auto_schedule(symbolic(name), "cuda").body) <= 10
 
 
 def test_an_ordered_sum_has_one_thread_however_its_expected_length_is_rounded(target):

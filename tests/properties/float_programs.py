@@ -44,7 +44,7 @@ class FloatProgram:
         self._pick([self._rows] * 7 + [self._product] * 2 + [self._elementwise])()
         self._observed = {each.tensor.name for each in self.definitions if self._one_in(2 if each.reducer else 8)}
         self._shares_a_loop = self._style in ("loops", "scalar") and self._one_in(2)
-        # A GPU module for symbolic sizes has dozens of kernels, and takes seconds to build.
+        # A GPU module for symbolic sizes has a dozen kernels, and takes seconds to build.
         is_symbolic = self._one_in(4 if target == "llvm" else 50)
         self._symbolic = [self._pick(list(self.sizes)) for _ in range(is_symbolic * self._pick([1, 1, 2]))]
         if self._one_in(25):

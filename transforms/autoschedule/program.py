@@ -142,18 +142,10 @@ class ProgramScheduler(abc.ABC):
         return self.apply_rule(functools.partial(self.write_graph, Graph(tuple(axes), graph.definitions, graph.stores)))
 
     def apply_rule(self, rule: Callable[[Workspace], None]) -> Stmt:
-        """What a rule writes, in a variant for each answer to its questions about the sizes."""
-
-        first_choice = len(self.choices.offered)
-
-        def write() -> Stmt:
-            self.choices.next = first_choice
-            work = Workspace(self.target, self.sizes, self.algebra, self._arguments, self.choices)
-            rule(work)
-            self.rules += work.rules
-            return work.code.result()
-
-        return with_fresh_symbols(seq(self.sizes.for_all_sizes(write)))
+        work = Workspace(self.target, self.sizes, self.algebra, self._arguments, self.choices)
+        work.write_variants(rule)
+        self.rules += work.rules
+        return with_fresh_symbols(work.code.result())
 
     def without_blocks(self, stmt: Stmt) -> Seq:
         return lower_blocks(self.func.replace(body=seq(stmt))).body

@@ -90,7 +90,10 @@ class Sizes:
         return fine[position] if position < len(fine) else None
 
     def for_all_sizes(self, rule: Callable[[], Stmt]) -> Stmt:
-        return self._explore(rule, ())
+        """This may be called within a rule, whose own variants then do not depend on the questions of `rule`."""
+        outer, result = (self._answers, self._asked), self._explore(rule, ())
+        self._answers, self._asked = outer
+        return result
 
     def _explore(self, rule: Callable[[], Stmt], answers: Sequence[bool]) -> Stmt:
         self._answers, self._asked = answers, []

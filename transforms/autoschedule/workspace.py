@@ -1,10 +1,10 @@
 """What the rules work with while they write the code of one graph."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from tir.arith.algebra import OffsetAlgebra
 from tir.arith.polynomial import Polynomial
-from tir.ir import INT32, Buffer, BufferLoad, DeclBuffer, Expr, IntImm, Target, Var, indexing, ops
+from tir.ir import INT32, Buffer, BufferLoad, DeclBuffer, Expr, IntImm, Stmt, Target, Var, indexing, ops, seq
 from tir.transforms.autoschedule.choices import Choices
 from tir.transforms.autoschedule.code import Code
 from tir.transforms.autoschedule.graph import Graph, Load, Store
@@ -19,9 +19,24 @@ class Workspace:
     ) -> None:
         self.target, self.sizes, self.algebra, self.code = target, sizes, algebra, Code()
         self.arguments = arguments  # The pointers that the caller gives.
-        self.choose = choices.choose
+        self._choices, self.choose = choices, choices.choose
         self.rules: list[str] = []  # Those used, where no kernel carries the name.
         self._views: dict[Buffer, Buffer] = {}
+
+    def write_variants(self, rule: Callable[["Workspace"], None]) -> None:
+        """Add what a rule writes, in a variant for each answer to its questions about the sizes."""
+        first = last = self._choices.next
+
+        def write() -> Stmt:
+            nonlocal last
+            work = Workspace(self.target, self.sizes, self.algebra, self.arguments, self._choices)
+            work.rules, work._views, self._choices.next = self.rules, dict(self._views), first
+            rule(work)
+            last = max(last, self._choices.next)
+            return work.code.result()
+
+        self.code.emit(seq(self.sizes.for_all_sizes(write)))
+        self._choices.next = last
 
     def count(self, axes: Iterable[Axis]) -> Expr:
         """The number of points in a box."""

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tir.ir import INT32, INT64, AddressOf, Buffer, BufferLoad, Evaluate, Expr, Var, While, mma, ops
-from tir.ir.target import WARP_SIZE, gpu_of
+from tir.ir import INT64, Buffer, BufferLoad, Expr, Var
+from tir.ir.target import WARP_SIZE
 from tir.transforms.autoschedule.code import long
-from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
 from tir.transforms.autoschedule.graph import Graph, Load, Store
 from tir.transforms.autoschedule.layout import ONE
 from tir.transforms.autoschedule.stages import Axis
@@ -38,44 +37,14 @@ class BlockCopy:
         )
         self._graph = Graph((axis,), loads, stores)
 
-    def write_unrolled(self, thread: Expr, items: int) -> None:
-        """Each thread has up to `items` vectors in flight. This is the faster way if most threads need them all."""
+    def write(self, thread: Expr, items: int) -> None:
+        """Each thread has up to `items` vectors in flight."""
         lanes = self._lanes
         whole = self._code.let("whole", self._size // lanes * lanes)
         first = self._code.let("first", (thread // WARP_SIZE * (WARP_SIZE * items) + thread % WARP_SIZE) * lanes)
         with self._code.when(long(first) < whole):
             self._move(ThreadLayout.within(self._code, whole, self._graph.axes, first, WARP_SIZE * lanes, items, lanes))
         self._move_rest(thread)
-
-    def write_loop(self, thread: Expr, threads: Expr) -> None:
-        """The stretches must be aligned."""
-        code, lanes, is_async = self._code, self._lanes, self._can_be_async()
-        # Counting the steps first would take a division.
-        counter = BufferLoad(code.buffer("counter", INT32, [1]), (ops.as_expr(0),))
-        code.store(counter, thread)
-        with code.nested(lambda body: While(counter < ops.cast(INT32, self._size // lanes), body)):
-            vector = code.let("vector", counter)
-            if is_async:
-                self._start_async(long(vector * lanes))
-            else:
-                self._move(ThreadLayout.within(code, None, self._graph.axes, vector * lanes, lanes=lanes))
-            code.store(counter, vector + threads)
-        self._move_rest(thread)
-        if is_async:
-            code.emit(Evaluate(ops.call(mma.CP_ASYNC_COMMIT)))
-            code.emit(Evaluate(ops.call(mma.CP_ASYNC_WAIT, 0)))
-
-    def _can_be_async(self) -> bool:
-        return "cp_async" in gpu_of(self._work.target).features and all(
-            target.buffer.scope() == "shared" and target.buffer.dtype.bytes * self._lanes >= VECTOR_BYTES // 4
-            for _, target in self._pairs
-        )
-
-    def _start_async(self, position: Expr) -> None:
-        for source, target in self._pairs:
-            places = (AddressOf(each.buffer, each.at(position).indices) for each in (target, source))
-            size = self._lanes * source.buffer.dtype.bytes
-            self._code.emit(Evaluate(ops.call(mma.CP_ASYNC, *places, size, size)))
 
     def _move_rest(self, thread: Expr) -> None:
         with self._code.when(long(thread) < self._size % self._lanes):

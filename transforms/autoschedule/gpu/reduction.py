@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tir.ir.target import WARP_SIZE, gpu_of
-from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, REGISTER_BYTES, VECTOR_BYTES
-from tir.ir import INT32, INT64, Expr, Var, ops
+from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, VECTOR_BYTES
+from tir.ir import INT32, INT64, Var, ops
 from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import is_gemv
-from tir.transforms.autoschedule.gpu.inner_plans import LONGEST_AT_ONCE, plan_inner
+from tir.transforms.autoschedule.gpu.inner_plans import plan_inner
 from tir.transforms.autoschedule.gpu.outer_plans import plan_outer
 from tir.transforms.autoschedule.gpu.persistent import tile_reduction, write_persistent
 from tir.transforms.autoschedule.gpu.persistent_configs import LONG_LENGTHS, RowConfig, RowShape, best_row_configs
@@ -19,7 +19,8 @@ from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_plans import plan_in_order
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
-from tir.transforms.autoschedule.gpu.staging import find_staging, longest_staged, plan_staged
+from tir.transforms.autoschedule.gpu.staging import find_staging, plan_staged
+from tir.transforms.autoschedule.gpu.symbolic_plans import plan_symbolic
 from tir.transforms.autoschedule.graph import Graph, parts_of
 from tir.transforms.autoschedule.layout import (
     Run, accesses_of, in_memory_order, innermost, joined, reach, vector_lanes, widest,
@@ -32,8 +33,6 @@ from tir.transforms.autoschedule.workspace import Workspace
 # Running totals for each column take registers too.
 _ELEMENTS_WITH_COLUMN_TOTALS = 16
 _WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
-# Up to these sizes there are other plans, each of which would need its own kernels for pairs.
-_LEAST_PAIRED_ALONG, _LEAST_PAIRED_ACROSS, _SHORT_COLUMN = 128, 256, 32
 _LONGEST_RESIDENT = 32 * MAX_THREADS
 _MOST_BYTES_FOR_A_LARGE_BLOCK = 20  # Of a thread's totals, each of which goes through shared memory.
 _COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
@@ -57,7 +56,8 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     graph, (rows, columns) = joined(graph, [rows, columns], work)
     if len(directions) > 1:
         return _write_both_ways(graph, rows, columns, work)
-    staging = None if is_outer else find_staging(graph, columns, work)
+    is_known = work.sizes.is_known(work.count(columns))
+    staging = find_staging(graph, columns, work) if is_known and not is_outer else None
     if staging and (plan := plan_staged(graph, staging, work)):
         StagedKernel(graph, staging, plan, work).write(_rule(graph, is_outer, bool(_kept_bytes(graph, work))))
         return []
@@ -68,8 +68,7 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     elif is_outer:
         plan = plan_outer(shape, work)
     else:
-        staged_up_to = longest_staged(graph, staging, work) if staging else 0
-        plan = plan_inner(shape._replace(staged_up_to=staged_up_to), work, may_use_shared=len(columns) == 1)
+        plan = (plan_inner if is_known else plan_symbolic)(shape, work, may_use_shared=len(columns) == 1)
     may_be_tiled = rows and shape.kept_bytes and not (is_ordered or is_outer or shape.is_narrow)
     if may_be_tiled and (config := _tile_config(graph, shape, plan, work)):
         write_persistent(graph, rows, columns, config, work)
@@ -118,33 +117,11 @@ def _rows(
     is_lone_row = not rows and len(columns) == 1 and not work.sizes.is_sure(length <= _LONGEST_RESIDENT)
     run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
     (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
-    if lanes == 1 and has_lanes and rows and not work.sizes.is_known(run.axis.extent):
-        short_bytes, are_worth_it = _short_vectors(graph, run, work.count(rows), length, is_outer, bool(kept_bytes))
-        (lanes,) = vector_lanes(graph, [run], short_bytes, work, are_worth_it)
     reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
     totals = sum(len(each.results) for each in graph.reductions)
     along = {axis.var for axis in columns}
     broadcast = sum(load not in main and along <= reach(graph, load) for load in graph.loads.values())
     return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, broadcast, totals, graph.is_costly)
-
-
-def _short_vectors(
-    graph: Graph, run: Run, number: Expr, length: Expr, is_outer: bool, has_later_passes: bool
-) -> tuple[int, Expr]:
-    """The bytes to move where whole vectors do not fit, and the symbolic sizes for which that is worth more kernels.
-
-    A half float takes a whole register while it is on its way, and two of them take no more.
-    """
-    if is_outer:
-        return REGISTER_BYTES, ops.logical_and(number > _LEAST_PAIRED_ACROSS, length > _SHORT_COLUMN)
-    is_long = length > _LEAST_PAIRED_ALONG
-    if has_later_passes:
-        return REGISTER_BYTES, ops.logical_and(is_long, length <= _LONGEST_RESIDENT)
-    are_words = all(each.place.dtype.bytes == REGISTER_BYTES for each in run.accesses)
-    if are_words and not any(each.is_ordered for each in graph.reductions):
-        # Pairs of words gain only in a streamed row, of which NVRTC keeps too few single words in flight.
-        return 2 * REGISTER_BYTES, length > LONGEST_AT_ONCE
-    return REGISTER_BYTES, is_long
 
 
 def _kept_bytes(graph: Graph, work: Workspace) -> int:

@@ -1,45 +1,26 @@
 """Plans in which each thread holds its part of a row in registers."""
 
 from tir.ir.target import WARP_SIZE, gpu_of
-from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, SECTOR_BYTES
+from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES
 from tir.ir import ops
-from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
+from tir.transforms.autoschedule.code import long, power_of_two_above
 from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
 from tir.transforms.autoschedule.workspace import Workspace
 
 LEAST_THREADS = 128  # Of a block.
 _WARP_ROW = 512  # Up to this length, one warp takes a row of narrow accesses.
-_SHORT_ROW = 1024  # Past this, a symbolic length gets as many warps as it turns out to need.
-_MEDIUM_ROW = 4096
-_LIGHT_ITEMS = 3  # With these, a simple norm fits in 32 registers, and its threads fill a multiprocessor.
-
-
-def symbolic_bounds(rows: Rows) -> list[int]:
-    """What a symbolic length is rounded up to. Each bound costs a kernel."""
-    if not rows.is_narrow:
-        # Without the last bound, many blocks would have one warp, and could not be started fast enough.
-        return [8, 16, 32, 64, 128, 256, _WARP_ROW, _SHORT_ROW]
-    shortest = [32] if rows.staged_up_to >= 128 else [32, 128]
-    return [*shortest, 256, _WARP_ROW, *[_SHORT_ROW] * bool(rows.kept_bytes), _MEDIUM_ROW]
-
-
-def is_short_and_narrow(rows: Rows, bound: int, work: Workspace) -> bool:
-    return rows.is_narrow and bound <= (_SHORT_ROW if work.sizes.is_known(rows.length) else _MEDIUM_ROW)
+SHORT_ROW = 1024  # Up to this one, such a row has a plan of its own.
 
 
 def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Workspace) -> Plan:
     """Narrow accesses fill sectors only if many neighbours make them together, so each thread takes few of them."""
-    is_known, lanes = work.sizes.is_known(rows.length), rows.lanes
-    items = 8 if rows.is_costly or lanes == 1 or not is_known else 4
-    # More items spare a team its barriers, but take too many registers if wide elements are kept under guards.
-    is_heavy = rows.has_wide_elements and rows.kept_bytes and not is_known
-    if bound <= (_WARP_ROW if is_known else _SHORT_ROW) and not is_heavy:
-        items = max(items, min(bound // (WARP_SIZE * lanes), 16 if is_known else 16 // lanes))
+    lanes = rows.lanes
+    items = 8 if rows.is_costly or lanes == 1 else 4
+    if bound <= _WARP_ROW:  # More items spare a team its barriers.
+        items = max(items, min(bound // (WARP_SIZE * lanes), 16))
     plan = plan_resident(rows, bound, min(most_elements, items * lanes), work)
     # A second row keeps more bytes in flight, and shares the guards. These cases were measured to gain by it.
-    longest = _MEDIUM_ROW if not rows.kept_bytes else _WARP_ROW if is_known else _SHORT_ROW
-    suits_lanes = lanes == 1 or rows.is_costly or is_known or bound == _SHORT_ROW
-    gains = 128 < bound <= longest and rows.kept_bytes <= 4 and suits_lanes
+    gains = 128 < bound <= (_WARP_ROW if rows.kept_bytes else SHORT_ROW) and rows.kept_bytes <= 4
     if not gains or plan.row_items > 1 or _are_few(rows, plan, work):
         return plan
     # A team of several warps has barriers, at which it should not wait for other teams.
@@ -49,12 +30,6 @@ def plan_short_and_narrow(rows: Rows, bound: int, most_elements: int, work: Work
 def plan_resident(rows: Rows, bound: int, elements: int, work: Workspace) -> Plan:
     """A row is no longer than `bound`, and a thread holds at most `elements`."""
     lanes, most_items, length = rows.lanes, max(1, elements // rows.lanes), ops.constant_value(rows.length)
-    if not work.sizes.is_known(rows.length) and bound > _SHORT_ROW:
-        is_light = rows.kept_bytes and rows.totals == 1 and not rows.is_costly and lanes == 8
-        if is_light and bound <= _LIGHT_ITEMS * lanes * MAX_THREADS:
-            most_items = min(most_items, _LIGHT_ITEMS)
-        warps = at_least_one(ceil_div(rows.length, WARP_SIZE * most_items * lanes))
-        return Plan(warps * WARP_SIZE, most_items, lanes=lanes)
     runs = max(1, -(-(bound if length is None else length) // lanes))
     threads = _team_size(rows, runs, most_items, work)
     items, groups = -(-runs // threads), max(1, LEAST_THREADS // threads)
@@ -71,11 +46,9 @@ def _team_size(rows: Rows, runs: int, most_items: int, work: Workspace) -> int:
         return -(-needed // WARP_SIZE) * WARP_SIZE
     if rows.is_narrow and rows.totals == 1 and runs >= 4 * WARP_SIZE:
         return WARP_SIZE  # Its loads span fewer lines, but it costs each total another shuffle.
-    if rows.kept_bytes and rows.lanes > 4:
-        if not work.sizes.is_known(rows.length) and runs == (4 if rows.is_costly else 32):
-            return max(needed, runs // 2)  # Over all lengths within these bounds, two items were measured to be best.
-        if rows.is_costly and 2 < runs <= most_items and not work.sizes.is_sure(rows.length == 4 * rows.lanes):
-            return 1  # Such a row would leave a thread of its team idle, where instructions are what is short.
+    is_short = rows.kept_bytes and rows.lanes > 4 and rows.is_costly and 2 < runs <= most_items
+    if is_short and not work.sizes.is_sure(rows.length == 4 * rows.lanes):
+        return 1  # Such a row would leave a thread of its team idle, where instructions are what is short.
     return power_of_two_above(max(needed, min(runs, _least_team(rows))))
 
 

@@ -30,7 +30,7 @@ class RowKernel(RowPasses):
         self._split = ops.as_expr(0)
         # Where the number of warps is symbolic: the items that each has at least, and how many warps have no more.
         self._stretches: tuple[Expr, Expr] | None = None
-        if not (isinstance(plan.threads, int) or plan.is_outer):
+        if not (isinstance(plan.threads, int) or plan.is_outer or plan.is_within_warp):
             items, warps = ops.cast(INT32, ceil_div(self._length, WARP_SIZE * plan.lanes)), plan.threads // WARP_SIZE
             self._stretches = work.code.let("least", items // warps), work.code.let("shorter", warps - items % warps)
 

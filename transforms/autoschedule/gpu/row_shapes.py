@@ -19,7 +19,6 @@ class Rows(NamedTuple):
     broadcast_loads: int  # Only those that vary along a row.
     totals: int  # The results of all reductions.
     is_costly: bool  # Each element goes through a function such as exp.
-    staged_up_to: int = 0  # Rows up to this length come to the other plans only as whole vectors, or misaligned.
 
     @property
     def is_narrow(self) -> bool:
@@ -43,6 +42,7 @@ class Plan(NamedTuple):
     is_streamed: bool = False  # The row may be longer than the team holds at once.
     keeps_in_shared: bool = False
     is_staged: bool = False  # The block copies all of its rows through shared memory.
+    is_within_warp: bool = False  # The threads are a symbolic power of two. Other symbolic ones are whole warps.
     splits: Expr | None = None  # The number of blocks that share a row.
 
     @property

@@ -1,5 +1,7 @@
 """Choosing the rule for a graph."""
 
+import functools
+
 from tir.ir.target import gpu_of
 from tir.transforms.autoschedule.contraction import find_contraction, find_pair, find_reuse, laid_out
 from tir.transforms.autoschedule.gpu.factors import narrow_factors, with_scale_in_epilogue
@@ -21,7 +23,10 @@ def write_graph(whole: Graph, work: Workspace) -> None:
     """Add the kernels of a graph to the workspace's code."""
     for part in by_stored_axes(whole):
         for rest in _write_first_kernels(with_strides(part, work), work):
-            write_graph(rest, work)
+            if work.sizes.is_known(work.count(rest.axes)):
+                write_graph(rest, work)
+            else:  # The kernels so far are not repeated for its questions.
+                work.write_variants(functools.partial(write_graph, rest))
 
 
 def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:

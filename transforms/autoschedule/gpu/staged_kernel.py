@@ -6,7 +6,7 @@ There, each thread of a warp takes a row of its own, so no lane is idle whatever
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tir.ir import INT32, INT64, Buffer, BufferLoad, Expr, ForKind, ThreadAxis, Var, ops
+from tir.ir import INT32, INT64, Buffer, BufferLoad, Expr, ThreadAxis, Var, ops
 from tir.ir.function import OWN_BARRIERS, READ_ONCE
 from tir.transforms.autoschedule.accumulate import side_by_side, update
 from tir.transforms.autoschedule.code import ceil_div, long, safe_delinearize
@@ -16,7 +16,7 @@ from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.gpu.staging import Staging
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction
 from tir.transforms.autoschedule.layout import ONE, Access
-from tir.transforms.autoschedule.stages import TRUE, Axis
+from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.tile import ROWS, Source, ThreadLayout, Tile
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -26,7 +26,6 @@ class StagedKernel(RowPasses):
         super().__init__(graph, graph.axes[:-1], graph.axes[-1:], plan, work)
         self._staging = staging
         self._runs = ops.cast(INT32, self._length // plan.lanes)
-        self._share = work.code.let("share", (self._runs + plan.threads - 1) // plan.threads)  # In runs.
 
     def write(self, rule: str) -> None:
         code, plan, height, homes = self._code, self._plan, long(self._plan.rows_per_block), self._staging.homes
@@ -62,10 +61,7 @@ class StagedKernel(RowPasses):
         plan, lanes = self._plan, self._staging.lanes
         copy = BlockCopy(pairs, size, lanes, self._work)
         thread = self._code.let("thread", self._rank * plan.groups + self._group)
-        if plan.is_streamed:
-            copy.write_loop(thread, ops.as_expr(plan.threads * plan.groups))
-        else:
-            copy.write_unrolled(thread, -(-plan.row_items * plan.items * plan.lanes // lanes))
+        copy.write(thread, -(-plan.row_items * plan.items * plan.lanes // lanes))
 
     def _graph_in(self, shared: Mapping[Access, Buffer], first_row: Expr) -> Graph:
         """The work of one block, on its copy of the rows."""
@@ -85,14 +81,10 @@ class StagedKernel(RowPasses):
         code, plan, step = self._code, self._plan, ops.as_expr(self._plan.groups)
 
         def take(limit: Expr | None, first: Expr, step: Expr, items: int) -> None:
-            across = ThreadLayout(self._columns, long(0)) if plan.is_streamed else self._whole_share()
-            self._passes(
-                Tile(graph, code, (ThreadLayout.within(code, limit, graph.axes[:1], first, step, items), across))
-            )
+            across = self._whole_share()
+            down = ThreadLayout.within(code, limit, graph.axes[:1], first, step, items)
+            self._passes(Tile(graph, code, (down, across)))
 
-        if plan.is_streamed:
-            # A thread that has no second row takes its first twice, which keeps guards out of its loops.
-            step = code.let("step", ops.if_then_else(long(self._group + step) < rows, step, ops.as_expr(0)))
         if plan.row_items <= 2 or plan.threads != 1:
             take(rows, self._group, step, plan.row_items)
             return
@@ -111,19 +103,7 @@ class StagedKernel(RowPasses):
         return replace(walk, sure_items=sum(sizes.is_sure(of_last_thread > item) for item in range(plan.items)))
 
     def _parts(self, tile: Tile, exprs: Sequence[Expr], backwards: bool = False) -> Iterator[Tile]:
-        code, lanes, down = self._code, self._plan.lanes, tile.layouts[ROWS]
-        if not self._plan.is_streamed:
-            yield tile
-            return
-        tile.hold(tile.row_values(exprs))
-        first = code.let("first_run", self._rank * self._share)
-        count = ops.minimum(self._runs - first, self._share)
-        with (
-            code.when(TRUE if down.remaining is None else down.remaining > 0),
-            code.loop("run", count, ForKind.UNROLLED) if self._only_reduces() else code.rolled("run", count) as run,
-        ):
-            across = ThreadLayout.within(code, None, self._columns, (first + run) * lanes, lanes=lanes)
-            yield replace(tile, layouts=(replace(down, remaining=None), across), held=dict(tile.held))
+        yield tile
 
     def _across_threads(self, tile: Tile, reductions: Sequence[Reduction], totals: dict[Var, Source]) -> None:
         code, plan, threads = self._code, self._plan, ops.as_expr(self._plan.threads)
@@ -145,6 +125,6 @@ class StagedKernel(RowPasses):
             code.barrier()
             for own, places in each_row(ops.as_expr(0)):
                 code.store_each(own, places)
-            with code.rolled("other", threads - 1) if plan.is_streamed else code.loop("other", threads - 1) as other:
+            with code.loop("other", threads - 1) as other:
                 for own, places in each_row(other + 1):
                     update(code, side_by_side(reductions), own, places)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from tir.ir.target import WARP_SIZE, gpu_of
 from tir.transforms.autoschedule.gpu.machine import SECTOR_BYTES, VECTOR_BYTES
-from tir.ir import INT32, Expr, ops
-from tir.transforms.autoschedule.code import at_least_one, ceil_div
+from tir.ir import Expr, ops
 from tir.transforms.autoschedule.gpu.row_shapes import Plan
 from tir.transforms.autoschedule.graph import Graph, Load, Store
 from tir.transforms.autoschedule.layout import Access, Run, accesses_of, dense_start, reach, vector_lanes
@@ -19,8 +18,6 @@ _MOST_REDUCED_BYTES = 32  # Each thread's totals take shared memory too.
 # The most warps that share a row. Longer rows were measured to do better without the copy.
 _MOST_WARPS, _MOST_WARPS_IF_CHEAP = 4, 8
 _LEAST_HELD = 16  # Elements in a thread's registers.
-# Up to these symbolic lengths, loops would spend more on each row than guards do on its elements.
-_TINY, _SMALL = 4, (8, 16)
 _LENGTHS = (4, 8, 12, 16, 24, *range(32, _SHARED_BYTES_PER_SHARE * _MOST_WARPS_IF_CHEAP + 1, 16))  # For expected ones.
 
 
@@ -61,33 +58,16 @@ def find_staging(graph: Graph, columns: Sequence[Axis], work: Workspace) -> Stag
     return staging if staging.share and graph.reduced_bytes <= _MOST_REDUCED_BYTES else None
 
 
-def longest_staged(graph: Graph, staging: Staging, work: Workspace) -> int:
-    if any(each.is_ordered for each in graph.reductions):
-        return staging.share
-    is_cheap = work.sizes.is_known(graph.axes[-1].extent) and not graph.is_costly
-    return staging.share * (_MOST_WARPS_IF_CHEAP if is_cheap else _MOST_WARPS)
-
-
 def plan_staged(graph: Graph, staging: Staging, work: Workspace) -> Plan | None:
-    """The plan, if the sizes call for one."""
-    code, sizes, column, longest = work.code, work.sizes, graph.axes[-1], longest_staged(graph, staging, work)
-    length, is_known = column.extent, sizes.is_known(column.extent)
+    """The plan, if the sizes call for one. The length is constant or expected."""
+    sizes, column, is_ordered = work.sizes, graph.axes[-1], any(each.is_ordered for each in graph.reductions)
+    length = column.extent
+    longest = staging.share * (1 if is_ordered else _MOST_WARPS if graph.is_costly else _MOST_WARPS_IF_CHEAP)
     if not sizes.holds(ops.logical_and(length <= longest, _suits(graph, staging, work))):
         return None
-    if not is_known and staging.share >= _TINY and sizes.holds(length <= _TINY):
-        return _plan_in_registers(_TINY, 1, staging)
-    # A symbolic length is no multiple of a whole vector here, so the one question is about half of one.
-    (lanes,) = vector_lanes(graph, [Run(list(staging.starts), column)], VECTOR_BYTES // (1 if is_known else 2), work)
-    if is_known:
-        bounds = [*(each for each in _LENGTHS if each < longest), longest]
-        return _plan_in_registers(ops.constant_value(length) or sizes.round_up(length, bounds, ()) or 1, lanes, staging)
-    for bound in _SMALL:
-        most = bound - lanes if lanes > 1 else bound  # The length is then an odd number of half vectors.
-        if bound <= staging.share and sizes.holds(length <= most):
-            return _plan_in_registers(most, lanes, staging)
-    warps = code.let("warps", ops.cast(INT32, at_least_one(ceil_div(length, staging.share))))
-    groups = code.let("groups", WARP_SIZE * at_least_one(_USUAL_WARPS // warps))
-    return Plan(warps, staging.share // lanes, groups, 2, lanes, is_streamed=True, is_staged=True)
+    (lanes,) = vector_lanes(graph, [Run(list(staging.starts), column)], VECTOR_BYTES, work)
+    bounds = [*(each for each in _LENGTHS if each < longest), longest]
+    return _plan_in_registers(ops.constant_value(length) or sizes.round_up(length, bounds, ()) or 1, lanes, staging)
 
 
 def _plan_in_registers(bound: int, lanes: int, staging: Staging) -> Plan:
@@ -102,7 +82,7 @@ def _suits(graph: Graph, staging: Staging, work: Workspace) -> Expr:
     sizes, lanes, length, count = work.sizes, staging.lanes, graph.axes[-1].extent, work.count(graph.axes[:-1])
     is_constant = ops.constant_value(length) is not None
     # Rows of whole sectors would start in the same few banks, and they do well without the copy.
-    whole = lanes * SECTOR_BYTES // VECTOR_BYTES if sizes.is_known(length) else lanes
+    whole = lanes * SECTOR_BYTES // VECTOR_BYTES
     conditions = [length % whole != 0, length != lanes, *(start % lanes == 0 for start in staging.starts.values())]
     if sizes.is_known(count):
         conditions.append(count >= gpu_of(work.target).multiprocessors * WARP_SIZE * _USUAL_WARPS)

@@ -126,7 +126,7 @@ def _shape_that_fits(
 def _shape(first: Axis, second: Axis, area: int, width: int, work: Workspace) -> tuple[int, int]:
     """A square, unless one of the axes is too short to fill it. `width` is the size of a stored element."""
     side = 1 << (area.bit_length() - 1) // 2
-    fine, coarse = ([each for each in options if each < side] for options in ((2, 4, 8, 16, 32), (8, 16, 32)))
+    fine, coarse = ([each for each in options if each < side] for options in ((2, 4, 8, 16, 32), (16,)))
     if short := work.sizes.round_up(first.extent, fine, coarse):
         return short, area // short
     if short := work.sizes.round_up(second.extent, fine, coarse):
