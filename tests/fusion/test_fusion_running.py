@@ -174,7 +174,7 @@ def test_a_computed_cpu_scalar_is_refused_by_its_position():
         (lambda ops, x: x + ops.permute(x, [1, 0]), r"add: the shapes \[3, 4\] and \[4, 3\] do not broadcast"),
         (lambda ops, x: ops.matmul(x, x), "matmul: two axes of the operands must have the same size"),
         (lambda ops, x: ops.where(x, x, x), "where: the condition must be Bool"),
-        (lambda ops, x: ops.cast(x, DataType.ComplexFloat), "cast: tir cannot compute with DataType.ComplexFloat"),
+        (lambda ops, x: ops.cast(x, DataType.Null), "cast: tir cannot compute with DataType.Null"),
         (lambda ops, x: ops.squeeze(x, [0]), "squeeze: axis 0 has size 3"),
         (lambda ops, x: ops.sum(x, [0], DataType.Double), "sum: keepdim must be True or False"),
         (lambda ops, x: ops.expand(x, [2**62, 3, 4]), "expand: the shape .* is too large for any array"),

@@ -5,6 +5,7 @@ gives the nodes their shapes and simplifies them into values, outputs.py finds t
 and segmenter.py splits the rest into segments of one kernel each. lowering.py writes a segment as a PrimFunc, and
 kernels.py compiles that. plan.py lists the allocations and the launch lists of a run, for all the sizes that pass its
 guards (symints.py), with the memory that memory.py plans. executor.py caches and runs plans.
+Before all that, complex_pairs.py turns complex values into pairs of reals.
 """
 
 from tir.fusion.definition import FusionDefinition

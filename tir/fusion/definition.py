@@ -12,6 +12,7 @@ import numpy as np
 
 from tir.errors import TirError, did_you_mean
 from tir.fusion.arrays import read_array
+from tir.fusion.complex_pairs import ComplexExecutor, is_complex
 from tir.fusion.dtypes import DataType, element_type, is_given, torch_dtype_to_nvfuser_dtype
 from tir.fusion.errors import FusionError, NoDefinitionError, Origin, require
 from tir.fusion.executor import ExecutorCache
@@ -61,7 +62,7 @@ class FusionDefinition:
         self.ops = OpNamespace(self._record)
         self._recorder = _CallRecorder(self)
         self._is_open = False
-        self._program: ExecutorCache | None = None
+        self._program: ExecutorCache | ComplexExecutor | None = None
         self._last: ExecutionPlan | None = None
 
     def __enter__(self) -> Self:
@@ -72,7 +73,8 @@ class FusionDefinition:
     def __exit__(self, kind: object, *details: object) -> None:
         self._is_open = False
         if kind is None:
-            self._program = ExecutorCache(self._recorder.graph, self._recorder.lines)
+            graph, lines = self._recorder.graph, self._recorder.lines
+            self._program = (ComplexExecutor if any(map(is_complex, graph.nodes())) else ExecutorCache)(graph, lines)
 
     def __repr__(self) -> str:
         return self._recorder.source()
@@ -183,7 +185,7 @@ class FusionDefinition:
             raise error.with_traceback(None) from error.__cause__
         return outputs
 
-    def _define(self) -> ExecutorCache:
+    def _define(self) -> ExecutorCache | ComplexExecutor:
         require(not self._is_open, "a fusion cannot run while it is being defined", "execute it after the `with` block")
         with self:
             self.definition()
@@ -337,4 +339,6 @@ def _spelled(value: Any) -> str:
     if isinstance(value, list | tuple | range):
         return f"[{', '.join(map(_spelled, value))}]"
     value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, complex):
+        return f"complex({_spelled(value.real)}, {_spelled(value.imag)})"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)

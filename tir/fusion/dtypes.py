@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 
 from tir.fusion.errors import FusionError
-from tir.ir import FLOAT32, DType
+from tir.ir import FLOAT32, FLOAT64, DType
 
 
 class DataType(enum.Enum):
@@ -31,6 +31,20 @@ class DataType(enum.Enum):
         return f"DataType.{self.name}"
 
 
+class ComplexType(DType):
+    """It is no float and no integer. Only the graph of a definition has one, until `complex_pairs.py` splits it."""
+
+    part: DType
+
+    def __new__(cls, part: DType) -> "ComplexType":
+        self = str.__new__(cls, f"complex{2 * part.bits}")
+        vars(self).update(vars(part), part=part, is_float=False, bits=2 * part.bits)
+        return self
+
+
+_COMPLEX = {str(each): each for each in map(ComplexType, (FLOAT32, FLOAT64))}
+
+
 def type_name(dtype: object) -> str:
     """The name of a type of torch, NumPy or CuPy."""
     return str(dtype).removeprefix("torch.")
@@ -51,9 +65,9 @@ _SUPPORTED = f"the dtypes are {', '.join(each.name for each in DataType if each 
 def element_type(dtype: object) -> DType:
     if not isinstance(dtype, DataType):
         raise FusionError(f"expected a DataType, such as DataType.Float, but got {dtype!r}")
-    if dtype is DataType.Null or dtype.value.startswith("complex"):
+    if dtype is DataType.Null:
         raise FusionError(f"tir cannot compute with {dtype!r}", hint=_SUPPORTED)
-    return DType(dtype.value)
+    return _COMPLEX.get(dtype.value) or DType(dtype.value)
 
 
 def is_given(dtype: object) -> bool:
@@ -71,10 +85,17 @@ def is_exact_cast(source: DType, target: DType) -> bool:
 
 
 def _category(dtype: DType) -> int:
-    return 2 if dtype.is_float else int(dtype.is_integer)
+    return 3 if isinstance(dtype, ComplexType) else 2 if dtype.is_float else int(dtype.is_integer)
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or a complex type."""
+    return _category(dtype) >= 2
 
 
 def _wider(a: DType, b: DType) -> DType:
+    if {_category(a), _category(b)} == {2, 3} and FLOAT64 in (a, b):
+        return _COMPLEX["complex128"]
     if _category(a) == _category(b) and a.bits == b.bits and a is not b:
         return FLOAT32 if a.is_float else DType(f"int{2 * a.bits}")
     return max(a, b, key=lambda dtype: (_category(dtype), dtype.bits))
@@ -86,4 +107,10 @@ def common_type(operands: Iterable[tuple[int, DType]]) -> DType:
     for priority, dtype in operands:
         by_priority[priority] = _wider(by_priority.get(priority, dtype), dtype)
     ranked = [by_priority[priority] for priority in sorted(by_priority, reverse=True)]
-    return functools.reduce(lambda high, low: low if _category(low) > _category(high) else high, ranked)
+    return functools.reduce(_raised, ranked)
+
+
+def _raised(high: DType, low: DType) -> DType:
+    if high.is_float and isinstance(low, ComplexType):  # The precision stays.
+        return _COMPLEX[f"complex{2 * high.compute_type.bits}"]
+    return low if _category(low) > _category(high) else high

@@ -73,7 +73,7 @@ class ExecutorCache:
             else:
                 if found := self._run_any(plans, inputs):
                     return found
-        flat = inputs if isinstance(inputs, DonatedInputs) else self._flattened(inputs)
+        flat = inputs if isinstance(inputs, DonatedInputs) else flattened(inputs, self._count)
         return self._run_slowly(flat, device, target, options)
 
     def _run_any(self, plans: list[ExecutionPlan], inputs: Sequence[Any]) -> tuple[ExecutionPlan, list[Any]] | None:
@@ -125,13 +125,13 @@ class ExecutorCache:
             return DataError(f"{' or '.join(ops)}: {error.message}", error.span, error.hint)
         return LaunchError(error.message, error.span, error.hint)
 
-    def _flattened(self, inputs: Any) -> list[Any]:
-        if not isinstance(inputs, list | tuple):
-            raise FusionError(f"the inputs must be a list, not a {type(inputs).__name__}", hint="write execute([x])")
-        flat = [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
-        count = self._count
-        require(len(flat) == count, f"the fusion takes {count} input{'s' * (count != 1)}, but got {len(flat)}")
-        return [each.item() if isinstance(each, np.generic) else each for each in flat]
+
+def flattened(inputs: Any, count: int) -> list[Any]:
+    if not isinstance(inputs, list | tuple):
+        raise FusionError(f"the inputs must be a list, not a {type(inputs).__name__}", hint="write execute([x])")
+    flat = [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
+    require(len(flat) == count, f"the fusion takes {count} input{'s' * (count != 1)}, but got {len(flat)}")
+    return [each.item() if isinstance(each, np.generic) else each for each in flat]
 
 
 def _hashable(option: Any) -> Hashable:

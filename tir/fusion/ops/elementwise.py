@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from tir.fusion import dtypes
-from tir.fusion.dtypes import DataType, dtype_label, element_type
-from tir.fusion.errors import require
+from tir.fusion.dtypes import ComplexType, DataType, dtype_label, element_type, is_inexact
+from tir.fusion.errors import FusionError, require
 from tir.fusion.formulas import DIVISIONS
 from tir.fusion.graph import OpNode
 from tir.fusion.ops.operands import OPS, Operand, describe, op, operand, scalar
@@ -22,6 +22,9 @@ def mapped(name: str, dtype: DType, *operands: OpNode) -> OpNode:
 
 def converted(arg: Operand, dtype: DType) -> OpNode:
     node = operand(arg)
+    if isinstance(node.dtype, ComplexType) and not isinstance(dtype, ComplexType):
+        require(dtype.is_bool, "it does not take complex operands")
+        return _applied("ne", _test, node, 0)
     return node if node.dtype is dtype else mapped("cast", dtype, node)
 
 
@@ -42,7 +45,7 @@ def _arithmetic(dtype: DType) -> tuple[DType, DType]:
 
 
 def _floating(dtype: DType) -> tuple[DType, DType]:
-    result = dtype.compute_type if dtype.is_float else FLOAT32
+    result = dtype.compute_type if is_inexact(dtype) else FLOAT32
     return result, result
 
 
@@ -51,7 +54,7 @@ def _keeping(dtype: DType) -> tuple[DType, DType]:
 
 
 def _keeping_floats(dtype: DType) -> tuple[DType, DType]:
-    return _keeping(dtype if dtype.is_float else FLOAT32)
+    return _keeping(dtype if is_inexact(dtype) else FLOAT32)
 
 
 def _on_the_sign(dtype: DType) -> tuple[DType, DType]:
@@ -111,7 +114,7 @@ _UNARY: dict[Rule, str] = {
         lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh y0 y1""",
     _keeping: "ceil floor frac relu round sign trunc",
     _keeping_floats: "silu",
-    _on_the_sign: "abs neg",
+    _on_the_sign: "neg",
     _bitwise: "bitwise_not",
     _logical: "logical_not",
     _test: "isfinite isinf isnan isneginf isposinf isreal signbit",
@@ -137,7 +140,9 @@ lt, le = _binary("lt", _test), _binary("le", _test)
 
 @op
 def cast(arg: Operand, dtype: DataType) -> OpNode:
-    return converted(arg, element_type(dtype))
+    """A complex number loses its imaginary part in a real type."""
+    result = element_type(dtype)
+    return converted(arg if result.is_bool or isinstance(result, ComplexType) else real(arg), result)
 
 
 @op
@@ -200,12 +205,19 @@ def without_fma(arg: Operand) -> OpNode:
     return OpNode("without_fma", node.dtype, node.rank, (node,))
 
 
-@op
-def real(arg: Operand) -> OpNode:
-    return operand(arg)
+def _of_complex(name: str, of_real: Callable[[OpNode], OpNode]) -> Callable[[Operand], OpNode]:
+    """An op that takes a complex number to a real one."""
+
+    def apply(arg: Operand) -> OpNode:
+        node = operand(arg)
+        return mapped(name, node.dtype.part, node) if isinstance(node.dtype, ComplexType) else of_real(node)
+
+    return apply
 
 
-@op
-def imag(arg: Operand) -> OpNode:
-    """Only a complex operand has one, so this always refuses."""
-    return converted(arg, element_type(DataType.ComplexFloat))
+def _no_imaginary_part(arg: OpNode) -> OpNode:
+    raise FusionError(f"the operand must be complex, not {describe(arg)}")
+
+
+real = OPS["real"] = _of_complex("real", lambda arg: arg)
+OPS["imag"], OPS["abs"] = _of_complex("imag", _no_imaginary_part), _of_complex("abs", _unary("abs", _on_the_sign))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tir.fusion.dtypes import dtype_label, element_type, torch_dtype_to_nvfuser_dtype
+from tir.fusion.dtypes import ComplexType, dtype_label, element_type, torch_dtype_to_nvfuser_dtype
 from tir.fusion.errors import FusionError, require
 from tir.fusion.graph import OpNode
 from tir.fusion.strides import order_of_ranks
@@ -43,6 +43,9 @@ def constant(value: Any, dtype: DType | None = None) -> OpNode:
     dtype = dtype or own
     if dtype.is_bool:
         return OpNode("constant", dtype, None, detail=bool(value))
+    if isinstance(value, complex):
+        require(isinstance(dtype, ComplexType), f"{value} does not fit in {dtype_label(dtype)}")
+        return OpNode("constant", dtype, None, detail=value)
     if dtype.is_integer:
         require(dtype.lowest <= value <= dtype.highest, f"{value} does not fit in {dtype_label(dtype)}")
         return OpNode("constant", dtype, None, detail=int(value))

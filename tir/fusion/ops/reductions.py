@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tir.fusion.dtypes import DataType, element_type, is_given
+from tir.fusion.dtypes import DataType, element_type, is_given, is_inexact
 from tir.fusion.errors import require
 from tir.fusion.graph import OpNode
 from tir.fusion.ops.elementwise import add, converted, div, lt, maximum, mul, sub, where, wide
@@ -32,7 +32,7 @@ def _reduced_axes(arg: OpNode, dims: Any) -> Sequence[int]:
 
 def _accumulated(arg: OpNode, combine: str, dtype: object, run: Callable[[OpNode], OpNode]) -> OpNode:
     result = element_type(dtype) if is_given(dtype) else tensor(arg).dtype
-    if combine in ("add", "mul") and not result.is_float and not is_given(dtype):
+    if combine in ("add", "mul") and not is_inexact(result) and not is_given(dtype):
         result = INT64
     values = converted(tensor(arg), result)
     if result.is_bool:
