@@ -78,6 +78,11 @@ def test_small_integers_wrap_and_promote_as_in_eager(device):
     assert check(function, a, torch.tensor([-128, 5, -7, 127], dtype=torch.int8, device=device)).share == 1
 
 
+def test_the_derivatives_of_lgamma(device):
+    x = torch.tensor([-7.3, -0.5, 0, 1e-3, 1.5, 40], dtype=torch.float64, device=device)
+    assert check(lambda x: (x.digamma(), x.polygamma(2), x.polygamma(5)), x, tolerance=1e-11).share == 1
+
+
 def test_empty_tensors(device):
     def function(x, none, index):
         joined = torch.cat([none, x]).index_add(0, index, none)

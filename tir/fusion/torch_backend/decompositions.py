@@ -14,7 +14,6 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tir.fusion.errors import FusionError
 from tir.fusion.torch_backend.metadata import check_tensor
 
 aten = torch.ops.aten
@@ -44,7 +43,7 @@ _BY_PYTORCH = {
         split_with_sizes_copy squeeze_copy stack t_copy transpose_copy tril triu unbind_copy unsqueeze_copy
         view_copy""",
     "indexing": """_unsafe_masked_index _unsafe_masked_index_put_accumulate col2im embedding_dense_backward index_add
-        index_copy index_fill max_unpool2d max_unpool3d take unfold_backward""",
+        index_copy index_fill max_unpool2d max_unpool3d unfold_backward""",
 }
 
 # Their kernels compute in float32 and round once, but their decompositions would round, or overflow, at each op.
@@ -93,20 +92,17 @@ def _overloads(name: str) -> list[Any]:
 
 
 def _if_supported(decompose: Decomposition, *args: Any, **options: Any) -> Any:
-    """Where the pieces would all run in PyTorch, the op stays whole."""
+    """The op stays whole if its pieces would all run in PyTorch, or cannot be traced, which would cost the graph."""
     operands = [each for each in tree_leaves((args, options)) if isinstance(each, Tensor)]
     try:
         for each in operands:
             check_tensor(each)
-    except FusionError:
+        results = decompose(*args, **options)
+    except RuntimeError:
         return NotImplemented
-
-    def fresh(result: Tensor) -> Tensor:
-        """None of these ops is a view, but a decomposition with nothing to do may give one."""
-        return result.clone() if result.untyped_storage()._cdata in memory else result
-
+    # None of these ops is a view, but a decomposition with nothing to do may give one.
     memory = {each.untyped_storage()._cdata for each in operands}
-    return tree_map_only(Tensor, fresh, decompose(*args, **options))
+    return tree_map_only(Tensor, lambda x: x.clone() if x.untyped_storage()._cdata in memory else x, results)
 
 
 def _in_float32(decompose: Decomposition, *args: Any, **options: Any) -> Any:
@@ -170,6 +166,11 @@ for _mode in ("reflection", "replication"):
     _decomposes(f"{_mode}_pad1d_backward {_mode}_pad2d_backward {_mode}_pad3d_backward")(
         functools.partial(_in_float32, functools.partial(_pad_backward, getattr(aten, f"{_mode}_pad1d")))
     )
+
+
+@_decomposes("take")
+def _take(x: Tensor, index: Tensor) -> Any:
+    return aten.index(x.reshape(-1), [index])
 
 
 @_decomposes("put")

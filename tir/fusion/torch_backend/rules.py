@@ -1,7 +1,6 @@
 """The rules for elementwise ops, views, reductions and GEMMs. The translation rounds each result, as eager does."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,28 +51,13 @@ for _name in "isinf isnan isneginf isposinf logical_and logical_not logical_or s
     rule(OpKind.POINTWISE, _name)(_test(_name))
 for _name in "eq ge gt le lt ne".split():
     rule(OpKind.POINTWISE, f"{_name}.Tensor {_name}.Scalar")(_comparison(_name))
-for _name in "j0 j1 y0 y1".split():
-    rule(OpKind.POINTWISE, f"special_bessel_{_name}")(_arithmetic(_name))
 for _side, _operator in (("left", "__lshift__"), ("right", "__rshift__")):
     _name = f"bitwise_{_side}_shift"
     rule(OpKind.POINTWISE, f"{_name}.Tensor {_name}.Tensor_Scalar {_operator}.Tensor {_operator}.Scalar")(
         _arithmetic(_name)
     )
-rule(OpKind.POINTWISE, "special_erfcx")(_arithmetic("erfcx"))
 rule(OpKind.POINTWISE, "sgn")(_arithmetic("sign"))
 rule(OpKind.POINTWISE, "lerp.Tensor lerp.Scalar")(_arithmetic("lerp"))
-
-
-@rule(OpKind.POINTWISE, "erfinv")
-def _erfinv(call: OpContext, arg: Node) -> Any:
-    call.require_gpu()
-    return call.ops.erfinv(call.promoted(arg))
-
-
-@rule(OpKind.POINTWISE, "special_ndtri")
-def _normal_quantile(call: OpContext, arg: Node) -> Any:
-    call.require_gpu()
-    return call.ops.erfcinv(call.promoted(arg) * 2) * -math.sqrt(2)
 
 
 def _scaled(call: OpContext, value: Any, factor: Any) -> Any:
