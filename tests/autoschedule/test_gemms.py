@@ -180,3 +180,24 @@ def test_two_gemms_that_share_an_operand_and_an_epilogue_are_one_kernel(target, 
 def rules_for_aligned_arrays(func):
     scheduled = schedule_function(func, resolve_target("cuda-sim"), dict.fromkeys(func.params, 0))
     return [each.attrs["tir.rule"] for each in tir.ir.walk(scheduled, tir.ir.DeviceRegion)]
+
+
+@pytest.mark.parametrize("b", ["B[j, k]", "B[k, j]"])
+def test_factors_that_are_cut_to_tf32_reach_the_tensor_cores(target, b):
+    a, other = integers(136, 72, dtype="float32"), integers(136, 72, dtype="float32")
+    arrays = {"A": a * np.float32(1 + 2**-12), "B": other if b == "B[j, k]" else other.T.copy()}
+    arrays["C"] = np.zeros((136, 136), "float32")
+    rules = ["matmul"] if b == "B[j, k]" else ["matmul", "transpose"]
+    update = f"C[i, j] + T.tf32(A[i, k]) * T.tf32({b})"
+    check(target, arrays, {"i": 136, "j": 136, "k": 72}, "C[i, j]", update, product(a, other.T), rules=rules)
+
+
+@pytest.mark.parametrize(("dtype", "block", "k"), [("float8_e4m3fn", 128, 320), ("int8", 32, 96)])
+def test_scales_for_blocks_of_k_are_applied_to_each_steps_sum(target, dtype, block, k):
+    a, b, blocks = integers(70, k, dtype=dtype), integers(40, k, dtype=dtype), -(-k // block)
+    arrays = {"A": a, "B": b, "S": integers(70, blocks, dtype="float32"), "R": integers(2, blocks, dtype="float32")}
+    arrays["C"] = np.zeros((70, 40), "float32")
+    left = a.astype("float32") * arrays["S"].repeat(block, 1)[:, :k]
+    right = b.astype("float32") * arrays["R"].repeat(32, 0).repeat(block, 1)[:40, :k]
+    update = f"C[i, j] + {A} * S[i, k // {block}] * ({B} * R[j // 32, k // {block}])"
+    check(target, arrays, {**MATRIX, "k": k}, "C[i, j]", update, left @ right.T)

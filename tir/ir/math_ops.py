@@ -59,6 +59,7 @@ _NUMBERS = _TypeRule("number", lambda dtype: dtype.is_float or dtype.is_integer)
 _INTEGERS = _TypeRule("integer", lambda dtype: dtype.is_integer)
 _BITS = _TypeRule("integer", lambda dtype: dtype.is_integer or dtype.is_bool)
 _INT32S = _TypeRule("int32", lambda dtype: dtype.element is INT32, _on_int32)
+_FLOAT32S = _TypeRule("float32", lambda dtype: dtype.element is FLOAT32, _on_floats)
 _VALUES = _TypeRule("value", lambda dtype: dtype.bits > 0)
 
 
@@ -337,6 +338,21 @@ def mul_rn(x: Any, y: Any, dtype: Any = None) -> Expr:
 
 
 MUL_RN = INTRINSICS["mul_rn"]
+
+_TF32_BITS = 0xFFFFE000
+
+
+def _as_tf32(x: Expr) -> Expr:
+    words = UINT32.with_lanes(x.dtype.lanes)
+    return ops.reinterpret(x.dtype, ops.reinterpret(words, x) & ops.const(_TF32_BITS, words))
+
+
+@math_op(lambda x: (x.view(np.uint32) & np.uint32(_TF32_BITS)).view(np.float32), _FLOAT32S, expansion=_as_tf32)
+def tf32(x: Any, dtype: Any = None) -> Expr:
+    """A float32 without its last 13 bits. A GEMM of two such factors is scheduled for the tensor cores."""
+
+
+TF32 = INTRINSICS["tf32"]
 
 
 # Tests of floats.

@@ -12,9 +12,9 @@ from dataclasses import field
 from typing import TypeGuard
 
 from tir.errors import TirError
-from tir.ir import indexing, ops, ptx
+from tir.ir import indexing, math_ops, ops, ptx
 from tir.ir.buffer import AddressOf, Buffer, BufferLoad, BufferRegion, new_buffer
-from tir.ir.dtype import FLOAT32, INT32, UINT32, DType
+from tir.ir.dtype import FLOAT32, INT32, DType
 from tir.ir.expr import Expr, Var, require_bool, require_same_type
 from tir.ir.intrinsics import ATOMIC_ADD
 from tir.ir.node import HAS_EFFECT, READS_MEMORY, Attributes, Binds, Node, Scoped, node
@@ -252,9 +252,7 @@ class Gemm(TileOp):
         return (self.c,)
 
     def operand(self, value: Expr) -> Expr:
-        if self.precision == "tf32" and value.dtype is FLOAT32:
-            return ops.reinterpret(FLOAT32, ops.reinterpret(UINT32, value) & ops.const(0xFFFFE000, UINT32))
-        return value
+        return math_ops.tf32(value) if self.precision == "tf32" and value.dtype is FLOAT32 else value
 
     def a_at(self, m: Expr, k: Expr) -> BufferLoad:
         return element(self.a, (k, m) if self.transpose_a else (m, k), matrix_axes(self.a))

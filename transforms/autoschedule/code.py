@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from tir.arith.algebra import delinearize
 from tir.ir import (
-    INT32, INT64, Bind, Buffer, BufferStore, DType, DeviceRegion, Evaluate, Expr, For, ForKind, If, LaunchThread, Seq,
-    Stmt, ThreadAxis, Var, allocate, intrinsics, new_buffer, ops, seq, serial_loop,
+    INT32, INT64, Bind, Buffer, BufferStore, Cast, DType, DeviceRegion, Evaluate, Expr, For, ForKind, If, LaunchThread,
+    Seq, Stmt, ThreadAxis, Var, allocate, intrinsics, new_buffer, ops, rewrite, seq, serial_loop,
 )  # fmt: skip
 from tir.ir.function import RULE
 from tir.ir.node import Attribute
@@ -15,6 +15,18 @@ from tir.ir.stmt import KEEP_ROLLED, UNROLL_LATE
 
 def long(value: Expr | int) -> Expr:
     return ops.const(value, INT64) if isinstance(value, int) else ops.cast(INT64, value)
+
+
+def without_round_trips(expr: Expr) -> Expr:
+    """A graph's axes are int64, where a tile's coordinates and a program's indices are often int32."""
+
+    def direct(cast: Cast) -> Expr:
+        match cast.value:
+            case Cast(dtype, inner) if dtype is INT64 and inner.dtype is cast.dtype is INT32:
+                return inner
+        return cast
+
+    return rewrite(expr, {Cast: direct})
 
 
 def ceil_div(size: Expr, divisor: int | Expr) -> Expr:

@@ -76,13 +76,13 @@ def _as_product(graph: Graph, reduction: Reduction) -> Product | None:
 def find_contraction(graph: Graph) -> Contraction | None:
     """The GEMM, if each factor has axes of its own, and nothing else is stored along the summed axes."""
     product = find_product(graph)
-    return product and _contraction_of(graph, product)
+    return product and contraction_of(graph, product)
 
 
 def find_pair(graph: Graph) -> tuple[Contraction, Contraction] | None:
     """Two GEMMs over the same axes, if those are the graph's reductions."""
     products = [_as_product(graph, each) for each in graph.reductions] if len(graph.reductions) == 2 else [None, None]
-    first, second = (each and _contraction_of(graph, each) for each in products)
+    first, second = (each and contraction_of(graph, each) for each in products)
     return (first, second) if first and second else None
 
 
@@ -93,13 +93,13 @@ def find_reuse(graph: Graph) -> Contraction | None:
     summed = set(reduction.axes)
     loads = [var for var in graph.needed(reduction.operands) if var in graph.loads and summed <= graph.axes_of(var)]
     for a, b in itertools.combinations(loads, 2):
-        if found := _contraction_of(graph, Product(reduction, a, b, ())):
+        if found := contraction_of(graph, Product(reduction, a, b, ())):
             sides = [{axis.var for axis in axes} for axes in (found.rows, found.columns)]
             return None if any(all(side & graph.axes_of(var) for side in sides) for var in loads) else found
     return None
 
 
-def _contraction_of(graph: Graph, product: Product) -> Contraction | None:
+def contraction_of(graph: Graph, product: Product) -> Contraction | None:
     summed, left, right = set(product.reduction.axes), graph.axes_of(product.a), graph.axes_of(product.b)
     kept = [axis for axis in graph.axes if axis.var not in summed]
     rows = [axis for axis in kept if axis.var in left and axis.var not in right]

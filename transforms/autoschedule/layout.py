@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tir.analysis.symbols import variables
+from tir.arith import Analyzer, simplify
 from tir.arith.polynomial import Polynomial
-from tir.ir import BufferLoad, Expr, Var, indexing, ops
-from tir.transforms.autoschedule.code import long
+from tir.ir import INT32, BufferLoad, Expr, Var, indexing, ops, substitute
+from tir.transforms.autoschedule.code import long, without_round_trips
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
 from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.workspace import Workspace
@@ -77,6 +78,25 @@ def innermost(graph: Graph, access: Access, work: Workspace) -> Var | None:
     moving = [axis for axis in graph.axes if axis.var in reach(graph, access)]
     units = [axis.var for axis in moving if access.strides.get(axis.var) == ONE]
     return units[-1] if units else in_memory_order(moving, access, work)[-1].var if moving else None
+
+
+def period_of(graph: Graph, value: Expr, axis: Var, limit: int) -> int:
+    """For how many aligned neighbours along an axis a value is the same: a power of two, up to `limit`."""
+    group, member, size = Var("group"), Var("member"), limit
+    while size > 1:
+        analyzer, known = Analyzer(), {axis: long(group * size + member)}
+        analyzer.bind_range(group, ops.as_expr(0), ops.as_expr(INT32.highest // size))
+        analyzer.bind_range(member, ops.as_expr(0), ops.as_expr(size))
+        for var in graph.needed([value]):
+            match graph.definitions[var]:
+                case Load(place, condition):
+                    known[var] = substitute(ops.if_then_else(condition, place, ops.const(0, var.dtype)), known)
+                case Expr() as meaning:
+                    known[var] = substitute(meaning, known)
+        if member not in variables(simplify(without_round_trips(substitute(value, known)), analyzer)):
+            break
+        size //= 2
+    return size
 
 
 def turned_loads(graph: Graph, work: Workspace) -> tuple[Axis | None, dict[Var, Load]]:

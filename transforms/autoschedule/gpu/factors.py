@@ -4,11 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tir.ir import FLOAT16, FLOAT32, INT32, Add, Cast, Choice, DType, Expr, FloatImm, IntImm, Mul, Var, ops
+from tir.ir import (
+    FLOAT16, FLOAT32, INT32, Add, Call, Cast, Choice, DType, Expr, FloatImm, IntImm, Mul, Var, math_ops, ops,
+)  # fmt: skip
 from tir.ir.target import Gpu
-from tir.transforms.autoschedule.contraction import Contraction, find_contraction
+from tir.transforms.autoschedule.contraction import Contraction, Product, contraction_of, find_contraction
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
+from tir.transforms.autoschedule.layout import period_of
 from tir.transforms.autoschedule.online import make_reducer
+
+
+_MIN_SCALE_BLOCK = 32  # Along k. The tensor cores take no less at a time.
 
 
 def _narrowed(graph: Graph, value: Expr) -> Expr:
@@ -43,6 +49,9 @@ def narrow_factors(graph: Graph, contraction: Contraction, gpu: Gpu) -> tuple[Ex
     types = product.a.dtype, *product.casts
     if "mma" not in gpu.features:
         return None
+    match graph.resolve(product.a), graph.resolve(product.b):
+        case Call(_, math_ops.TF32, (first,)), Call(_, math_ops.TF32, (second,)) if set(types) == {FLOAT32}:
+            return first, second
     if all(dtype is INT32 for dtype in types):
         return (a, b) if a.dtype.bits == b.dtype.bits == 8 else None
     if a.dtype.is_float8 and b.dtype.is_float8 and "fp8_mma" in gpu.features and set(types) == {FLOAT32}:
@@ -51,6 +60,11 @@ def narrow_factors(graph: Graph, contraction: Contraction, gpu: Gpu) -> tuple[Ex
     half = next((each.dtype for each in (a, b) if each.dtype.is_half), FLOAT16)
     fits = all(each.dtype is half or each.dtype.bits <= 8 for each in (a, b)) and set(types) <= {FLOAT32, half}
     return (ops.cast(half, a), ops.cast(half, b)) if fits else None
+
+
+def widened(factor: Expr, dtype: DType) -> Expr:
+    """One of the `narrow_factors` as the term had it. Those of float32 were TF32."""
+    return math_ops.tf32(factor) if factor.dtype is FLOAT32 else ops.cast(dtype, factor)
 
 
 def _factors(graph: Graph, term: Expr) -> Iterator[Expr]:
@@ -75,6 +89,23 @@ def with_scale_in_epilogue(graph: Graph, gpu: Gpu) -> Graph:
         return graph
     plain = with_accumulator(graph, replace(reduction, operands=(varying[0] * varying[1],)), term.dtype, scales)
     return plain if (found := find_contraction(plain)) and narrow_factors(plain, found, gpu) else graph
+
+
+def find_block_scaled(graph: Graph, gpu: Gpu) -> tuple[Contraction, Expr] | None:
+    """A GEMM of two narrow factors, and a scale of its terms that is the same throughout blocks of k."""
+    if len(graph.reductions) != 1 or not isinstance((reduction := graph.reductions[0]).reducer.results[0], Add):
+        return None
+    if len(reduction.results) > 1 or reduction.operands[0].dtype is not FLOAT32:
+        return None
+    factors, summed = list(_factors(graph, reduction.operands[0])), set(reduction.axes)
+    for axis in (each for each in graph.axes if each.var in summed and len(factors) > 2):
+        periods = [period_of(graph, each, axis.var, _MIN_SCALE_BLOCK) for each in factors]
+        varying = [each for each, period in zip(factors, periods, strict=True) if period < _MIN_SCALE_BLOCK]
+        found = len(varying) == 2 and contraction_of(graph, Product(reduction, varying[0], varying[1], ()))
+        if found and all(summed <= graph.axes_of(each) for each in varying) and narrow_factors(graph, found, gpu):
+            first, *others = (each for each, period in zip(factors, periods, strict=True) if period >= _MIN_SCALE_BLOCK)
+            return found, math.prod(others, start=first)
+    return None
 
 
 def with_accumulator(graph: Graph, reduction: Reduction, dtype: DType, scales: list[Expr] | None = None) -> Graph:

@@ -8,10 +8,9 @@ has its loads staged there, and is computed in registers. With factors that the 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tir.analysis.symbols import variables
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, FloatImm, For, ForKind, If,
+    FLOAT32, INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, FloatImm, For, ForKind, If,
     IntImm, Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
@@ -21,7 +20,7 @@ from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.gemm_configs import GemmConfig
 from tir.transforms.autoschedule.gpu.tile_values import Span, TileValues
 from tir.transforms.autoschedule.graph import Definition, Graph, Load
-from tir.transforms.autoschedule.layout import innermost, reach
+from tir.transforms.autoschedule.layout import innermost, period_of, reach
 from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 from tir.transforms.autoschedule.workspace import Workspace
@@ -56,22 +55,29 @@ def with_needless_guards_after_loads(graph: Graph) -> Graph:
 
 
 def write_gemm(
-    graph: Graph, contraction: Contraction, factors: Factors, config: GemmConfig, work: Workspace
-) -> list[Graph]:
-    """Write the kernel, and give the graphs of what is left to do."""
+    graph: Graph, contraction: Contraction, factors: Factors, config: GemmConfig, work: Workspace,
+    scale: Expr | None = None,
+) -> list[Graph]:  # fmt: skip
+    """Write the kernel, and give the graphs of what is left to do. `scale` is the same throughout a `block_k`."""
     graph, split, rest = in_parts(graph, config.splits, contraction.kept, work)
     if config.is_swapped:
         contraction, factors = contraction.transposed(), [(b, a) for a, b in factors]
-    _GemmWriter(graph, contraction, config, split, work).write(factors)
+    _GemmWriter(graph, contraction, config, split, scale, work).write(factors)
     return rest
 
 
 class _GemmWriter:
     def __init__(
-        self, graph: Graph, contraction: Contraction, config: GemmConfig, split: Axis, work: Workspace
+        self,
+        graph: Graph,
+        contraction: Contraction,
+        config: GemmConfig,
+        split: Axis,
+        scale: Expr | None,
+        work: Workspace,
     ) -> None:
         self._graph, self._contraction, self._config, self._split = graph, contraction, config, split
-        self._work, self._code = work, work.code
+        self._scale, self._work, self._code = scale, work, work.code
         self._values = TileValues(graph, contraction.sizes(work), contraction.batch, work, [split])
 
     # The kernel.
@@ -164,28 +170,12 @@ class _GemmWriter:
                 and reach(graph, load) & along
                 and readers.keys().isdisjoint(graph.needed([var]))
             ):
-                stride = self._repeats(var, depth)
+                # A word of packed values, or a group's scale, is staged once.
+                stride = period_of(graph, var, depth.axes[-1].var, depth.size if depth.is_box else 1)
                 is_k_major = as_in_memory and (stride > 1 or self._is_k_major(load))
                 tile = self._staged(var, side, depth, is_k_major, stride)
                 readers[var] = _reader(tile, stride, is_k_major)
         return readers
-
-    def _repeats(self, var: Var, depth: Span) -> int:
-        """For how many neighbours along k a load is the same, as a word of packed values or a group's scale is."""
-        group, member, axis = (
-            Var("group", self._values.index_type),
-            Var("member", self._values.index_type),
-            depth.axes[-1],
-        )
-        size = depth.size if depth.is_box else 1
-        while size > 1:
-            analyzer = Analyzer()
-            analyzer.bind_range(group, ops.like(group, 0), ops.like(group, INT32.highest // size))
-            analyzer.bind_range(member, ops.like(member, 0), ops.like(member, size))
-            if member not in variables(simplify(self._values.at(var, {axis.var: group * size + member}), analyzer)):
-                break
-            size //= 2
-        return size
 
     def _operand(self, factor: Expr, side: Span, depth: Span, scope: str) -> tuple[BufferRegion, bool]:
         """Its tile, and whether that is K-major. `scope` is where a computed one goes."""
@@ -202,18 +192,26 @@ class _GemmWriter:
         a, is_a_k_major = self._operand(factors[0][0], rows, depth, FRAGMENT)
         rights = [self._operand(b, columns, depth, "shared.dyn") for _, b in factors]
         for (b, is_b_k_major), total in zip(rights, totals, strict=True):
-            self._accumulate(Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major))
+            gemm = Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major)
+            self._accumulate(
+                gemm.replace(precision="tf32") if a.buffer.dtype is FLOAT32 else gemm, rows, columns, depth
+            )
 
-    def _accumulate(self, gemm: Gemm) -> None:
-        total = gemm.c.buffer
-        if not gemm.a.buffer.dtype.is_float8:
+    def _accumulate(self, gemm: Gemm, rows: Span, columns: Span, depth: Span) -> None:
+        total, scale = gemm.c.buffer, self._scale
+        # The tensor cores add float8 products with fewer bits than float32 has, so then too each step starts from zero.
+        if scale is None and not gemm.a.buffer.dtype.is_float8:
             return self._code.emit(gemm)
-        # The tensor cores add float8 products with fewer bits than float32 has, so each step starts from zero.
         part = self._code.buffer("partial", total.dtype, total.shape, FRAGMENT)
         self._code.emit(gemm.replace(c=indexing.whole(part), clear=ops.as_expr(True)))
 
-        def add(*at: Expr) -> Stmt:
-            return assign(BufferLoad(total, at), BufferLoad(total, at) + BufferLoad(part, at))
+        def add(i: Expr, j: Expr) -> Stmt:
+            term: Expr = BufferLoad(part, (i, j))
+            if scale is not None:
+                is_inside = ops.all_of([rows.contains(i), columns.contains(j), depth.contains(ops.as_expr(0))])
+                value = self._values.at(scale, rows.point(i) | columns.point(j) | depth.point(0))
+                term *= ops.if_then_else(is_inside, value, ops.const(0, FLOAT32))
+            return assign(BufferLoad(total, (i, j)), BufferLoad(total, (i, j)) + term)
 
         return self._code.emit(tiles.loop_nest(total.shape, add))
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
-from tir.ir import BufferLoad, Expr, Var, ops
+from tir.ir import BufferLoad, Expr, Var
 from tir.transforms.autoschedule.code import ceil_div, long
 from tir.transforms.autoschedule.contraction import Contraction
+from tir.transforms.autoschedule.gpu.factors import widened
 from tir.transforms.autoschedule.graph import Definition, Graph, Load, Store
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.workspace import Workspace
@@ -26,7 +27,9 @@ def with_packed_factors(
         return flat
 
     graphs, loads, operands = [], {}, []
-    for factor, own, is_packed in zip(factors, (contraction.rows, contraction.columns), are_packed, strict=True):
+    sides = contraction, contraction.transposed()
+    for factor, side, is_packed in zip(factors, sides, are_packed, strict=True):
+        own, is_narrowed = side.rows, factor is not side.product.a
         if is_packed:
             rows = [*(axis for axis in contraction.batch if axis.var in graph.axes_of(factor)), *own]
             unit = max(ALIGNED_ELEMENTS, VECTOR_BYTES // factor.dtype.bytes)
@@ -39,7 +42,7 @@ def with_packed_factors(
             store = Store(place, value, tuple(axis.var for axis in (*rows, *contraction.depth)))
             graphs.append(graph.with_stores([store], {value: factor}))
             loads[factor := value.copy()] = Load(place)
-        operands.append(ops.cast(contraction.product.a.dtype, factor))
+        operands.append(widened(factor, side.product.a.dtype) if is_narrowed else factor)
     reduction = contraction.product.reduction
     changed: dict[Var, Definition] = {
         reduction.results[0]: replace(reduction, operands=(contraction.product.term(*operands),))

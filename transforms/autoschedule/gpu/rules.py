@@ -4,13 +4,15 @@ import functools
 
 from tir.ir.target import gpu_of
 from tir.transforms.autoschedule.contraction import find_contraction, find_pair, find_reuse, laid_out
-from tir.transforms.autoschedule.gpu.factors import narrow_factors, with_scale_in_epilogue
+from tir.transforms.autoschedule.gpu.factors import find_block_scaled, narrow_factors, with_scale_in_epilogue
 from tir.transforms.autoschedule.gpu.gemm import write_gemm
 from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR
 from tir.transforms.autoschedule.gpu.matmul import write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
-from tir.transforms.autoschedule.gpu.tensor_cores import write_gemm_pair, write_tensor_core_matmul
+from tir.transforms.autoschedule.gpu.tensor_cores import (
+    write_block_scaled_gemm, write_gemm_pair, write_tensor_core_matmul,
+)  # fmt: skip
 from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, fills_a_tile, find_thin, is_tiny, with_unit_row
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
@@ -43,6 +45,9 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
             return rest
         return [each for each in cut_after(graph, graph.reductions[:1], work) if each]
     graph = with_unit_row(with_scale_in_epilogue(graph, gpu), work)
+    scaled = find_block_scaled(graph, gpu)
+    if scaled and (rest := write_block_scaled_gemm(graph, *scaled, work)) is not None:
+        return rest
     if contraction := find_contraction(graph):
         if thin := find_thin(graph, contraction, work):
             return as_gemvs(graph, thin, work) or write_reduction(graph, work)

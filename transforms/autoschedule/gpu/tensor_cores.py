@@ -21,13 +21,14 @@ from tir.transforms.autoschedule.gpu.product_plans import plan_product
 from tir.transforms.autoschedule.gpu.product_sizes import bounds_of
 from tir.transforms.autoschedule.gpu.thin_products import find_thin
 from tir.transforms.autoschedule.graph import Graph, Load, calls_function, parts_of
-from tir.transforms.autoschedule.layout import ONE, accesses_of, innermost, widest
+from tir.transforms.autoschedule.layout import ONE, accesses_of, innermost, period_of, widest
 from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import Axis, is_true
 from tir.transforms.autoschedule.tile import BOTH, COLUMNS, ROWS, ThreadLayout, Tile
 from tir.transforms.autoschedule.workspace import Workspace
 
 _MIN_REUSE = 128  # With fewer rows on the other side, an operand is read only once anyway.
+_MAX_BLOCK_K = 256
 _SMALL_SIDE = 512  # What symbolic sizes are planned for, where they turn out too small to fill the GPU.
 
 
@@ -92,6 +93,26 @@ def write_gemm_pair(graph: Graph, pair: tuple[Contraction, Contraction], work: W
     for reduction, own in zip(graph.reductions, factors, strict=True):
         graph = with_accumulator(graph, reduction, _accumulator_type(own))
     return write_gemm(graph, contraction, factors, work.choose(configs), work)
+
+
+def write_block_scaled_gemm(graph: Graph, contraction: Contraction, scale: Expr, work: Workspace) -> list[Graph] | None:
+    """Each step's products are summed on the tensor cores, and then scaled. None if no step is within a block."""
+    (graph, contraction), gpu = laid_out(graph, contraction, work), gpu_of(work.target)
+    factors, inner = narrow_factors(graph, contraction, gpu), contraction.depth[-1]
+    assert factors is not None
+    sides = contraction.rows, contraction.columns
+    matrices = [_operand(graph, factor, axes, contraction, work) for factor, axes in zip(factors, sides, strict=True)]
+    is_aligned = _is_aligned(graph, contraction, [each for each in matrices if each], work)
+    shape, may_split = _shape(graph, contraction, factors, is_aligned, work)
+    block = period_of(graph, scale, inner.var, _MAX_BLOCK_K)
+    while len(contraction.depth) > 1 and not work.sizes.is_known_to_hold(inner.extent % block == 0) and block > 1:
+        block //= 2
+    if block * factors[0].dtype.bytes < SECTOR_BYTES:
+        return None
+    configs = best_configs(shape._replace(accumulators=2), gpu, may_split) if is_aligned else [Candidate(UNALIGNED)]
+    config = work.choose(configs)
+    graph = with_accumulator(graph, contraction.product.reduction, FLOAT32)
+    return write_gemm(graph, contraction, [factors], config._replace(block_k=min(config.block_k, block)), work, scale)
 
 
 def _gains_from_packing(graph: Graph, factor: Expr, side: Contraction, work: Workspace) -> bool:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from tir.analysis.dependence import without_casts
 from tir.analysis.symbols import variables
 from tir.ir import (
-    INT32, INT64, Bind, Buffer, BufferLoad, BufferRegion, Cast, DeclBuffer, Expr, If, Let, Range, Stmt, Var, indexing,
-    ops, rewrite, seq, substitute, tiles,
+    INT32, INT64, Bind, Buffer, BufferLoad, BufferRegion, DeclBuffer, Expr, If, Let, Range, Stmt, Var, indexing,
+    ops, seq, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.tiles import Copy, Fill, assign
-from tir.transforms.autoschedule.code import safe_delinearize
+from tir.transforms.autoschedule.code import safe_delinearize, without_round_trips
 from tir.transforms.autoschedule.graph import Graph, Load, Store
 from tir.transforms.autoschedule.layout import Access, accesses_of
 from tir.transforms.autoschedule.stages import Axis, is_true
@@ -114,7 +114,7 @@ class TileValues:
         result = substitute(expr, known)
         for var, value in reversed(lets):
             result = Let(var, value, result)
-        return rewrite(result, {Cast: _without_round_trip})
+        return without_round_trips(result)
 
     def is_total(self, *exprs: Expr, known: Iterable[Var] = ()) -> bool:
         """Whether they can be evaluated outside the graph's box, from the `known` values."""
@@ -187,13 +187,6 @@ class TileValues:
             body = seq(lets, [stored(store, let.var) for store, let in zip(stores, lets, strict=True)])
         is_safe = all(each in self._boxes for each in stores) and self.is_total(*(each.value for each in stores))
         return body if is_safe or is_true(is_inside) else If(is_inside, body)
-
-
-def _without_round_trip(cast: Cast) -> Expr:
-    """The graph's axes are int64, and a tile's coordinates are often int32."""
-    inner = cast.value
-    is_round_trip = isinstance(inner, Cast) and inner.dtype is INT64 and inner.value.dtype is cast.dtype is INT32
-    return inner.value if is_round_trip and isinstance(inner, Cast) else cast
 
 
 def _may_fail(value: Expr) -> bool:
