@@ -45,5 +45,12 @@ def assert_close(results, expected, tolerance=1e-5):
         np.testing.assert_allclose(result.astype("float64"), wanted, rtol=tolerance, atol=tolerance)
 
 
+def counted(monkeypatch, module, name):
+    """A list that gains the arguments of each call of this function."""
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or function(*args))
+    return calls
+
+
 def _stay_behind(fd):
     return [node.op == "scalar" or node.detail.is_cpu for node in fd._recorder.graph.inputs]

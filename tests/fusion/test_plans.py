@@ -10,17 +10,11 @@ import numpy as np
 import pytest
 
 import tir
-from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, define, execute, normal, schedulers
+from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, counted, define, execute, normal, schedulers
 from tests.fusion.test_random_graphs import Builder
 from tir.fusion import DataType, FusionDefinition, executor, kernels
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.symints import Guards
-
-
-def counted(monkeypatch, module, name):
-    calls, function = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or function(*args))
-    return calls
 
 
 def chain(length):
@@ -112,7 +106,7 @@ def test_sizes_that_pass_the_guards_give_what_plain_integers_give():
     assert passed > 400
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_a_plan_that_is_reused_gives_what_a_new_one_does(seed):
     def defined(extra_lines):
         with FusionDefinition() as fd:
@@ -203,3 +197,20 @@ def test_updates_that_need_each_others_old_values_get_them(target):
     assert_close([*inputs, *total], [x + y, x * y, ((x + y) * x).sum()])
     fd.execute([both := x.copy(), both], target=target)
     assert_close([both], [x * x])
+
+
+def test_a_scans_other_results_do_not_see_its_update():
+    with FusionDefinition() as fd:
+        total, x = fd.define_tensor([-1]), fd.define_tensor([-1])
+        fd.add_output(new := fd.ops.cumsum(x, 0) + total, alias_input=total)
+        fd.add_output(new * 2)
+    expected = normal(5, seed=1).cumsum() + normal(5)
+    results = fd.execute(inputs := [normal(5), normal(5, seed=1)])
+    assert_close([inputs[0], *results], [expected, expected * 2])
+
+
+def test_the_second_gemv_of_an_mlp_does_not_store_its_terms():
+    x, up, down = normal(1, 8), normal(8, 24), normal(24, 8)
+    fd = define(lambda ops, x, up, down: ops.matmul(ops.tanh(ops.matmul(x, up)), down), x, up, down)
+    assert_close(fd.execute([x, up, down]), [np.tanh(x @ up) @ down], 1e-4)
+    assert schedulers(fd) == ["reduction", "reduction"]

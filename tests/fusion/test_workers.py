@@ -3,10 +3,11 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 
-from tests.fusion.support import define, normal
-from tir.fusion import kernels
+from tests.fusion.support import assert_close, counted, define, normal
+from tir.fusion import executor, kernels
 from tir.fusion.arrays import read_array
 from tir.fusion.lowering import lower
 from tir.fusion.plan import segmented
@@ -40,3 +41,22 @@ def test_workers_build_the_same_kernels_and_other_sizes_find_them(monkeypatch):
     assert len(here) == 2
     assert sources(1000) == sources(1008) == here
     assert built_here == ["pointwise"]
+
+
+def test_workers_build_for_the_cpu_too_and_a_later_process_schedules_nothing(monkeypatch, cache):
+    def run_as_a_new_process():
+        for module, name in ((kernels, "_specializations"), (kernels, "_module"), (executor, "_plans_of")):
+            monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+        x = normal(300, 64)
+        fd = define(lambda ops, x: ops.exp(ops.segment_set(ops.max(x, [1]))), x)
+        assert_close(fd.execute([x]), [np.exp(x.max(1))])
+
+    monkeypatch.setattr(kernels, "_MIN_PARALLEL_CPU_BUILDS", 2)
+    monkeypatch.setattr(kernels, "worker_count", lambda: 2)
+    scheduled_here, started = (
+        counted(monkeypatch, kernels, "schedule_function"),
+        counted(monkeypatch, kernels, "in_workers"),
+    )
+    for _ in range(2):
+        run_as_a_new_process()
+        assert len(scheduled_here) == len(started) == 1

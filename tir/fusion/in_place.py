@@ -57,12 +57,13 @@ def _may_overwrite(group: SegmentedGroup, value: Value, old: Value) -> bool:
     """Whether all that the segment reads of `old` goes into `value` alone, and element by element."""
     if old in group.members:
         return False
-    dependent = {old}
+    # A scan's epilogue would compute the value again for each result that needs it.
+    dependent, is_elementwise = {old}, value.op == "map" and group.scheduler != "scan"
     for member in group.members:
         # A scatter leaves the other elements of its first operand where they are.
         is_in_place = member is value and member.op == "scatter" and member.operands[0] is old
         reads = [read for read in map(read_of, member.operands[is_in_place:]) if read and read.source in dependent]
-        if reads and (member.op != "map" or value.op != "map" or any(read.views for read in reads)):
+        if reads and not (is_elementwise and member.op == "map" and not any(read.views for read in reads)):
             return False
         if reads and member is not value:
             dependent.add(member)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import operator
+import pickle
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,14 +23,15 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.function import READS_UNALIGNED
 from tir.runtime import driver
+from tir.runtime.cache import DiskCache, key_of, open_cache
 from tir.runtime.workers import in_workers, worker_count
 from tir.transforms.autoschedule import is_unscheduled, schedule_function
 from tir.transforms.base import PassContext
 
 # Below this, a size can decide which arrays a schedule takes for the large ones, and no guard records that.
 _SMALL = 5
-# A worker takes about as long to start as three small kernels take to build.
-_MIN_PARALLEL_BUILDS = 5
+# A worker takes about as long to start as three small kernels take to build for a GPU, or eight for the CPU.
+_MIN_PARALLEL_BUILDS, _MIN_PARALLEL_CPU_BUILDS = 5, 16
 
 _OPERATORS: dict[type[Expr], Callable[[Any, Any], Any]] = {
     Add: operator.add, Sub: operator.sub, Mul: operator.mul, FloorDiv: operator.floordiv, FloorMod: operator.mod,
@@ -90,14 +92,20 @@ def pass_context() -> PassContext | None:
 
 
 class _BuildJob(NamedTuple):
-    """The arguments of `_build`."""
-
     func: PrimFunc
     values: dict[str, int]  # The expected sizes and addresses by name, which is the same in any process.
     sizes: list[str]  # The names of the symbols, expected or not.
     target: Target
     is_tuned: bool
     origins: tuple[Origin, ...]
+
+    def cache_key(self) -> str:
+        lines = [each.span.excerpt() for each in self.origins]
+        return key_of("schedule", self.func.script(), str(self.target), self.values, lines)
+
+    def cache_entry(self) -> bytes | None:
+        cache = _disk_cache()
+        return cache.get(self.cache_key()) if cache else None
 
 
 class _Request:
@@ -141,7 +149,7 @@ class _Request:
         return self._found
 
     def found_or_built(self) -> Module:
-        found = self.find() or self.add(*_build(*self.job))
+        found = self.find() or self.add(*_build(self.job))
         found.matches(self._sizes)  # This records the guards.
         return found.module
 
@@ -152,8 +160,9 @@ def compiled(functions: Sequence[Lowered], target: Target, options: BuildOptions
     if target.device != "simulator" and worker_count() > 1 and pass_context() is None:
         # Timing needs the machine to itself.
         missing = {each.key: each for each in requests if each.find() is None and not each.job.is_tuned}
-        if len(missing) >= _MIN_PARALLEL_BUILDS:
-            _build_in_parallel(sorted(missing.values(), key=lambda each: not each.is_slow_to_build))
+        new = [each for each in missing.values() if not each.job.cache_entry()]
+        if len(new) >= (_MIN_PARALLEL_BUILDS if target.is_gpu else _MIN_PARALLEL_CPU_BUILDS):
+            _build_in_parallel(sorted(new, key=lambda each: not each.is_slow_to_build))
     return [each.found_or_built() for each in requests]
 
 
@@ -167,20 +176,38 @@ def _build_in_parallel(requests: Sequence[_Request]) -> None:
             with contextlib.suppress(ImportError):  # The first launch needs it, and says so if it is missing.
                 importlib.import_module("cupy")
 
-    for request, result in zip(theirs, in_workers(_build, [each.job for each in theirs], meanwhile), strict=True):
+    for request, result in zip(theirs, in_workers(_build, [(each.job,) for each in theirs], meanwhile), strict=True):
         if result:
             request.add(*result)
 
 
-def _build(
-    func: PrimFunc, values: dict[str, int], sizes: list[str], target: Target, is_tuned: bool, origins: Hashable
-) -> tuple[PrimFunc, Module]:
-    variables = {var.name: var for var in (*func.params, *func.sizes)}
-    expected = {variables[name]: value for name, value in values.items()}
-    schedule = _tuned_schedule if is_tuned else schedule_function
-    scheduled = schedule(func, target, expected) if is_unscheduled(func) else func
-    ready = _with_size_assumptions(scheduled, [variables[name] for name in sizes])
-    return scheduled, _module(_ModuleKey((ready.script(), str(target), pass_context(), origins), ready, target))
+def _build(job: _BuildJob) -> tuple[PrimFunc, Module]:
+    scheduled = _scheduled(job) if is_unscheduled(job.func) else job.func
+    ready = _with_size_assumptions(scheduled, [var for var in _variables(scheduled) if var.name in job.sizes])
+    identity = (ready.script(), str(job.target), pass_context(), job.origins)
+    return scheduled, _module(_ModuleKey(identity, ready, job.target))
+
+
+def _variables(func: PrimFunc) -> tuple[Var, ...]:
+    return (*func.params, *func.sizes)
+
+
+def _scheduled(job: _BuildJob) -> PrimFunc:
+    """From the disk cache if it is there, since `build` finds its own entry only by the scheduled function."""
+    expected = {var: job.values[var.name] for var in _variables(job.func) if var.name in job.values}
+    if job.is_tuned:
+        return _tuned_schedule(job.func, job.target, expected)
+    if entry := job.cache_entry():
+        stored: PrimFunc = pickle.loads(entry)
+        return stored
+    scheduled = schedule_function(job.func, job.target, expected)
+    if cache := _disk_cache():
+        cache.put(job.cache_key(), pickle.dumps(scheduled))
+    return scheduled
+
+
+def _disk_cache() -> DiskCache | None:
+    return open_cache() if pass_context() is None else None
 
 
 def _tuned_schedule(func: PrimFunc, target: Target, expected: Mapping[Var, int]) -> PrimFunc:

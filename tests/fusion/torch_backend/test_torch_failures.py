@@ -51,8 +51,8 @@ def test_a_kernel_that_cannot_be_built_costs_one_op(monkeypatch):
             x = (x * 0.71875).erf().softmax(1) + cache.add_(1)
         return x
 
-    def without_erf(func, *rest, build=kernels._build):
-        return _fail() if "erf" in func.script() else build(func, *rest)
+    def without_erf(job, build=kernels._build):
+        return _fail() if "erf" in job.func.script() else build(job)
 
     monkeypatch.setattr(kernels, "_build", without_erf)
     (ours, report), x, caches = compiled(function), torch.randn(3, 4), torch.zeros(2, 4).unbind()

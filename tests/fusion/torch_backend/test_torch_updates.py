@@ -5,7 +5,9 @@ import math
 
 import pytest
 
+from tests.fusion.support import counted
 from tests.fusion.torch_backend.support import assert_same, compiled, torch
+from tir.fusion import executor
 from tir.ir import BufferStore, For, ops, walk
 
 
@@ -56,9 +58,6 @@ def test_a_cache_is_written_where_it_lies(device, step, target):
 
 
 def test_a_moving_position_needs_one_plan(monkeypatch):
-    from tests.fusion.test_plans import counted
-    from tir.fusion import executor
-
     def step(cache, new, position: int):
         cache[:, position : position + 1] = new
         return (cache[:, : position + 1] * new).sum(1)
