@@ -115,6 +115,10 @@ class Concretizer(Values):
         view_base(arg).allows_fma = False
         return arg
 
+    def _with_tf32(self, node: OpNode, arg: Value) -> Value:
+        view_base(arg).allows_tf32 = arg.dtype is FLOAT32
+        return arg
+
     def _segment_set(self, node: OpNode, arg: Value) -> Value:
         own = unexpanded(arg)
         return self.expand(self.make("segment_set", own.dtype, own.shape, (own,), order=own.order), arg.shape)
@@ -181,6 +185,15 @@ class Concretizer(Values):
 
     def _slice(self, node: OpNode, arg: Value) -> Value:
         return shape_rules.sliced(self, arg, self._sizes(node))
+
+    def _windows(self, node: OpNode, arg: Value) -> Value:
+        """A GEMM divides by all these sizes but the batch, which is cheap only if they are constants."""
+        shape, space = self._sizes(node), list(arg.extents[1:-2])
+        require(all(each > 0 for each in self.symbols.extents(shape[1:])), f"no window fits in a padded {space}")
+        for size in (*arg.shape[1:], *shape[1:]):
+            self.symbols.fix(size)
+        shape[1:] = map(number, self.symbols.extents(shape[1:]))
+        return self.make("windows", arg.dtype, shape, (arg,), node.detail)
 
     def _select(self, node: OpNode, arg: Value) -> Value:
         return shape_rules.selected(self, arg, node.detail, *self._sizes(node))

@@ -103,6 +103,14 @@ class Elements:
         (source,) = view.operands
         if view.op == "slice":
             return [self._size(start) + each * stride for each, (start, stride) in zip(index, view.detail, strict=True)]
+        if view.op == "windows":
+            group = 1 + len(view.detail)
+            taps = zip(index[1:group], index[group + 1 :], view.extents[group + 1 :], view.detail, strict=False)
+            space = [
+                window * each.stride + (tap if each.dilation > 0 else int(count) - 1 - tap) * abs(each.dilation)
+                for window, tap, count, each in taps
+            ]
+            return [index[0], *space, index[group], index[-1]]
         indices: Mapping[int, Expr] = dict(enumerate(index))
         if view.op == "arrange":
             indices = dict(zip(view.detail, index, strict=True))

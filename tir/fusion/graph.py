@@ -68,6 +68,13 @@ class Addressing(NamedTuple):
         return [next(rest) if axis is None else point[axis] for axis in self.axes]
 
 
+class Window(NamedTuple):
+    """The detail of a view of windows, along one axis. With a negative dilation, a window is read from its end."""
+
+    stride: int
+    dilation: int
+
+
 class FusionOutput(NamedTuple):
     node: OpNode
     order: tuple[int, ...] | None

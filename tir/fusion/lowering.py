@@ -15,7 +15,7 @@ from tir.fusion.sizes import Size, Symbols
 from tir.fusion.values import Value, numel
 from tir.ir import (
     FLOAT64, INT64, AddressOf, AxisKind, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, DType, Evaluate, Expr,
-    Range, Stmt, Var, allocate, intrinsics, new_buffer, ops, seq, serial_loop,
+    Range, Stmt, Var, allocate, intrinsics, math_ops, new_buffer, ops, seq, serial_loop,
 )  # fmt: skip
 from tir.kernels.scan import row_scanner
 from tir.script import T
@@ -170,6 +170,13 @@ class _Nests:
         loops, own = ({axis: Var(f"{name}{axis}", INT64) for axis in axes} for name in "iv")
         index = [own.get(axis, FIRST) for axis in range(first.rank)]
         factors = [elements.whole(each, index) for each in value.operands]
+        if (
+            value.op == "matmul"
+            and value.allows_tf32
+            and self._is_gpu
+            and not all(x.is_widening for x in value.operands)
+        ):
+            factors = [math_ops.tf32(each) for each in factors]
         ref = self._materialize(value, [index[axis] for axis in kept])
         update = FORMULAS[combine](ref, factors[0] * factors[1] if value.op == "matmul" else factors[0])
         extents = {axis: self._parameters.size(shape[axis]) for axis in axes}

@@ -8,7 +8,18 @@ from tir.fusion.graph import FusionGraph, OpNode
 from tir.fusion.strides import dense_strides
 from tir.fusion.values import StridedLayout, Value, numel, unexpanded, view_base
 
-_VIEW_NODES = ("arrange", "expand", "reshape", "slice", "select", "set", "without_fma", "segment_set", "match")
+_VIEW_NODES = (
+    "arrange",
+    "expand",
+    "reshape",
+    "slice",
+    "select",
+    "set",
+    "without_fma",
+    "with_tf32",
+    "segment_set",
+    "match",
+)
 
 
 class GivenInput(NamedTuple):

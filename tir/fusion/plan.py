@@ -100,7 +100,7 @@ def segmented(
     concretizer.bind_graph(graph.nodes())
     outputs = Outputs(graph, concretizer)
     guard_failures(concretizer, outputs.roots)
-    groups = segment(outputs.roots, concretizer.symbols)
+    groups = segment(outputs.roots, concretizer.symbols, with_flash)
     return concretizer, outputs, updated_in_place(groups, outputs.roots, concretizer)
 
 

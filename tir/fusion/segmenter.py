@@ -66,9 +66,9 @@ class _FusionGroup:
         return "inner_persistent" if all(self.directions.values()) else "outer_persistent"
 
 
-def segment(roots: Sequence[Value], symbols: Symbols) -> list[SegmentedGroup]:
+def segment(roots: Sequence[Value], symbols: Symbols, is_gpu: bool) -> list[SegmentedGroup]:
     """Segments that, run in order, store the roots."""
-    return _Segmenter(roots, symbols).segments()
+    return _Segmenter(roots, symbols, is_gpu).segments()
 
 
 def successive_values(update: Value) -> list[Value]:
@@ -80,8 +80,8 @@ def successive_values(update: Value) -> list[Value]:
 
 
 class _Segmenter:
-    def __init__(self, roots: Sequence[Value], symbols: Symbols) -> None:
-        self._roots, self._symbols = dict.fromkeys(roots), symbols
+    def __init__(self, roots: Sequence[Value], symbols: Symbols, is_gpu: bool) -> None:
+        self._roots, self._symbols, self._is_gpu = dict.fromkeys(roots), symbols, is_gpu
         updates = [root for root in roots if root.op == "update"]
         # These are to run in place, so their groups hold nothing that would stand in the way.
         self._scatters = {each for root in updates for each in successive_values(root) if each.op == "scatter"}
@@ -137,9 +137,12 @@ class _Segmenter:
             self._rows[value] = _rows_of_result(value)
 
     def _order_matmuls(self, value: Value, reads: Sequence[Read]) -> None:
-        """Two matmuls cannot share a kernel. If one waits for the other, its epilogue can combine them."""
+        """Two matmuls that one epilogue combines share a kernel, or else one waits for the other."""
         groups = list(dict.fromkeys(self._group[read.source] for read in reads))
         if len(groups) == 2 and all(each.kind == "matmul" and each.level == groups[0].level for each in groups):
+            if self._is_gpu and _can_pair(groups):
+                self._merge(groups)
+                return
             later = groups[1]
             readers = (reader for member in later.members for reader, _ in self._readers[member])
             if all(reader is value or self._group[reader] is later for reader in readers):
@@ -225,7 +228,10 @@ class _Segmenter:
             return
         uses = [each for member in group.members for each in self._readers[member] if self._group[each[0]] is not group]
         readers = list(dict.fromkeys(self._group[reader] for reader, _ in uses))
-        if len(readers) != 1 or any(read.is_segment_set or reader.op == "matmul" for reader, read in uses):
+        if len(readers) != 1 or any(read.is_segment_set for _, read in uses):
+            return
+        # A matmul would repeat any other work for each tile. Padding only masks its loads.
+        if any(reader.op == "matmul" for reader, _ in uses) and any(each.op != "pad" for each in group.members):
             return
         (reader,) = readers
         if reader.kind not in ("scan", "scatter", "update") and _can_merge([group, reader]):
@@ -321,6 +327,14 @@ def _can_merge(groups: Sequence[_FusionGroup]) -> bool:
         return False
     first, *others = dict.fromkeys(direction for group in leaders for direction in group.directions)
     return not others or others == [frozenset(range(len(leaders[0].domain))) - first]
+
+
+def _can_pair(groups: Sequence[_FusionGroup]) -> bool:
+    """Whether they are two matmuls of one shape with a narrow operand in common, as the tensor cores take together."""
+    first, second, *others = (each for group in groups for each in group.members if each.op == "matmul")
+    is_shared = any(each.is_widening and each in second.operands for each in first.operands)
+    has_room = sum(len(group.members) for group in groups) < _MAX_MEMBERS
+    return is_shared and has_room and not others and first.extents == second.extents
 
 
 def _through_views(rows: _RowMapping, views: Iterable[Value]) -> _RowMapping | None:

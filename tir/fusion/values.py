@@ -12,7 +12,7 @@ from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, Size, Symbols, number
 from tir.fusion.strides import dense_strides, reshaped_strides
 from tir.ir import BOOL, DType
 
-VIEWS = ("arrange", "expand", "reshape", "slice", "segment_set")
+VIEWS = ("arrange", "expand", "reshape", "slice", "windows", "segment_set")
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +27,7 @@ class Value:
     | map | the name of the formula. Each operand has no axes, or the result's with some of size 1 |
     | arrange | a permute, squeeze and unsqueeze in one: for each axis, the operand's, or None for a new one |
     | slice, pad | for each axis, the start and the step; the width before |
+    | windows | a `Window` for each spatial axis. [n, *space, g, c] is viewed as [n, *windows, g, *taps, c] |
     | cat | the axis |
     | gather, scatter | an `Addressing`. The operands are the array, for a scatter what it stores, and the indices |
     | reduce, matmul, scan | the formula that combines, and the axes. A matmul sums its two operands' product |
@@ -44,6 +45,7 @@ class Value:
     is_uniform: bool  # It depends on scalars alone.
     origin: Origin | None = None  # Only if it may fail.
     allows_fma: bool = True
+    allows_tf32: bool = False
     home: "Value | None" = None  # The written input in whose memory it is computed.
 
     @property
@@ -186,6 +188,15 @@ class Values:
                 ranges = list(zip(strides, value.detail, strict=True))
                 offset += sum(stride * self.symbols.value(start) for stride, (start, _) in ranges)
                 strides = tuple(stride * step for stride, (_, step) in ranges)
+            case "windows":
+                n, *space, group, channel = strides
+                steps = [
+                    (stride * each.stride, stride * each.dilation)
+                    for stride, each in zip(space, value.detail, strict=True)
+                ]
+                taps = value.extents[len(space) + 2 : -1]
+                offset -= sum(min(step, 0) * (count - 1) for (_, step), count in zip(steps, taps, strict=True))
+                strides = n, *(step for step, _ in steps), group, *(step for _, step in steps), channel
             case "reshape":
                 moved = reshaped_strides(before, strides, value.extents)
                 return None if moved is None else StridedLayout(moved, offset)

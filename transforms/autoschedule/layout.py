@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tir.analysis.symbols import variables
 from tir.arith import Analyzer, simplify
 from tir.arith.polynomial import Polynomial
-from tir.ir import INT32, BufferLoad, Expr, Var, indexing, ops, substitute
-from tir.transforms.autoschedule.code import long, without_round_trips
+from tir.ir import INT32, BufferLoad, Cast, Expr, Var, indexing, ops, rewrite, substitute
+from tir.transforms.autoschedule.code import long
 from tir.transforms.autoschedule.graph import Graph, Load, Reduction, Store, parts_of
 from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.workspace import Workspace
@@ -84,7 +84,9 @@ def period_of(graph: Graph, value: Expr, axis: Var, limit: int) -> int:
     """For how many aligned neighbours along an axis a value is the same: a power of two, up to `limit`."""
     group, member, size = Var("group"), Var("member"), limit
     while size > 1:
-        analyzer, known = Analyzer(), {axis: long(group * size + member)}
+        # The simplifier does not look through a cast, so the position is written in the type of each use.
+        narrow, wide = group * size + member, long(group) * size + long(member)
+        analyzer, known = Analyzer(), {axis: wide}
         analyzer.bind_range(group, ops.as_expr(0), ops.as_expr(INT32.highest // size))
         analyzer.bind_range(member, ops.as_expr(0), ops.as_expr(size))
         for var in graph.needed([value]):
@@ -93,10 +95,15 @@ def period_of(graph: Graph, value: Expr, axis: Var, limit: int) -> int:
                     known[var] = substitute(ops.if_then_else(condition, place, ops.const(0, var.dtype)), known)
                 case Expr() as meaning:
                     known[var] = substitute(meaning, known)
-        if member not in variables(simplify(without_round_trips(substitute(value, known)), analyzer)):
+        whole = rewrite(substitute(value, known), {Cast: functools.partial(_narrowed, wide, narrow)})
+        if member not in variables(simplify(whole, analyzer)):
             break
         size //= 2
     return size
+
+
+def _narrowed(wide: Expr, narrow: Expr, cast: Cast) -> Expr:
+    return narrow if cast.value is wide and cast.dtype is narrow.dtype else cast
 
 
 def turned_loads(graph: Graph, work: Workspace) -> tuple[Axis | None, dict[Var, Load]]:

@@ -46,6 +46,12 @@ def matmul(arg1: OpNode, arg2: OpNode) -> OpNode:
 
 
 @op
+def with_tf32(arg: OpNode) -> OpNode:
+    """A Float `matmul`, whose operands a GPU may cut to TF32."""
+    return OpNode("with_tf32", tensor(arg).dtype, arg.rank, (arg,))
+
+
+@op
 def linear(input: OpNode, weight: OpNode, bias: OpNode | None = None) -> OpNode:
     require(tensor(input, "the input").ndim, "the input must have at least one axis")
     require(tensor(weight, "the weight").ndim in (1, 2), f"the weight must have 1 or 2 axes, not {weight.ndim}")

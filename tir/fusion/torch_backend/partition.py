@@ -10,7 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from tir.fusion.torch_backend import indexing, mutations, pooling, random, rules, special  # noqa: F401 (they fill the table of rules)
+from tir.fusion.torch_backend import (  # noqa: F401 (they fill the table of rules)
+    convolution, gemms, indexing, mutations, pooling, random, rules, special,
+)  # fmt: skip
 from tir.fusion.torch_backend.metadata import example, getitems_of, is_tensor, main_device, symbol_sources
 from tir.fusion.torch_backend.translation import (
     WRITE, Fusion, GraphContext, OpKind, kind_of, translate, unsupported_reason,

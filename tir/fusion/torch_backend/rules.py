@@ -1,4 +1,4 @@
-"""The rules for elementwise ops, views, reductions and GEMMs. The translation rounds each result, as eager does."""
+"""The rules for elementwise ops, views and reductions. The translation rounds each result, as eager does."""
 
 import functools
 import operator
@@ -60,18 +60,18 @@ rule(OpKind.POINTWISE, "sgn")(_arithmetic("sign"))
 rule(OpKind.POINTWISE, "lerp.Tensor lerp.Scalar")(_arithmetic("lerp"))
 
 
-def _scaled(call: OpContext, value: Any, factor: Any) -> Any:
+def scaled(call: OpContext, value: Any, factor: Any) -> Any:
     return value if factor == 1 else value * call.promoted(factor)
 
 
 @rule(OpKind.POINTWISE, "add.Tensor add.Scalar")
 def _add(call: OpContext, a: Any, b: Any, alpha: Any = 1) -> Any:
-    return call.promoted(a) + _scaled(call, call.promoted(b), alpha)
+    return call.promoted(a) + scaled(call, call.promoted(b), alpha)
 
 
 @rule(OpKind.POINTWISE, "sub.Tensor sub.Scalar")
 def _sub(call: OpContext, a: Any, b: Any, alpha: Any = 1) -> Any:
-    return call.promoted(a) - _scaled(call, call.promoted(b), alpha)
+    return call.promoted(a) - scaled(call, call.promoted(b), alpha)
 
 
 @rule(OpKind.POINTWISE, "rsub.Tensor rsub.Scalar")
@@ -321,20 +321,6 @@ def _var_mean(call: OpContext, arg: Node, dim: Any = None, correction: Any = Non
 @rule(OpKind.OTHER, "var.correction")
 def _var(call: OpContext, *args: Any, **options: Any) -> Any:
     return _var_mean(call, *args, **options)[0]
-
-
-@rule(OpKind.MATMUL, "mm bmm")
-def _matmul(call: OpContext, a: Node, b: Node) -> Any:
-    return call.ops.matmul(call.tensor(a), call.tensor(b))
-
-
-@rule(OpKind.MATMUL, "addmm baddbmm")
-def _added_matmul(call: OpContext, bias: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Any:
-    require(not isinstance(beta, Node), "its beta is symbolic")
-    if alpha == beta == 1 and example(b).ndim == 2:
-        return call.ops.linear(call.tensor(a), _transpose(call, b), call.tensor(bias))
-    product = _scaled(call, call.ops.matmul(call.promoted(a), call.promoted(b)), alpha)  # It is not rounded yet.
-    return product if beta == 0 else product + _scaled(call, call.promoted(bias), beta)
 
 
 @rule(OpKind.OTHER, "_scaled_dot_product_flash_attention_for_cpu")

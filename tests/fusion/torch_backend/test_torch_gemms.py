@@ -1,0 +1,91 @@
+"""The GEMMs and convolutions that the backend takes on a GPU. Without one, their kernels run on the simulator."""
+
+import pytest
+
+from tests.fusion.torch_backend.support import check, compiled, schedulers
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The options under which a test's tensors get the GPU's rules and kernels."""
+    from tir.fusion.torch_backend.translation import OpContext
+
+    if torch.cuda.is_available():
+        with torch.device("cuda"):
+            yield {}
+    else:
+        monkeypatch.setattr(OpContext, "is_on_gpu", True)
+        yield {"target": "cuda-sim"}
+
+
+def integers(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def is_one_kernel_on_tensor_cores(report):
+    (fusion,) = report.fusions
+    return (
+        not report.fallbacks and fusion.last_cuda_code().count("__global__") == 1 and "mma" in fusion.last_cuda_code()
+    )
+
+
+def test_bytes(gpu):
+    a, b = integers(32, 48, dtype=torch.int8), integers(24, 48, dtype=torch.int8)
+    assert is_one_kernel_on_tensor_cores(check(lambda a, b: torch._int_mm(a, b.T) + 1, a, b, **gpu))
+
+
+@pytest.mark.parametrize("scales", [((), ()), ((32, 1), (1, 128)), ((32, 2), (2, 1))], ids=["tensor", "row", "block"])
+def test_float8_with_scales(gpu, scales):
+    from tir.fusion.torch_backend import Report, backend
+
+    a, b = integers(32, 256, dtype=torch.float8_e4m3fn), integers(128, 256, dtype=torch.float8_e4m3fn).T
+    left, right = (2.0 ** integers(*shape) for shape in scales)
+    if left.shape == (32, 2):
+        left = left.T.contiguous().T
+    factors = [each.expand(1, 1) if not each.ndim else each for each in (left, right)]
+    wide = [
+        x.float() * s.repeat_interleave(256 // s.shape[k], k) for x, s, k in zip((a, b), factors, (1, 0), strict=True)
+    ]
+    report = Report()
+    ours = torch.compile(torch._scaled_mm, backend=backend, options={"report": report, **gpu})
+    torch.testing.assert_close(ours(a, b, left, right, out_dtype=torch.float32), wide[0] @ wide[1])
+    assert is_one_kernel_on_tensor_cores(report)
+
+
+def test_tf32_is_used_only_where_it_is_allowed(gpu, request):
+    a, b = integers(40, 32), integers(24, 32)
+    assert not is_one_kernel_on_tensor_cores(check(F.linear, a, b, b[:, 0], **gpu))
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    assert is_one_kernel_on_tensor_cores(check(F.linear, a, b, b[:, 0], **gpu))
+
+
+def test_swiglu_is_one_kernel(gpu):
+    x, a, b = (integers(*shape, dtype=torch.float16) / 4 for shape in ((2, 20, 32), (24, 32), (24, 32)))
+    report = check(lambda x: F.silu(F.linear(x, a)) * F.linear(x, b), x, tolerance=2e-3, **gpu)
+    assert is_one_kernel_on_tensor_cores(report)
+
+
+def test_a_convolution_with_its_epilogue_and_its_gradients(gpu):
+    shapes = (2, 8, 5, 5), (16, 8, 3, 3)
+    x, w = (integers(*each, dtype=torch.float16).to(memory_format=torch.channels_last) for each in shapes)
+    leaves = [each.requires_grad_() for each in (x, w, integers(16, dtype=torch.float16))]
+
+    def layer(x, w, bias):
+        return F.conv2d(x, w, bias, padding=1).relu()
+
+    ours, report = compiled(layer, **gpu)
+    results = ours(*leaves), layer(*leaves)
+    assert schedulers(report) == ["matmul"]
+    torch.testing.assert_close(*([each, torch.autograd.grad(each.sum(), leaves)] for each in results))
+    assert not report.fallbacks
+
+
+def test_a_convolution_with_its_channels_first_stays_in_pytorch(gpu):
+    report = check(
+        F.conv2d, integers(1, 8, 5, 5, dtype=torch.float16), integers(8, 8, 3, 3, dtype=torch.float16), **gpu
+    )
+    assert "channels_last" in report.fallbacks[0].reason
