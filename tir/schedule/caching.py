@@ -18,8 +18,9 @@ from tir.schedule.coverage import (
 )  # fmt: skip
 from tir.schedule.dependences import hidden_effect
 from tir.schedule.outputs import Output, outputs
+from tir.schedule.reindexing import copy_block
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, Site, is_unit, loops_in, redirected, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, Site, is_unit, loops_in, redirected,
 )  # fmt: skip
 from tir.schedule.tiles import Box, axes_over, following, over_domain, over_tile, spatial_axis, tile_of, use_of
 
@@ -63,11 +64,6 @@ class _Cache:
 def _is_inside(program: ScheduledFunc, window: Window, whole: Range) -> bool:
     room = program.algebra.poly(whole.extent) - 1 - window.low - window.span
     return all(map(program.algebra.is_not_negative, (window.low, window.span + 1, room)))
-
-
-def _copy_block(name: BlockName, axes: Sequence[BlockAxis], to: BufferLoad, source: BufferLoad, origin: Block) -> Block:
-    store = BufferStore(to.buffer, source.at(origin), to.indices).at(origin)
-    return with_regions(Block(name, tuple(axes), None, (), (), (), None, seq(store)).at(origin))
 
 
 def _transfer(cache: _Cache) -> tuple[tuple[BlockAxis, ...], BufferLoad, BufferLoad]:
@@ -148,7 +144,7 @@ def cache_read(
             axes, to, source = _transfer(cache)
             is_whole = [each is size for each, size in zip(cache.buffer.shape, buffer.shape, strict=True)]
             tile = Box({axis.var: w for axis, w, is_kept in zip(axes, windows, is_whole, strict=True) if w and is_kept})
-    copy = _copy_block(BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND), axes, to, source, block)
+    copy = copy_block(BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND), axes, to, source, block)
     readers = consumers or [reader for site in (*reads, *later) if (reader := _child(outer, site))]
     result = program.edited(dict.fromkeys(readers, cache.used_by))
     result = _inserted(result, holder, position, over_tile(program, copy, tile, (), keeps_unit_loops=True))
@@ -271,7 +267,7 @@ def _write_back(
             for axis, own, held in zip(axes, box, cache.held, strict=True)
         )
         values = {axis.var: substitute(index, bound) for axis, index in zip(axes, output.indices, strict=True)}
-        return _copy_block(name, axes, to, source, block), values
+        return copy_block(name, axes, to, source, block), values
 
     def first_use(var: Var) -> int:
         return next((at for at, index in enumerate(output.indices) if var in variables(index)), len(output.indices))
@@ -279,7 +275,7 @@ def _write_back(
     new = {var: spatial_axis(at, output.ranges[var]) for at, var in enumerate(sorted(output.ranges, key=first_use))}
     indices = tuple(substitute(index, {var: axis.var for var, axis in new.items()}) for index in output.indices)
     to, source = BufferLoad(cache.original, indices), BufferLoad(cache.buffer, indices)
-    return _copy_block(name, [*new.values()], to, source, block), {
+    return copy_block(name, [*new.values()], to, source, block), {
         axis.var: bound.get(var, var) for var, axis in new.items()
     }
 

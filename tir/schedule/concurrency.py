@@ -1,6 +1,6 @@
 """Loops whose iterations run at once, and the memory that they must not share."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NoReturn
 
 from tir.analysis.blocks import feeding, outer_predicate
@@ -10,7 +10,7 @@ from tir.analysis.uniformity import Uniformity
 from tir.errors import ScheduleError
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, AxisKind, Bind, Block, Buffer, DeviceRegion, For, ForKind, If, LaunchThread, Stmt,
-    ThreadAxis, walk,
+    ThreadAxis, Var, walk,
 )  # fmt: skip
 from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent
 from tir.schedule.loops import is_reduced_over
@@ -53,13 +53,38 @@ def checked(before: ScheduledFunc, after: ScheduledFunc, refuse: Refusal) -> Sch
     for launch in _launches(after.root):
         if launch not in untouched:
             _refuse_launch(launch, refuse)
-    for loop in after.loops():
+    for loop in filter(is_concurrent, after.loops()):
         old = before.loop(loop) if loop.var in before.paths else None
-        if old is not loop:
-            for fault in _races(after, loop):
-                if old is None or all(fault.message != known.message for known in _races(before, old)):
+        if old is loop:
+            continue
+        # A kernel that was bound by hand may have many dependences that only its author can rule out.
+        known, now = _surroundings(before, old) if old else {}, _surroundings(after, loop)
+        changed = {root for root in now if now[root] != known.get(root)}
+        if faults := list(_races(after, loop, changed)):
+            excused = {fault.message for fault in _races(before, old, changed)} if old else set()
+            for fault in faults:
+                if fault.message not in excused:
                     refuse(fault.message, fault.hint)
     return after
+
+
+def _surroundings(program: ScheduledFunc, loop: For) -> dict[Var, list[object]]:
+    """For each buffer in a loop, a value that changes if its allocation, its accesses or what leads to them does."""
+    found: dict[Var, list[object]] = {}
+    for site in program.sites_in(loop):
+        root = site.access.root
+        own = found.setdefault(root, [len(program.homes.get(root, ()))])
+        own += [id(site.access.node), *(id(part) for stmt in site.path for part in _header(stmt))]
+    return found
+
+
+def _header(stmt: Stmt) -> tuple[object, ...]:
+    match stmt:
+        case For():
+            return stmt.var, stmt.start, stmt.stop, stmt.kind, stmt.axis
+        case Block():
+            return *stmt.axes, stmt.predicate
+    return (getattr(stmt, "condition", None),)
 
 
 def _launches(stmt: Stmt) -> Iterator[Stmt]:
@@ -72,7 +97,8 @@ def _refuse_launch(launch: Stmt, refuse: Refusal) -> NoReturn:
     refuse(f"it would change a kernel that is made with {what}", "write its threads as T.thread_binding loops", launch)
 
 
-def _races(program: ScheduledFunc, loop: For) -> Iterator[ScheduleError]:
+def _races(program: ScheduledFunc, loop: For, roots: Container[Var] | None = None) -> Iterator[ScheduleError]:
+    """One for each buffer that has any, among the `roots` if those are given."""
     if not is_concurrent(loop):
         return
     yield from _cooperation_faults(program, loop)
@@ -83,12 +109,17 @@ def _races(program: ScheduledFunc, loop: For) -> Iterator[ScheduleError]:
         is_shared = loop.axis in BLOCK_AXES and site.access.root.scope in (*SHARED_SCOPES, WARP_SCOPE)
         return is_shared or loop not in program.homes.get(site.access.root, ())
 
-    for a, b in conflicts_among(program, list(filter(is_common, program.sites_in(loop)))):
+    sites = [site for site in program.sites_in(loop) if roots is None or site.access.root in roots]
+    racing: set[Var] = set()
+    for a, b in conflicts_among(program, list(filter(is_common, sites))):
+        if a.access.root in racing:
+            continue
         if loop in program.homes.get(a.access.root, ()) and _is_filled_together(program, loop, a):
             continue
         if loop.axis in BLOCK_AXES and is_reduced_over(program, a, b, [loop]):
             continue
         if carrying_loops(program, a, b, [loop]):
+            racing.add(a.access.root)
             hint = None
             if loop.var in feeding(a.block, AxisKind.REDUCE):
                 hint = "a reduce loop can be bound to threadIdx, or be made a spatial one with rfactor"

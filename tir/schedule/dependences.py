@@ -1,11 +1,19 @@
 """Which iterations of the loops around two accesses can meet in one element."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tir.analysis.dependence import dependent_loops
-from tir.analysis.symbols import defined_symbols
-from tir.ir import AllReduce, Assert, Call, Expr, For, ForKind, FunctionCall, Jump, Stmt, Var, While, seq, walk
+from tir.analysis.accesses import Access
+from tir.analysis.blocks import axis_values, conditions
+from tir.analysis.delinearization import Delinearization
+from tir.analysis.dependence import IsCommon, delinearized, dependent_loops
+from tir.analysis.symbols import defined_symbols, free_symbols
+from tir.arith import is_index
+from tir.ir import (
+    AllReduce, Assert, Bind, BufferLoad, Call, Expr, For, ForKind, FunctionCall, Jump, Rewriter, Stmt, Var, While, seq,
+    substitute, walk,
+)  # fmt: skip
+from tir.ir.equality import ValueNumbering
 from tir.schedule.scheduled_func import Path, ScheduledFunc, Site, bodies, common_path, is_unit, loops_in
 
 
@@ -25,8 +33,60 @@ def carrying_loops(program: ScheduledFunc, a: Site, b: Site, loops: Sequence[For
     loops = [loop for loop in loops if not is_unit(loop)]
     if not loops:
         return []
-    by_var, is_common = {loop.var: loop for loop in loops}, outside(program, loops[0])
-    return [by_var[var] for var in dependent_loops(a.access, b.access, list(by_var), is_common, program.algebra)]
+    is_common, invariants = outside(program, loops[0]), _InvariantLoads(program, loops[0])
+    by_var = {loop.var: loop for loop in loops}
+    if a.block is b.block and loops[-1] in program.path(a.block) and a.block not in (a.path[-1], b.path[-1]):
+        by_var = {var: by_var[var] for var in _not_told_by_axes(program, a, b, list(by_var), is_common, invariants)}
+    first, second = (invariants.of(site.access, program.finder.lets) for site in (a, b))
+    found = dependent_loops(first, second, [loop.var for loop in loops], is_common, program.algebra) if by_var else ()
+    return [by_var[var] for var in found if var in by_var]
+
+
+def _not_told_by_axes(
+    program: ScheduledFunc, a: Site, b: Site, loops: Sequence[Var], is_common: IsCommon, invariants: "_InvariantLoads"
+) -> list[Var]:
+    """Two accesses of one block may meet only where some of its axes agree, which in turn may settle some loops.
+
+    Each of these two steps is easy, where the indices in terms of loops that were split and fused are not.
+    """
+    block, algebra = a.block, program.algebra
+    first, second = (invariants.of(program.seen_from(block, site).access, {}) for site in (a, b))
+    points = delinearized(first, second, is_common, program.algebra_of_axes)
+    values = [
+        algebra.poly(value) for var, value in axis_values(block).items() if points.determines(var) and value.is_pure
+    ]
+    facts = algebra.slacks(conditions(block))
+    iterations = Delinearization(algebra, zip(values, values, strict=True), (facts, facts), is_common)
+    return [var for var in loops if not iterations.determines(var)]
+
+
+class _InvariantLoads(Rewriter):
+    """Puts a variable in place of each load that has one value all through a loop, as a ragged array's offset does.
+
+    The dependence test takes any other load, and any let that is made of one, to have a new value each time.
+    """
+
+    def __init__(self, program: ScheduledFunc, loop: For) -> None:
+        super().__init__()
+        self._program, self._loop, self._inner = program, loop, program.definitions[loop]
+        self._numbers, self._names = ValueNumbering(), dict[int, Var]()
+
+    def of(self, access: Access, lets: Mapping[Var, Expr]) -> Access:
+        return access._replace(indices=tuple(substitute(self.visit(index), lets) for index in access.indices))
+
+    def visit_var(self, var: Var) -> Expr:
+        let = self._inner.get(var)
+        value = self.visit(let.value) if isinstance(let, Bind) and is_index(var) else var
+        return value if value.is_pure else var
+
+    def visit_buffer_load(self, load: BufferLoad) -> Expr:
+        finder = self._program.finder
+        load = load.replace(indices=tuple(finder.inline(self.visit(index)) for index in load.indices))
+        is_fixed = all(index.is_pure for index in load.indices) and self._inner.keys().isdisjoint(free_symbols(load))
+        written = {site.access.root for site in self._program.sites_in(self._loop) if site.access.is_write}
+        if not is_fixed or not written.isdisjoint(finder.roots(load.buffer.data)):
+            return load
+        return self._names.setdefault(self._numbers(load), Var(load.buffer.name, load.dtype))
 
 
 def shared_loops(program: ScheduledFunc, a: Site, b: Site, depth: int = 0) -> list[For]:

@@ -123,9 +123,8 @@ def with_regions(block: Block) -> Block:
 
 
 def _mentions(block: Block, buffer: Buffer) -> bool:
-    is_viewed = any(view.source.buffer is buffer for view in walk(block, MatchBuffer))
-    is_outer = all(each.buffer is not buffer for each in block.buffers)
-    return is_outer and (is_viewed or any(var is buffer.data for var in walk(contents(block), Var)))
+    is_viewed = any(isinstance(each, MatchBuffer) and each.source.buffer is buffer for each in block.buffers)
+    return is_viewed or any(symbol is buffer.data for symbol in free_symbols(contents(block)))
 
 
 def with_regions_for(old: Buffer, new: Buffer | None, block: Block) -> Block:
@@ -252,20 +251,24 @@ class ScheduledFunc:
         return self.new_algebra()
 
     @functools.cached_property
-    def _finder(self) -> _SiteFinder:
+    def algebra_of_axes(self) -> IndexAlgebra:
+        return self.new_algebra(knows_all_axes=True)
+
+    @functools.cached_property
+    def finder(self) -> _SiteFinder:
         finder = _SiteFinder()
         finder.visit(self.root)
         return finder
 
     @property
     def sites(self) -> list[Site]:
-        return self._finder.sites
+        return self.finder.sites
 
     def sites_within(self, block: Block) -> list[Site]:
         """Those inside a block, in terms of its axes and of its own loops. Code that goes there can name no others."""
         if block not in self._inner_sites:
             is_root = block is self.root
-            self._inner_sites[block] = self.sites if is_root else self._finder.within_block(self.path(block), block)
+            self._inner_sites[block] = self.sites if is_root else self.finder.within_block(self.path(block), block)
         return self._inner_sites[block]
 
     def seen_from(self, block: Block, site: Site) -> Site:
@@ -353,11 +356,14 @@ class ScheduledFunc:
         """
         around = {outer for stmt in edits for outer in self._path_to(stmt)[:-1]}
 
+        def memory_of(block: Stmt) -> set[Node]:
+            return set(walk(block, Buffer, Allocate))
+
         def visit(old: Stmt) -> Stmt:
             new = old
             if old in around:
                 new = old.replace(**{name: seq([visit(each) for each in body]) for name, body in bodies(old)})
-                if isinstance(new, Block) and new.axes:
+                if isinstance(new, Block) and new.axes and memory_of(new) != memory_of(old):
                     new = with_regions(new)
             if (edit := edits.get(old)) is not None:
                 new = edit if isinstance(edit, Stmt) else edit(new)
