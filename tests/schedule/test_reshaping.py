@@ -82,7 +82,7 @@ def test_a_cache_must_keep_the_elements_apart(index_map, reason):
         (lambda i, j, k: (i + j, k), "bijection"),
         (lambda i, j, k: (i // 3, i % 3, j, k), "bijection"),
         (lambda i, j, k: (i, j * 4 + k), "both spatial and reduce"),
-        (lambda i, j, k: (i, j, 3 - k), "cannot change the axes"),
+        (lambda i, j, k: (i, j, 3 - k), "no longer begin"),
         (lambda i, j: (j, i), "must take 3 indices"),
     ],
 )

@@ -20,7 +20,7 @@ def sampled(func, seed=0):
     sch.reorder(sch.split(k, [None, width * 2])[0], j1)
     sch.annotate(j0, "note", ["b0", width, 1.5])
     copy = sch.cache_read(block, "B", "local", [block])
-    sch.transform_layout(copy, ("write", 0), lambda *at: (at[1] // width, at[0], at[1] % width))
+    sch.transform_layout(copy, ("write", 0), lambda *outer, j: (j // width, *outer, j % width))
     sch.compute_at(copy, sch.sample_compute_location(copy))
     return sch
 

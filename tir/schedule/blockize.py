@@ -15,7 +15,7 @@ from tir.schedule.concurrency import checked
 from tir.schedule.coverage import are_positive, coverage, runs_once
 from tir.schedule.outputs import outputs
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, common_path, loops_in, nest, successor_name, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, common_path, loops_in, name_of, nest, successor_name, with_regions,
 )  # fmt: skip
 
 
@@ -177,7 +177,9 @@ def blockize(program: ScheduledFunc, loop: For, keeps_units: bool) -> tuple[Sche
     outer = Block(BlockName(f"{block.name}_o"), axes, None, (), (), (), init, seq(nest(loops, inner))).at(block)
     outer = with_regions(with_conditions(outer, parts))
     result = program.edited({loop: outer})
-    result = _with_coverage_found(result, outer, coverage(program, block) if is_even else Coverage.UNKNOWN)
+    # A tile that threads fill together is known by being computed on demand, even if it happens to be whole.
+    found = Coverage.ON_DEMAND if name_of(block).coverage is Coverage.ON_DEMAND else coverage(program, block)
+    result = _with_coverage_found(result, outer, found if is_even else Coverage.UNKNOWN)
     return checked(program, result, refuse), result.block(outer)
 
 

@@ -22,6 +22,18 @@ def substitute_promoting(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     return substitute(expr, {var: ops.cast(var.dtype, value) for var, value in values.items()})
 
 
+def bind_indices(function: Callable[..., Any], indices: Sequence[Expr]) -> inspect.BoundArguments:
+    """In `lambda *outer, k`, the keyword takes the last index."""
+    signature = inspect.signature(function)
+    names = [
+        name
+        for name, each in signature.parameters.items()
+        if each.kind is each.KEYWORD_ONLY and each.default is each.empty
+    ]
+    count = len(indices) - len(names)
+    return signature.bind(*indices[:count], **dict(zip(names, indices[count:], strict=True)))
+
+
 class IndexMap:
     """`lambda *initial_indices: final_indices` as data, so that a trace can print it. It is called like the lambda."""
 
@@ -38,7 +50,8 @@ class IndexMap:
         """`ndim` is needed for a function of `*indices`."""
         count = len(inspect.signature(mapping_function).parameters) if ndim is None else ndim
         indices = [Var(f"i{at}", ops.cast(index_dtype, 0).dtype) for at in range(count)]
-        return IndexMap(indices, mapping_function(*indices))
+        call = bind_indices(mapping_function, indices)
+        return IndexMap(indices, mapping_function(*call.args, **call.kwargs))
 
     def __call__(self, *indices: Any) -> Any:
         if len(indices) != len(self.initial_indices):
@@ -62,11 +75,11 @@ def call_with_indices(function: Callable[..., Any], arguments: Sequence[Expr], w
     if not callable(function):
         refuse(f"{what} must be a function of the indices, not {function!r}")
     try:
-        inspect.signature(function).bind(*arguments)
+        call = bind_indices(function, arguments)
     except (TypeError, ValueError):
         refuse(f"{what} must take {len(arguments)} indices")
     with usual_limit:
-        return function(*arguments)
+        return function(*call.args, **call.kwargs)
 
 
 def map_box(

@@ -202,6 +202,8 @@ def decompose_padding(program: ScheduledFunc, block: Block, loop: For) -> tuple[
     shortened = _in_bounds(program, copy, choice.condition, own, refuse)
     result = program.edited({own[0] if own else block: shortened})
     result = result.edited({result.loop(loop): seq(nest(clones, fill), result.loop(loop))})
+    if loop in program.homes.get(store.buffer.data, ()):
+        result = result.with_allocation(program.allocations[store.buffer.data], program.scope(block))
     return checked(program, result, refuse), fill
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tir.errors import ScheduleError, did_you_mean, entry_point
 from tir.ir import Buffer, Expr, Var, ops, serialization, substitute, walk
 from tir.ir.print_expr import as_tuple, number, quote
-from tir.schedule.index_map import IndexMap, substitute_promoting
+from tir.schedule.index_map import IndexMap, bind_indices, substitute_promoting
 from tir.schedule.state import BlockRV, Handle, LoopRV
 
 # The parameters that take the results of earlier instructions. The others are an instruction's attributes.
@@ -98,9 +98,11 @@ class _Watched:
         self.__wrapped__, self._resolve = function, resolve
         self.seen: IndexMap | None = None
 
-    def __call__(self, *indices: Expr) -> Any:
+    def __call__(self, *first: Expr, **last: Expr) -> Any:
+        indices = (*first, *last.values())
         position = [Var(f"i{at}", index.dtype) for at, index in enumerate(indices)]
-        index_map = IndexMap(position, self.__wrapped__(*position))
+        call = bind_indices(self.__wrapped__, position)
+        index_map = IndexMap(position, self.__wrapped__(*call.args, **call.kwargs))
         self.seen = self.seen or index_map  # A primitive may call it again with wider indices, and will in a replay.
         return map_leaves(index_map(*indices), self._resolve)
 
