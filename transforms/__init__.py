@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tir.transforms.base import PassContext, Sequential, module_pass, prim_func_pass
     from tir.transforms.common_subexpr_elim import CommonSubexprElimTIR
     from tir.transforms.compact_buffers import CompactBufferAllocation
+    from tir.transforms.compact_viewed_buffers import CompactViewedBuffers
     from tir.transforms.flatten_buffer import FlattenBuffer
     from tir.transforms.form_tile_kernels import FormTileKernels
     from tir.transforms.inject_virtual_thread import InjectVirtualThread
@@ -55,17 +56,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AnnotateDeviceRegions", "AnnotateOverlap", "ApplyUnrollPragmas", "AutoSchedule", "BindTarget",
-    "CommonSubexprElimTIR", "CompactBufferAllocation", "ConvertSSA", "FlattenBuffer", "FormTileKernels", "HoistChecks",
-    "HoistIfThenElse", "InferLayouts", "InjectVirtualThread", "InlinePrivateFunctions", "InsertChecks",
-    "InsertViewChecks", "LegalizeHalfPrecision", "LegalizeTileOps", "LowerCrossThreadReduction",
-    "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock", "LowerIntrin", "LowerMatchBuffer",
-    "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce", "LowerTileOps", "LowerWarpMemory",
-    "MakePackedAPI", "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles", "PassContext", "PipelineLoops",
-    "PlaceGemmWaits", "PlanAndUpdateBufferAllocationLocation", "PlanSharedMemory", "RemoveNoOp", "Rewriter",
-    "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify", "SpecializeKernels", "SpecializeWarps",
-    "SplitHostDevice", "StageEpilogues", "StorageRewrite", "ThreadSync", "UnifyThreadBinding", "UnrollLoop",
-    "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized", "VerifyMemory", "VerifySupported", "Visitor",
-    "module_pass", "prim_func_pass", "rewrite", "walk",
+    "CommonSubexprElimTIR", "CompactBufferAllocation", "CompactViewedBuffers", "ConvertSSA", "FlattenBuffer",
+    "FormTileKernels", "HoistChecks", "HoistIfThenElse", "InferLayouts", "InjectVirtualThread",
+    "InlinePrivateFunctions", "InsertChecks", "InsertViewChecks", "LegalizeHalfPrecision", "LegalizeTileOps",
+    "LowerCrossThreadReduction", "LowerDeviceKernelLaunch", "LowerDeviceVectors", "LowerInitBlock", "LowerIntrin",
+    "LowerMatchBuffer", "LowerOpaqueBlock", "LowerTensorCoreCalls", "LowerThreadAllreduce", "LowerTileOps",
+    "LowerWarpMemory", "MakePackedAPI", "MergeSharedMemoryAllocations", "NarrowDataType", "PackNibbles", "PassContext",
+    "PipelineLoops", "PlaceGemmWaits", "PlanAndUpdateBufferAllocationLocation", "PlanSharedMemory", "RemoveNoOp",
+    "Rewriter", "RoundSharedProducts", "Sequential", "SerializeDependentLoops", "Simplify", "SpecializeKernels",
+    "SpecializeWarps", "SplitHostDevice", "StageEpilogues", "StorageRewrite", "ThreadSync", "UnifyThreadBinding",
+    "UnrollLoop", "VectorizeLoop", "VerifyBounds", "VerifyGPUCode", "VerifyInitialized", "VerifyMemory",
+    "VerifySupported", "Visitor", "module_pass", "prim_func_pass", "rewrite", "walk",
 ]  # fmt: skip
 
 # A build that the disk cache answers needs `base` and `targets` alone, so the passes load on first use.

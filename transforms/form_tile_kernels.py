@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from tir.analysis.accesses import conditions_of, find_accesses
-from tir.analysis.calls import is_only_called_from_python
+from tir.analysis.calls import callees, is_only_called_from_python
 from tir.analysis.dependence import dependent_loops
 from tir.analysis.launch import SHARED_SCOPES, starts_kernel
 from tir.analysis.symbols import defined_symbols, variables
@@ -54,8 +54,10 @@ def FormTileKernels(func: PrimFunc, mod: IRModule) -> PrimFunc:
     func = _replaced(
         func, {kernel: _without_threads(kernel) for kernel in _scheduled_kernels(func) if _has_tile_op(kernel)}
     )
-    func = _after(func, LowerCrossThreadReduction, LowerOpaqueBlock, PlanAndUpdateBufferAllocationLocation)
-    return _replaced(func, {kernel: _formed(func, kernel) for kernel in _scheduled_kernels(func) if _is_wanted(kernel)})
+    func = run_steps(func, mod, LowerCrossThreadReduction, LowerOpaqueBlock, PlanAndUpdateBufferAllocationLocation)
+    return _replaced(
+        func, {kernel: _formed(func, mod, kernel) for kernel in _scheduled_kernels(func) if _is_wanted(kernel)}
+    )
 
 
 def _scheduled_kernels(node: Node) -> list[Stmt]:
@@ -72,9 +74,9 @@ def _replaced(func: PrimFunc, kernels: dict[Stmt, Stmt]) -> PrimFunc:
     return Replacer().visit(func)
 
 
-def _after(func: PrimFunc, *passes: PassFactory) -> PrimFunc:
-    """These are steps of this pass, which the user's `PassContext` does not see."""
-    module = IRModule({func.name: func})
+def run_steps(func: PrimFunc, mod: IRModule, *passes: PassFactory) -> PrimFunc:
+    """Passes as steps of another, which the user's `PassContext` does not see. `mod` has the function's callees."""
+    module = IRModule({**{name: mod[name] for name in callees(func) if name in mod}, func.name: func})
     for each in passes:
         module = each().run(module, PassContext())
     return module[func.name]
@@ -117,7 +119,7 @@ def _without_threads(kernel: Stmt) -> Stmt:
     return rewrite(kernel, {For: serial}) if any(loop.axis in GRID_AXES for loop in walk(kernel, For)) else kernel
 
 
-def _formed(func: PrimFunc, kernel: Stmt) -> Stmt:
+def _formed(func: PrimFunc, mod: IRModule, kernel: Stmt) -> Stmt:
     def left(reason: str) -> Stmt:
         loop = next(loop for loop in walk(kernel, For) if TILE_OP in loop.annotations or _stage_count(loop) > 1)
         what = "made a tile operation" if TILE_OP in loop.annotations else "pipelined"
@@ -126,7 +128,7 @@ def _formed(func: PrimFunc, kernel: Stmt) -> Stmt:
         return kernel
 
     launches, body = split_launches(
-        _after(func.replace(body=seq(kernel)), UnifyThreadBinding, CompactBufferAllocation).body
+        run_steps(func.replace(body=seq(kernel)), mod, UnifyThreadBinding, CompactBufferAllocation).body
     )
     blocks, threads = ([each for each in launches if each.axis in axes] for axes in (GRID_AXES, BLOCK_AXES))
     counts = tiles.constant_shape([each.extent for each in threads])

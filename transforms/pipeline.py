@@ -11,6 +11,7 @@ from tir.transforms.autoschedule import AutoSchedule
 from tir.transforms.base import PassContext, Sequential
 from tir.transforms.common_subexpr_elim import CommonSubexprElimTIR
 from tir.transforms.compact_buffers import CompactBufferAllocation
+from tir.transforms.compact_viewed_buffers import CompactViewedBuffers
 from tir.transforms.flatten_buffer import FlattenBuffer
 from tir.transforms.form_tile_kernels import FormTileKernels
 from tir.transforms.inject_virtual_thread import InjectVirtualThread
@@ -66,6 +67,7 @@ def default_pipeline(target: TargetLike) -> Sequential:
             VerifyInitialized(),
             AutoSchedule(),
             ApplyUnrollPragmas(),
+            CompactViewedBuffers(),
             FormTileKernels(),
             # From tiles to threads.
             LegalizeTileOps(),

@@ -123,7 +123,7 @@ def step(rng, sch, is_gpu):
         (1, rng.choice(["unroll", "vectorize"]), loop),
         (5, "bind", loop, rng.choice(AXES)) if is_gpu else (2, "parallel", loop),
     ]
-    if sch.get(block).writes[0].buffer not in sch.mod["main"].buffers:
+    if any(region.buffer not in sch.mod["main"].buffers for region in sch.get(block).writes[:1]):
         choices.append((1, "transform_layout", block, ("write", 0), rng.choice(layouts), rng.choice([None, 0])))
     return rng.choices(choices, [choice[0] for choice in choices])[0][1:]
 

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import tir
-from tests.schedule.workloads import assert_keeps_results, assert_refused, chain, extents, matmul
+from tests.schedule.workloads import (
+    assert_keeps_results,
+    assert_refused,
+    chain,
+    extents,
+    function,
+    matmul,
+    scratch_sizes,
+    stage,
+)
 from tests.support import Runner
 from tir.script import T
 from tir.tvm_intrinsics import cuda
@@ -82,6 +91,56 @@ def test_a_nest_must_match_the_description_and_go_on_matching():
     assert_refused(sch, "did you mean `outer_product`", sch.tensorize, i1, "outer_produce")
     sch.tensorize(i1, "outer_product")
     assert_refused(sch, "cannot keep `C_o` with outer_product", sch.transform_layout, "C_o", "A", lambda i, k: (k, i))
+
+
+@T.prim_func
+def double_tile(A: T.Buffer((2, 2), scope="shared"), B: T.Buffer((2, 2), scope="local")):
+    for i, j in T.grid(2, 2):
+        B[i, j] = A[i, j] * 2.0
+
+
+@T.prim_func
+def double_through_pointers(a: T.handle, b: T.handle):
+    a_stride, b_stride = T.int32(), T.int32()
+    A = T.match_buffer(a, (2, 2), scope="shared", strides=(a_stride, 1), offset_factor=1)
+    B = T.match_buffer(b, (2, 2), scope="local", strides=(b_stride, 1))
+    Source = T.decl_buffer((A.elem_offset + a_stride + 2,), data=A.data, scope="shared")
+    Target = T.decl_buffer((b_stride + 2,), data=B.data, scope="local")
+    for i, j in T.grid(2, 2):
+        Target[i * b_stride + j] = Source[A.elem_offset + i * a_stride + j] * 2.0
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
+def test_buffers_shrink_though_an_intrinsic_takes_pointers_into_them(target):
+    tir.TensorIntrin.register("double_tile", double_tile, double_through_pointers, override=True)
+    sch = tir.Schedule(
+        func := function({"A": "8, 8", "B": "8, 8"}, [stage("B", "B[vi, vj] = A[vi, vj] * 2.0", i=8, j=8)])
+    )
+    (i0, i1), (j0, j1, j2) = map(sch.split, sch.get_loops("B"), ([4, 2], [2, 2, 2]))
+    sch.reorder(i0, j0, j1, i1, j2)
+    sch.bind(i0, "blockIdx.x")
+    sch.bind(j1, "threadIdx.x")
+    sch.compute_at(tile := sch.cache_read("B", 0, "shared"), j0)
+    sch.storage_align(tile, 0, axis=0, factor=8, offset=5)
+    sch.reverse_compute_at(sch.cache_write("B", 0, "local"), j1)
+    sch.tensorize(i1, "double_tile")
+    sizes = scratch_sizes(sch, "cuda")
+    assert (sizes["A_shared"], sizes["B_local"]) == (9, 4)
+    assert_keeps_results(Runner(target), func, sch)
+
+
+def test_an_intrinsic_brings_the_source_that_it_imports():
+    @T.prim_func
+    def in_cuda(A: T.Buffer((2, 1)), B: T.Buffer((1, 2)), C: T.Buffer((2, 2))):
+        T.import_source("__device__ void update(float* c, float a, float b) { *c += a * b; }")
+        for i, j in T.grid(2, 2):
+            T.call_extern("void", "update", T.address_of(C[i, j]), A[i, 0], B[0, j])
+
+    tir.TensorIntrin.register("outer_product_in_cuda", outer_product, in_cuda, override=True)
+    sch, _, i1 = tiled(func := matmul(4, 4, 2))
+    sch.bind(sch.get_loops("C")[0], "blockIdx.x")
+    sch.tensorize(i1, "outer_product_in_cuda")
+    assert_keeps_results(Runner("cuda"), func, sch)
 
 
 def test_registration_is_checked():

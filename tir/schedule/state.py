@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from tir.analysis import verify_well_formed
 from tir.analysis.calls import callees
 from tir.errors import ScheduleError, did_you_mean
+from tir.extern.sources import sources_of
 from tir.ir import Block, Buffer, For, IRModule, PrimFunc, Stmt, rewrite, seq
-from tir.ir.function import UNFINISHED, as_module
+from tir.ir.function import CUDA_SOURCES, UNFINISHED, as_module
 from tir.schedule.coverage import coverage
 from tir.schedule.presentation import as_scheduled, as_shown
 from tir.schedule.scheduled_func import BlockName, Refusal, ScheduledFunc, key_of, with_regions
@@ -89,6 +90,8 @@ def _implemented(stmt: N, tensorized: Mapping[object, Tensorized]) -> N:
 
 def _finish(program: ScheduledFunc, tensorized: Mapping[object, Tensorized]) -> PrimFunc:
     func = _renamed(_implemented(as_shown(program), tensorized), lambda block: str(block.name))
+    if sources := sources_of([func, *(found.intrinsic.impl for found in tensorized.values())]):
+        func = func.with_attr(CUDA_SOURCES, sources)
     reason = why_unfinished(program) or why_orders_differ(program, tensorized)
     return func if reason is None else func.with_attr(UNFINISHED, reason)
 
