@@ -31,6 +31,7 @@ def by_layer(cache, new, at):
 def by_adding(cache, new, at):
     before = cache[0, :, 4:6] * 2
     cache[0][:, 5:7] += new
+    cache[1, :, 9] = cache[2, :, 8]
     return before
 
 

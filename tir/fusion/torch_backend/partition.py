@@ -100,9 +100,9 @@ class Partition:
 
 def _forget_unused_strides(node: Node) -> None:
     """What is assigned to a slice is traced with the strides of the slice, though only its values are read."""
-    inserts = ("aten.slice_scatter.default", "aten.diagonal_scatter.default", "aten.as_strided_scatter.default")
-    readers = (str(user.target) in inserts and user.args[0] is not node for user in node.users)
-    if str(node.target) in ("aten.copy.default", *inserts[:2]) and all(readers):
+    inserts = [f"aten.{view}_scatter.default" for view in ("slice", "select", "diagonal", "as_strided")]
+    readers = (str(user.target) in (*inserts, str(WRITE)) and user.args[0] is not node for user in node.users)
+    if str(node.target) in ("aten.copy.default", *inserts[:3]) and all(readers):
         with (value := example(node)).fake_mode:
             node.meta["val"] = torch.empty_like(value)
 
