@@ -212,12 +212,13 @@ class _Former:
 
         def element(*position: Expr) -> Stmt:
             class InTile(Rewriter):
+                """Writes each index that is one of the store's plus a corner in terms of the position in the tile."""
+
                 def visit_expr(self, expr: Expr) -> Expr:
                     if not varies(expr):
                         return expr
-                    for index, own in (
-                        zip(store.indices, position, strict=True) if expr.dtype in INDEX_TYPES and expr.is_pure else ()
-                    ):
+                    pairs = zip(store.indices, position, strict=True)
+                    for index, own in pairs if expr.dtype in INDEX_TYPES and expr.is_pure else ():
                         if not varies(corner := algebra.expr(algebra.poly(expr) - algebra.poly(index), expr.dtype)):
                             return corner + ops.cast(expr.dtype, own) if algebra.poly(index).variables else corner
                     return expr if isinstance(expr, Var) else self.visit_children(expr)

@@ -109,6 +109,12 @@ def test_a_reduction_that_zeros_could_change_is_padded_only_across(update):
     assert_keeps_results(RUN, func, sch)
 
 
+@pytest.mark.parametrize(("size", "update"), [(1, "B[0] = A[vi]"), (3, "at = vi; B[at] = A[vi]")])
+def test_the_new_points_of_a_padded_block_never_write_its_real_output(size, update):
+    sch = scheduled(function({"A": "4", "B": "4"}, [stage("B", update, i=size)]))
+    assert_refused(sch, "`vi` is not an index of `B`", sch.pad_einsum, "B", [4])
+
+
 def test_padding_is_never_a_divisor_of_integers():
     sch = scheduled(function({"A": "3", "B": "3"}, [stage("B", "B[vi] = 12 // T.int32(A[vi])", i=3)]))
     assert_refused(sch, "divide an integer by the padding", sch.pad_einsum, "B", [4])

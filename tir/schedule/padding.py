@@ -66,20 +66,21 @@ def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> 
     _require_harmless(block, padded, refuse)
 
     new, before, after, caches = block, list[Stmt](), list[Stmt](), list[Buffer]()
-    declared = [region.buffer for region in block.reads]
-    used = [access.buffer for access in walk(block, BufferLoad, BufferStore)]  # type: ignore[attr-defined]
-    for buffer in dict.fromkeys(
-        [*(each for each in (*declared, *used) if each in used and each not in written), *written]
-    ):
-        accesses = [each for each in walk(block, BufferLoad, BufferStore) if each.buffer is buffer]  # type: ignore[attr-defined]
-        if any(variables(*each.indices) & padded.keys() for each in accesses):  # type: ignore[attr-defined]
-            if buffer in written:
-                outputs(program, block, refuse)  # The padded copy starts with none of the old contents.
-            element = only_element(program, block, buffer, refuse)
-            cached, stage = _padded_copy(program, block, element, padded, buffer in written, refuse)
-            (after if buffer in written else before).append(stage)
-            new = with_element(new, buffer, cached)
-            caches.append(cached.buffer)
+    accesses = [site.access for site in program.sites_within(block)]
+    grown = [each.buffer for each in accesses if variables(*each.indices) & padded.keys()]
+    inputs = [
+        each
+        for each in (*(region.buffer for region in block.reads), *grown)
+        if each is not None and each not in written
+    ]
+    for buffer in (each for each in dict.fromkeys([*inputs, *written]) if each in grown):
+        if buffer in written:
+            outputs(program, block, refuse)  # The padded copy starts with none of the old contents.
+        element = only_element(program, block, buffer, refuse)
+        cached, stage = _padded_copy(program, block, element, padded, buffer in written, refuse)
+        (after if buffer in written else before).append(stage)
+        new = with_element(new, buffer, cached)
+        caches.append(cached.buffer)
     axes = tuple(
         axis.replace(domain=axis.domain.replace(extent=padded.get(axis.var, axis.domain.extent))) for axis in block.axes
     )
@@ -91,13 +92,19 @@ def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> 
 
 
 def _require_harmless(block: Block, padded: Container[Var], refuse: Refusal) -> None:
-    """The new points must not trap, and along a reduce axis they must leave the result as it is."""
+    """The new points must not trap, and must leave the results of the old ones as they are."""
     for division in walk(block.body, Division):
         if division.own_effects() and (
             division.b.contains(BufferLoad) or any(var in padded for var in variables(division.b))
         ):
             refuse("it may divide an integer by the padding", at=division)
     for axis in block.axes:
+        if axis.kind is AxisKind.SPATIAL and axis.var in padded:
+            for store in walk(block, BufferStore):
+                if axis.var not in variables(*store.indices):
+                    refuse(
+                        f"`{axis.var}` is not an index of `{store.buffer.name}`", "give that axis the multiple 1", store
+                    )
         if axis.kind is AxisKind.REDUCE and axis.var in padded:
             for store in block.body:
                 if not (isinstance(store, BufferStore) and _adds_zero(store, axis.var)):
