@@ -106,10 +106,10 @@ def _require_harmless(block: Block, padded: Container[Var], refuse: Refusal) -> 
                         f"`{axis.var}` is not an index of `{store.buffer.name}`", "give that axis the multiple 1", store
                     )
         if axis.kind is AxisKind.REDUCE and axis.var in padded:
-            for store in block.body:
-                if not (isinstance(store, BufferStore) and _adds_zero(store, axis.var)):
+            for stmt in block.body:
+                if not (isinstance(stmt, BufferStore) and _adds_zero(stmt, axis.var)):
                     reason = f"zeros along `{axis.var}` could change its result, since it is not a sum of products"
-                    refuse(reason, "give that axis the multiple 1", store)
+                    refuse(reason, "give that axis the multiple 1", stmt)
 
 
 def _adds_zero(store: BufferStore, var: Var) -> bool:
