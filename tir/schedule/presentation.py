@@ -13,7 +13,7 @@ from tir.ir import BLOCK_AXES, AxisKind, Block, BlockAxis, For, PrimFunc, Stmt, 
 from tir.schedule.coverage import covered_box, range_of, window_of
 from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent, outside
 from tir.schedule.scheduled_func import (
-    Coverage, Path, ScheduledFunc, common_path, is_unit, loops_in, name_of, successor_name,
+    Coverage, Path, ScheduledFunc, common_path, is_unit, key_of, loops_in, name_of, successor_name,
 )  # fmt: skip
 
 
@@ -25,10 +25,11 @@ def as_scheduled(program: ScheduledFunc) -> ScheduledFunc:
 
 
 def as_shown(program: ScheduledFunc) -> PrimFunc:
-    for data in program.listed:
-        home = program.homes[data][-1]
-        if isinstance(home, For) and _would_be_found_again(program, data, program.scope(home)):
-            program = program.with_allocation(program.allocations[data], program.scope(home))
+    for data, key in program.listed.items():
+        home = program.homes[data]
+        owner = next((stmt for stmt in home if isinstance(stmt, Block) and key_of(stmt) is key), None)
+        if owner is not None and isinstance(home[-1], For) and _would_be_found_again(program, data, owner):
+            program = program.with_allocation(program.allocations[data], owner)
     rank = {data: at for at, data in enumerate(program.listed)}
 
     def in_order(block: Block) -> Stmt:
@@ -78,7 +79,8 @@ def _would_be_found_again(program: ScheduledFunc, data: Var, scope: Block) -> bo
     between = program.homes[data][len(program.path(scope)) :]
     loops, sites = loops_in(between), program.sites_of(data)
     inner = defined_symbols(between[0])
-    if len(loops) < len(between) or any(symbol in inner for symbol in free_symbols(program.allocations[data])):
+    is_nest = all(isinstance(stmt, For | Block) for stmt in between)
+    if not is_nest or any(symbol in inner for symbol in free_symbols(program.allocations[data])):
         return False
     if data.scope == "global" and any(loop.axis for loop in loops):
         return False  # Outside the kernel it would be in global memory, and not in the kernel's own.

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Self, TypeAlias
 
 from tir.analysis.accesses import Access, AccessFinder, Loop
@@ -204,12 +204,12 @@ class _SiteFinder(AccessFinder):
 class ScheduledFunc:
     """`func` has one statement, which is its root block, and each block has a `BlockName`.
 
-    `listed` and `declared` are for `presentation.as_shown`. They hold the allocations that belong in a block's list,
-    in their order, and the domain that an axis declares where that is larger than the one that it covers.
+    `listed` and `declared` are for `presentation.as_shown`. The first has, in order, the allocations that belong in a
+    block's list, each with that block's key. The second has the declared domain of each axis that covers less.
     """
 
     def __init__(
-        self, func: PrimFunc, listed: Iterable[Var] = (), declared: Mapping[Range, Range] | None = None
+        self, func: PrimFunc, listed: Mapping[Var, object] | None = None, declared: Mapping[Range, Range] | None = None
     ) -> None:
         self.func = func
         (root,) = func.body
@@ -220,8 +220,11 @@ class ScheduledFunc:
         self.allocations: dict[Var, Allocate] = {}
         self.definitions: dict[For, Mapping[Symbol, Node]] = {}  # What each loop defines, once that has been asked.
         self._index((root,))
-        in_blocks = [each.data for block in self.blocks() for each in block.buffers]
-        self.listed = [data for data in dict.fromkeys((*listed, *in_blocks)) if data in self.allocations]
+        self.listed = {data: owner for data, owner in (listed or {}).items() if data in self.allocations}
+        for block in self.blocks():
+            for each in block.buffers:
+                if isinstance(each, Allocate):
+                    self.listed.setdefault(each.data, key_of(block))
         self.declared = declared or {}
         self._inner_sites: dict[Block, list[Site]] = {}
 
@@ -401,8 +404,8 @@ class ScheduledFunc:
 
         places = [stmt for stmt in (old, new) if stmt is not None]
         edits = {stmt: functools.partial(move, leaves=stmt is old, arrives=stmt is new) for stmt in places}
-        listed = [*self.listed, data] if old is None else self.listed
-        return ScheduledFunc(self.edited(edits).func, listed, self.declared)
+        added = {data: key_of(self.scope(new))} if old is None and isinstance(new, For) else {}
+        return ScheduledFunc(self.edited(edits).func, self.listed | added, self.declared)
 
     def with_buffer(self, old: Buffer, new: Buffer) -> "ScheduledFunc":
         """With another buffer defined and used in place of one."""
@@ -412,7 +415,7 @@ class ScheduledFunc:
 
         body = seq(redirected(rewrite(self.func.body, {Allocate: allocation}), old, new))
         buffers = tuple(new if buffer is old else buffer for buffer in self.func.buffers)
-        listed = [new.data if data is old.data else data for data in self.listed]
+        listed = {new.data if data is old.data else data: owner for data, owner in self.listed.items()}
         return ScheduledFunc(self.func.replace(body=body, buffers=buffers), listed, self.declared)
 
     def require_in_scope(self, refuse: Refusal) -> None:
