@@ -15,6 +15,8 @@ from tir.ir.meaning import Value, choose, from_nibbles
 def _access(threads: Threads, location: Location, is_write: bool) -> tuple[Memory, Value]:
     """Like `locate`, for an access that no asynchronous operation may overlap."""
     memory, positions = locate(threads, location)
+    if is_write:
+        memory.registers.clear()
     if memory.in_flight is not None:
         _check_not_in_flight(threads, location, memory.in_flight, positions)
     for state in threads.states.values():
@@ -89,7 +91,9 @@ def _each_position(threads: Threads, located: Value) -> Numbers:
 def load_run(threads: Threads, first: Location, lanes: int) -> Numbers:
     """The elements from `first` on: a row for each lane, with a value for each thread."""
     rows = fast_access.try_load(threads, *_place(threads, first, lanes), first.element, first.site)
-    return np.stack([threads.each(load(threads, each)) for each in _run(first, lanes)]) if rows is None else rows
+    if isinstance(rows, np.ndarray):
+        return rows
+    return np.stack([threads.each(lane) for lane in rows or [load(threads, each) for each in _run(first, lanes)]])
 
 
 def store_run(threads: Threads, first: Location, lanes: Sequence[Value], pattern: Pattern | None = None) -> None:

@@ -1,13 +1,16 @@
 """Loads and stores that their pattern shows to be harmless, with no look at each thread's address.
 
 Nothing here reports a fault. An access that is in any doubt is left undone, for `tir.interpreter.access` to make.
+
+A register's last value is also kept as it was given, with its type and its threads. That spares a strided copy at each
+load, and a value that all threads share stays one number.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from tir.interpreter.memory import Memory, Numbers, Site
+from tir.interpreter.memory import EVERY, Memory, Numbers, Site
 from tir.interpreter.patterns import Pattern
 from tir.interpreter.threads import Threads
 from tir.ir import DType
@@ -18,10 +21,13 @@ _WRITTEN = np.int8(-1)
 
 def try_load(
     threads: Threads, memory: Memory, pattern: Pattern, start: int, element: DType, site: Site
-) -> Numbers | None:
-    """A row for each lane, with a value for each thread."""
+) -> Numbers | list[Value] | None:
+    """The value of each lane."""
     if not _is_allowed(threads, memory, pattern, start, site):
         return None
+    kept = memory.registers.get(start) if pattern.is_register and pattern.lanes == 1 else None
+    if kept and kept[0] is element and (kept[1] is pattern.who or kept[1] is EVERY):
+        return [kept[2]]
     if memory.written is not None and pattern.checked.get(start) != memory.version:
         if threads.any(pattern.gather(memory.written.view(f"i{pattern.size}"), start) != _WRITTEN):
             return None
@@ -44,6 +50,11 @@ def try_store(
     array = memory.view(element)
     before = pattern.gather(array, start).tobytes() if threads.counts_changes and site.is_progress else None
     pattern.scatter(array, start, lanes)
+    is_one_register = pattern.is_register and pattern.lanes == 1
+    if memory.registers and not (is_one_register and next(iter(memory.registers.values()))[0] is element):
+        memory.registers.clear()
+    if is_one_register:
+        memory.registers[start] = element, pattern.who, lanes[0]
     if before is not None and before != pattern.gather(array, start).tobytes():
         threads.changes += 1
     if memory.written is not None and pattern.checked.get(start) != memory.version:

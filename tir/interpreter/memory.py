@@ -81,11 +81,13 @@ class Memory:
         self.in_flight: ShadowTags | None = None  # No load or store may touch the bytes that are tagged.
         self.alignment = MIN_ALIGNMENT  # What a GPU is sure to give each copy.
         self.version = 0  # It rises whenever bytes may lose their value, or be tagged.
+        self.registers: dict[int, tuple[DType, Any, Value]] = {}  # See `fast_access`. Any other write clears it.
         self._views: dict[DType, Numbers] = {}
 
     def in_flight_tags(self) -> ShadowTags:
         """The tags, for changing them."""
         self.version += 1
+        self.registers.clear()
         if self.in_flight is None:
             self.in_flight = ShadowTags(len(self.raw))
         return self.in_flight

@@ -32,13 +32,12 @@ class Pattern:
         self.low_bits = int(np.bitwise_or.reduce(relative)) if varies(relative) else 0
         self.index_ranges: list[tuple[int, int]] = []  # The lowest and the highest index along each axis, if known.
         self.checked: dict[int, int] = {}  # For a start, the `Memory.version` in which it was seen to be readable.
+        self._meetings: dict[int, bool] = {}
         self._relative, self._pitch = relative, memory.pitch // size
-        self._is_register = high == self.low and memory.scope == "local" and memory.copy_of_thread is not None
-        if memory.copy_of_thread is not None and not self._is_register:
+        self.is_register = high == self.low and memory.scope == "local" and memory.copy_of_thread is not None
+        if memory.copy_of_thread is not None and not self.is_register:
             relative = relative + memory.copy_of_thread * memory.pitch
-        self._firsts = (
-            self._pitch * np.arange(len(mask)) if self._is_register else repeated(relative // size, len(mask))
-        )
+        self._firsts = self._pitch * np.arange(len(mask)) if self.is_register else repeated(relative // size, len(mask))
 
     @functools.cached_property
     def _positions(self) -> Numbers:
@@ -50,10 +49,22 @@ class Pattern:
         return self._positions[:, self.who]
 
     @functools.cached_property
+    def _ascending(self) -> Numbers:
+        """The first byte of each running thread."""
+        return np.sort(self._firsts[self.who] * self.size)
+
+    @functools.cached_property
     def slack(self) -> int:
         """The fewest bytes between the runs of two threads. It is negative if they overlap."""
-        steps = np.diff(np.sort(self._firsts[self.who]))
-        return (int(steps.min()) - self.lanes) * self.size if len(steps) else sys.maxsize
+        steps = np.diff(self._ascending)
+        return int(steps.min()) - self.lanes * self.size if len(steps) else sys.maxsize
+
+    def _meets_itself(self, distance: int) -> bool:
+        if distance not in self._meetings:
+            firsts, width = self._ascending, self.size * self.lanes
+            near = firsts.searchsorted(firsts + distance + width) - firsts.searchsorted(firsts + distance - width + 1)
+            self._meetings[distance] = bool(near.max() > (distance < width))  # A thread may meet its own run.
+        return self._meetings[distance]
 
     @functools.cached_property
     def _bitmap(self) -> int:
@@ -64,8 +75,10 @@ class Pattern:
 
     def may_meet(self, other: "Pattern", distance: int) -> bool:
         """Whether a thread may share a byte with another thread of a pattern that starts `distance` bytes further."""
-        if not -other.extent < distance < self.extent or (other is self and abs(distance) <= self.slack):
+        if not -other.extent < distance < self.extent:
             return False
+        if other is self:
+            return abs(distance) > self.slack and self._meets_itself(abs(distance))
         if max(self.extent, other.extent) > _MAX_BITMAP_BYTES:
             return True
         return bool(
@@ -75,14 +88,14 @@ class Pattern:
     def gather(self, array: Numbers, start: int) -> Numbers:
         """A row for each lane, with an element for each thread, running or not."""
         first = start // self.size
-        if self._is_register:
+        if self.is_register:
             return array.reshape(-1, self._pitch).T[first : first + self.lanes].copy()
         return array[first:].take(self._positions)
 
     def scatter(self, array: Numbers, start: int, lanes: Iterable[Value]) -> None:
         first, who = start // self.size, self.who
         for lane, value in enumerate(lanes):
-            if not self._is_register:
+            if not self.is_register:
                 array[first:][self.running_positions[lane]] = value[who] if varies(value) else value
             elif who is EVERY:
                 array[first + lane :: self._pitch] = value

@@ -204,6 +204,7 @@ class Threads:
                 is_here = (is_here | self.has_left).reshape(-1, sharers).all(axis=1)
             memory.written.reshape(-1, memory.pitch)[EVERY if self.active is None else is_here] = 0
             memory.version += 1
+            memory.registers.clear()
         return memory
 
     def own(self, memory: Memory) -> Memory:

@@ -3,8 +3,10 @@
 A thread's row is its clock: what a column's owner did before the time in that column happens before it. Each thread
 of the cluster owns two columns: one for its accesses, and one for those that it has fenced for the async proxy.
 Each agent owns one. That is anything whose operations complete in order, such as the wgmmas of one warpgroup.
+Threads that a barrier has given one clock share a row, that of the first of them, until they learn different things.
 """
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from tir.errors import Span
 from tir.interpreter.memory import Numbers
+from tir.ir.meaning import Value
 
 _SPARE_COLUMNS = 64
 
@@ -22,6 +25,8 @@ class VectorClocks:
         self._spans, self._per_block, self._in_lockstep = spans, per_block, in_lockstep
         self._size = per_block * cluster
         self._times = np.zeros((count, 2 * self._size + _SPARE_COLUMNS), np.int32)
+        self._row = np.arange(count) // per_block * per_block
+        self._users = np.bincount(self._row, minlength=count)  # Of each row.
         self._agents: dict[Hashable, int] = {}
 
     def tick(self, span: Span | None = None) -> int:
@@ -43,7 +48,7 @@ class VectorClocks:
         return column
 
     def knows(self, who: Any, column: Any, time: Any) -> Any:
-        return self._times[who, column] > time
+        return self._times[self._row[who], column] > time
 
     def follows(self, who: Any, thread: Any, time: Any) -> Any:
         """Whether what `thread` did at `time` happens before what `who` does now."""
@@ -56,40 +61,56 @@ class VectorClocks:
     def release(self, who: Numbers, earlier: Numbers | None = None) -> Numbers:
         """All that these threads of one cluster have done and know, joined with an earlier release."""
         who = self._sharers(who)
-        clock: Numbers = self._times[_as_slice(who)].max(axis=0)
+        clock: Numbers = self._times[np.bincount(self._row[who]).nonzero()[0]].max(axis=0)
         clock[self.column(who)] = self.tick()
         if earlier is not None:
             np.maximum(clock[: len(earlier)], earlier, out=clock[: len(earlier)])
         return clock
 
     def acquire(self, who: Numbers, clock: Numbers) -> None:
-        rows = _as_slice(self._sharers(who))
-        own = self._times[rows, : len(clock)]
-        np.maximum(own, clock, out=own)
-        if not isinstance(rows, slice):
-            self._times[rows, : len(clock)] = own
+        rows = self._own_rows(self._sharers(who))
+        self._times[rows, : len(clock)] = np.maximum(self._times[rows, : len(clock)], clock)
 
     def complete(self, who: Numbers, column: int, time: int) -> None:
         """These threads have waited for an agent's operations, up to the one at `time`."""
-        who = self._sharers(who)
-        self._times[who, column] = np.maximum(self._times[who, column], time + 1)
+        rows = self._own_rows(self._sharers(who))
+        self._times[rows, column] = np.maximum(self._times[rows, column], time + 1)
 
     def sync(self, who: Numbers, unit: Numbers) -> None:
         """Each run of threads with one `unit` passes a barrier."""
-        for group in np.split(who, np.flatnonzero(np.diff(unit)) + 1):
-            self._times[_as_slice(self._sharers(group))] = self.release(group)
+        starts = np.flatnonzero(np.diff(unit, prepend=-1))
+        clocks = [self.release(who[start:end]) for start, end in itertools.pairwise([*starts.tolist(), len(who)])]
+        self._own_rows(who)
+        self._times[who[starts]] = clocks
+        self._share(who, np.repeat(who[starts], np.diff(starts, append=len(who))))
 
     def fence_proxy(self, who: Numbers) -> None:
+        self._own_rows(who)
+        self._times[who] = self._times[self._row[who]]
+        self._share(who, who)
         self._times[who, self.column(who)] = self.tick()
         self._times[who, self._size : 2 * self._size] = self._times[who, : self._size]
+
+    def _share(self, who: Numbers, rows: Value) -> None:
+        self._row[who] = rows
+        self._users = np.bincount(self._row, minlength=len(self._row))
+
+    def _own_rows(self, who: Numbers) -> Numbers:
+        """The rows of these threads, which no other thread uses from now on."""
+        counts = np.bincount(self._row[who])
+        rows = counts.nonzero()[0]
+        if self._users[rows].sum() == len(who):
+            return rows
+        is_chosen = np.zeros(len(self._row), bool)
+        is_chosen[who] = True
+        for row in rows[counts[rows] < self._users[rows]]:
+            leaving = np.flatnonzero((self._row == row) & (is_chosen != is_chosen[row]))
+            self._times[leaving[0]] = self._times[row]
+            self._share(leaving, leaving[0])
+        return np.bincount(self._row[who]).nonzero()[0]
 
     def _sharers(self, who: Numbers) -> Numbers:
         if not self._in_lockstep:
             return who
         firsts = np.unique(who // self._per_block) * self._per_block
         return np.ravel(np.add.outer(firsts, np.arange(self._per_block)))
-
-
-def _as_slice(who: Numbers) -> Any:
-    """Ascending thread numbers, as a slice if they have no gap, which spares a copy of their rows."""
-    return slice(who[0], who[-1] + 1) if len(who) and who[-1] - who[0] + 1 == len(who) else who

@@ -80,14 +80,18 @@ def power(base: Value, exponent: Value) -> Value:
 def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:
     if a.dtype == np.float64:
         return np.asarray(from_libm("fma", 3)(a, b, c))[()]
-    # The product is exact in float64. An inexact sum is moved to its odd neighbour, so it rounds to float32 as the
-    # exact sum would.
+    # The product is exact in float64. Where rounding twice could matter, an inexact sum is moved to its odd neighbour,
+    # so it rounds to float32 as the exact sum would.
     product, addend = a.astype(np.float64) * b, c.astype(np.float64)
     total = product + addend
+    result = np.array(total, np.float32)
+    may_tie = (total.view(np.int64) & (1 << 29) - 1 == 1 << 28) | (np.abs(total) < 2.0**-126)
+    product, addend, total = (np.broadcast_to(each, result.shape)[may_tie] for each in (product, addend, total))
     added = total - product
     error = (product - (total - added)) + (addend - added)
     must_move = (np.abs(error) > 0) & (total.view(np.int64) % 2 == 0)
-    return choose(must_move, np.nextafter(total, np.copysign(np.inf, error)), total).astype(np.float32)
+    result[may_tie] = np.where(must_move, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return result[()]
 
 
 def _bits(value: Value) -> Value:

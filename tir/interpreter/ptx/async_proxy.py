@@ -148,8 +148,12 @@ class AsyncProxy(InstructionState):
 
 def _latest(owners: Value, times: Numbers) -> Numbers:
     """From a row of events for each unit, the last of each owner. The result's columns are (unit, owner, time)."""
+    if not varies(owners) or (owners == owners[:, :1]).all():
+        last = times.max(axis=1)
+        units = last.nonzero()[0]
+        return np.array([units, owners[units, 0] if varies(owners) else np.full(len(units), owners), last[units]])
     units, columns = times.nonzero()
-    owners = owners[units, columns] if varies(owners) else owners
+    owners = owners[units, columns]
     lowest, highest = extremes(owners)
     latest = np.zeros((len(times), highest - lowest + 1), times.dtype)
     np.maximum.at(latest.ravel(), units * latest.shape[1] + (owners - lowest), times[units, columns])
@@ -183,7 +187,7 @@ def chunks_of(raw: Numbers) -> Numbers:
 
 def read_chunks(threads: Threads, location: Location, memory: Memory, chunks: Numbers, readers: Numbers) -> Numbers:
     """Each of the threads `readers` has a row of `chunks`."""
-    if memory.written is not None and not (written := chunks_of(memory.written).take(chunks, axis=0)).all():
+    if memory.written is not None and (written := chunks_of(memory.written).take(chunks, 0)).min(initial=1) == 0:
         problem = "starts a tile that is read before all of it is written"
         hint = "if T.tma_load writes it, wait for its barrier first, with the right parity"
         is_wrong = threads.number == readers[written.all(axis=(1, 2)).argmin()]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tir.errors import Span
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, of_thread
+from tir.interpreter.memory import Location, Memory, Numbers, Site, extremes, of_thread, varies
 from tir.interpreter.ptx.barriers import BarrierClock
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.threads import InstructionState, Stall, Threads
@@ -137,9 +137,14 @@ def by_barrier(
     memory, who = checked_operand(threads, location, 8, 8), running(threads)
     blocks = threads.block_number[who] if blocks is None else blocks
     keys = blocks * memory.pitch + threads.of_active(location.pointer.offset)
-    for key in np.unique(keys).tolist():
-        users = who[keys == key]
+    for key, users in _grouped(who, keys):
         yield threads.state(MBarriers).find(site, location, users, key // memory.pitch), users
+
+
+def _grouped(who: Numbers, keys: Value) -> list[tuple[int, Numbers]]:
+    """The threads that have each key."""
+    lowest, highest = extremes(keys)
+    return [(lowest, who)] if lowest == highest else [(key, who[keys == key]) for key in sorted(set(keys.tolist()))]
 
 
 def _check_range(threads: Threads, site: Site, role: str, value: Value, low: int, high: int) -> None:
@@ -188,6 +193,5 @@ def _arrive_in(threads: Threads, site: Site, location: Location, rank: Value) ->
 def _wait(threads: Threads, site: Site, location: Location, parity: Value) -> None:
     _check_range(threads, site, "a parity", parity, 0, 1)
     for barrier, who in by_barrier(threads, site, location):
-        parities = threads.each(parity)[who]
-        for each in np.unique(parities).tolist():
-            barrier.wait(who[parities == each], each)
+        for each, waiters in _grouped(who, parity[who] if varies(parity) else parity):
+            barrier.wait(waiters, each)

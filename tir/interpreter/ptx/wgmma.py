@@ -131,7 +131,7 @@ class WgmmaState(InstructionState):
         memory, first = checked_operand(threads, location, size, 4), threads.first(np.True_)
         start = of_thread(location.pointer.offset, first)
         fragment = _Fragment(location, memory, slice(start, start + size))
-        if is_read and memory.written is not None and not fragment.of(memory.written)[who].all():
+        if is_read and memory.written is not None and fragment.of(memory.written)[who].min() == 0:
             problem = "starts a fragment that is read before all of it is written"
             raise access.fault(threads, location, ~fragment.of(memory.written).all(axis=1), problem)
         touched = self.touched.get(memory)
