@@ -38,8 +38,10 @@ def stages(count: int, lifetimes: Collection[Lifetime]) -> Iterator[range]:
     changes = (born[at] - sum(each.size for each in dying[at - 1]) for at in range(1, count))
     live = list(itertools.accumulate(changes, initial=born[-1] + born[0]))
     slack, start = max(max(live) // _SLACK_FRACTION, _MIN_SLACK), 0
+    # A donated input may be a weight, which is not freed after all. Then nothing tells where the peak is.
+    peak = 0 if any(each.first < 0 and each.last < count for each in lifetimes) else max(live)
     while start < count:
-        held, intermediates, workspace, needed = live[start] - born[start], 0, 0, 0
+        held, intermediates, workspace, needed = live[start] - born[start], 0, 0, peak
         for stop in range(start, count + 1):
             held += results[stop]
             intermediates += born[stop] - results[stop]
