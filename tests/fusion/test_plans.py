@@ -84,6 +84,13 @@ def test_a_stage_ends_only_where_that_lowers_the_peak():
     assert list(stages(200, [*saved, *gradients])) == [range(at, at + 5) for at in range(0, 200, 5)]
 
 
+def test_stages_are_planned_again_once_the_donated_inputs_are_worth_freeing():
+    guards = Guards()
+    saved = [Lifetime(-1, at, guards.size("inputs[0]", 2) * 1024) for at in range(8)]
+    assert list(stages(8, [*saved, *(Lifetime(at, 8, 1 << 30) for at in range(8))])) == [range(8)]
+    assert guards.evaluator([])(100) == () and guards.evaluator([])(1 << 20) is None
+
+
 def test_sizes_that_pass_the_guards_give_what_plain_integers_give():
     names = "add sub mul floordiv mod lt le eq ne gt ge".split()
     passed = 0

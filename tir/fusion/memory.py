@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from tir.fusion.symints import hint, maximum
+from tir.fusion.symints import guard, hint, is_symbolic, maximum
 
 Key = TypeVar("Key")
 
@@ -38,8 +38,12 @@ def stages(count: int, lifetimes: Collection[Lifetime]) -> Iterator[range]:
     changes = (born[at] - sum(each.size for each in dying[at - 1]) for at in range(1, count))
     live = list(itertools.accumulate(changes, initial=born[-1] + born[0]))
     slack, start = max(max(live) // _SLACK_FRACTION, _MIN_SLACK), 0
+    donated = [each.size for each in lifetimes if each.first < 0 and each.last < count]
     # A donated input may be a weight, which is not freed after all. Then nothing tells where the peak is.
-    peak = 0 if any(each.first < 0 and each.last < count for each in lifetimes) else max(live)
+    peak = 0 if donated else max(live)
+    # What is too small to be worth freeing now may not be so in a later, larger batch.
+    varying = sum(size for size in donated if is_symbolic(size))
+    guard(varying <= 2 * hint(varying) + _MIN_SLACK)
     while start < count:
         held, intermediates, workspace, needed = live[start] - born[start], 0, 0, peak
         for stop in range(start, count + 1):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tir.fusion.arrays import TensorMeta
-from tir.fusion.symints import hint, source_of
+from tir.fusion.symints import hint, is_symbolic, source_of
 from tir.ir import DType
 from tir.runtime.abi import ArgumentWord, Trait, trait_test
 from tir.runtime.arguments import CPU, Array, to_words
@@ -71,6 +71,6 @@ class Records:
 
 def _number_words(value: Any) -> list[int]:
     words = to_words(hint(value), CPU)
-    if hint(value) is not value:  # A symbolic size, which only an integer parameter takes.
+    if is_symbolic(value):  # Only an integer parameter takes a size.
         words[ArgumentWord.VALUE] = value
     return words

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
 from tir.arith.polynomial import Atom, Polynomial
+from tir.fusion.symints import guard
 
 Size: TypeAlias = Polynomial
 
@@ -82,8 +83,7 @@ class Symbols:
         """Record that two sizes of one value are equal. If no symbol follows from that, they all become constants."""
         if a == b:
             return
-        is_equal = self.value(a) == self.value(b)  # This records the guard.
-        assert is_equal
+        guard(self.value(a) == self.value(b))
         a, b = self.resolved(a), self.resolved(b)
         difference = (a - b).divided_by(number((a - b).content or 1)) or ZERO
         used = [symbol for monomial in difference.terms for symbol in monomial]

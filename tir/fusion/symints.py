@@ -93,6 +93,15 @@ def hint(value: int) -> int:
     return value.hint if isinstance(value, SymInt) else value
 
 
+def is_symbolic(value: int) -> bool:
+    return isinstance(value, SymInt)
+
+
+def guard(condition: bool) -> None:
+    """For a comparison that holds for the inputs at hand, and is made only for the guard that it records."""
+    assert condition
+
+
 def maximum(values: Sequence[int]) -> int:
     """Of sizes that are not negative, with no guard on which is the greatest."""
     symbolic = {source_of(each): each for each in values if isinstance(each, SymInt)}
