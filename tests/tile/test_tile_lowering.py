@@ -211,3 +211,24 @@ def test_a_fragment_that_every_thread_holds_does_not_make_each_run_a_whole_loop(
                 Out[i, j] = x[i] * x[j] + last
 
     assert max(map(int, re.findall(r"r < (\d+);", kernel_text(main)))) <= 64
+
+
+@pytest.mark.parametrize("has_own_barriers", [False, True])
+def test_tiles_share_memory_only_where_the_compiler_adds_the_barriers(has_own_barriers):
+    @T.prim_func
+    def main(A: T.Buffer((2, 128, 8), "float32")):
+        T.func_attr({"tir.own_barriers": has_own_barriers})
+        with T.Kernel(1):
+            a, b, tx = T.alloc_shared((8, 128), "float32"), T.alloc_shared((128, 8), "float32"), T.get_thread_binding()
+            for k in range(8):
+                a[k, tx] = A[0, tx, k]
+            for k in range(8):
+                A[0, tx, k] = a[7 - k, tx]
+            for k in range(8):
+                b[tx, k] = A[1, tx, k]
+            for k in range(8):
+                A[1, tx, k] = b[tx, 7 - k]
+
+    given = np.arange(2048, dtype="float32").reshape(2, 128, 8)
+    tir.build(main, "cuda-sim")(result := given.copy())
+    np.testing.assert_array_equal(result, given[..., ::-1])

@@ -17,6 +17,7 @@ from tir.ir import (
     BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, FunctionCall, If,
     LaunchThread, Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, rewrite, seq, substitute, walk,
 )  # fmt: skip
+from tir.ir.function import OWN_BARRIERS
 from tir.ir.tiles import THREAD_GROUP, TileOp, is_fragment, is_parallel, is_tile_kernel
 
 
@@ -103,7 +104,8 @@ def rewrite_tile_kernels(func: PrimFunc, transform: Callable[[TileKernel, Analyz
         def visit_device_region(self, region: DeviceRegion) -> Stmt:
             if not is_tile_kernel(region):
                 return region
-            kernel = TileKernel.of(region)
+            inherited = {key: value for key, value in func.attrs.items() if key == OWN_BARRIERS}
+            kernel = TileKernel.of(region.replace(attrs={**inherited, **region.attrs}) if inherited else region)
             with self.analyzer.scope():
                 for launch in kernel.blocks + kernel.threads:
                     self.analyzer.enter(launch)

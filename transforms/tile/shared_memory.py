@@ -3,6 +3,7 @@
 from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.tile_kernels import TileKernel, rewrite_tile_kernels
 from tir.ir import Allocate, Bind, Buffer, Call, PrimFunc, Stmt, Var, indexing, ops, ptx, rewrite, seq, walk
+from tir.ir.function import OWN_BARRIERS
 from tir.ir.tiles import SHARED_OFFSET, Copy, Gemm, Reduce, constant_shape
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.annotations import IS_SPECIALIZED, Tiles, annotated
@@ -52,6 +53,7 @@ def plan(kernel: TileKernel) -> dict[Var, tuple[int, int]]:
         call.op in (ptx.MBARRIER_WAIT, ptx.NAMED_BARRIER, ptx.NAMED_BARRIER_ARRIVE) for call in calls
     )
     is_ordered &= not any(gemm.is_async for gemm in walk(kernel.body, Gemm))
+    is_ordered &= not kernel.region.attrs.get(OWN_BARRIERS)  # Nobody would add the barriers that reuse needs.
     liveness = Liveness(kernel.body)
     live = liveness.ranges(lasting=[copy.src.buffer.data for copy in walk(kernel.body, Copy)])
     lasting = [call for call in calls if call.op.feature and call.op is not ptx.LDMATRIX]
