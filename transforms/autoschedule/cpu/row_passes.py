@@ -3,18 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tir.ir import INT64, Buffer, Expr, ForKind, Var, ops
 from tir.transforms.autoschedule.accumulate import update
 from tir.transforms.autoschedule.code import Code, ceil_div, long
 from tir.transforms.autoschedule.cpu.long_sums import MAX_LANES, LongSums
 from tir.transforms.autoschedule.cpu.point import Point, Wanted, element
-from tir.transforms.autoschedule.cpu.tasks import IterationRange
+from tir.transforms.autoschedule.cpu.tasks import IterationRange, is_short
 from tir.transforms.autoschedule.graph import Graph, Reduction, is_slow, parts_of
 from tir.transforms.autoschedule.stages import Axis
 
 # This many vectors of accumulators hide the latency of an addition.
 _ACCUMULATORS = 4
+# Lines that are read side by side are so many streams for the prefetcher. Only cheap terms wait for memory.
+_JAMMED_LINES, _MAX_JAMMED_VALUES = 4, 8
 
 
 class RowPasses:
@@ -88,9 +91,11 @@ class RowPasses:
                 for place, start in zip(places.values(), starts, strict=True):
                     code.store(*point.values([place, start]))
             long_sums = LongSums(code, reductions, totals, span.length, self._iterations(1))
-            with self._lines(block, len(self._columns), long_sums) as line:
+            for line, *others in self._line_groups(block, _operands(reductions), axis, long_sums):
                 for point in sweep(line, _operands(reductions)):
-                    self._accumulate(point, reductions, totals, point.known[axis.var] - span.first)
+                    row = point.known[axis.var]
+                    for each in (point, *(replace(other, known=other.known | {axis.var: row}) for other in others)):
+                        self._accumulate(each, reductions, totals, row - span.first)
             long_sums.finish()
             block = block.reading(places, axis)
         if self._element_stores:
@@ -101,14 +106,28 @@ class RowPasses:
             for point, _ in block.sweep(self._row_stores, axis, span):
                 point.store(self._row_stores)
 
+    def _line_groups(self, block: Point, wanted: list[Expr], axis: Axis, long_sums: LongSums) -> Iterator[list[Point]]:
+        """The loops over all the columns. The last is unrolled, to be jammed into the loop along `axis`."""
+        code, last, span = self._code, self._columns[-1], self._spans[-1]
+        is_cheap = len(block.graph.needed(wanted, block.known)) <= _MAX_JAMMED_VALUES and block.is_regular(wanted, axis)
+        with self._lines(block, len(self._columns) - 1) as outer, long_sums.blocks(span) as part:
+            if is_cheap and not is_short(part.length):
+                with IterationRange.whole(part.length // _JAMMED_LINES).iterations(code, "lines") as group:
+                    first = part.first + group * _JAMMED_LINES
+                    yield [outer.moved([last], first + offset) for offset in range(_JAMMED_LINES)]
+                rest = part.length % _JAMMED_LINES
+                part = IterationRange(part.first + part.length - rest, rest)
+            if ops.constant_value(part.length) != 0:
+                with part.iterations(code, last.var.name) as position:
+                    yield [outer.moved([last], position)]
+
     @contextlib.contextmanager
-    def _lines(self, point: Point, count: int, long_sums: LongSums | None = None) -> Iterator[Point]:
+    def _lines(self, point: Point, count: int) -> Iterator[Point]:
         """The loops over the first `count` columns. Nothing is read for a row that has no elements."""
         with contextlib.ExitStack() as loops:
             loops.enter_context(self._code.when(ops.all_of(span.length > 0 for span in self._spans[count:])))
             for axis, span in zip(self._columns[:count], self._spans, strict=False):
-                part = loops.enter_context(long_sums.blocks(span)) if long_sums and axis is self._columns[-1] else span
-                point = point.moved([axis], loops.enter_context(part.iterations(self._code, axis.var.name)))
+                point = point.moved([axis], loops.enter_context(span.iterations(self._code, axis.var.name)))
             yield point
 
     def _iterations(self, lanes: int) -> Expr:
