@@ -59,6 +59,23 @@ def test_a_scatter_gives_the_bits_of_its_loops(device, name):
     assert_as_written(device.build(func), func, *sizes)
 
 
+def test_two_slices_of_one_buffer_share_a_launch(device):
+    func = parse("""
+        @T.prim_func
+        def main(Idx: T.Buffer((20, 2), "int32"), X: T.Buffer((20, 8), "float32"), Pages: T.Buffer((3, 2, 4, 8))):
+            for i, d in T.grid(20, 8):
+                if Idx[i, 0] != 0:
+                    Pages[Idx[i, 0] // 4, 0, Idx[i, 0] % 4, d] = X[i, d]
+                    Pages[Idx[i, 0] // 4, 1, Idx[i, 0] % 4, d] = -X[i, d]
+    """)
+    indices, x, *_ = arguments(20, 8, 12)
+    got, want = np.zeros((2, 3, 2, 4, 8), "float32")
+    device.build(func)(indices, x, got)
+    tir.build(func.with_attr("tir.is_scheduled", True), "llvm")(indices, x, want)
+    np.testing.assert_array_equal(got, want)
+    assert kernels_of(func) == 1
+
+
 def test_symbolic_sizes(device):
     func = program("Out[Idx[i, 0], d] += X[i, d]", "n", "w", "r")
     run = device.build(func)

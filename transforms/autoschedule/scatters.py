@@ -28,6 +28,13 @@ class Update(NamedTuple):
     def overwrites(self) -> bool:
         return not reads(self.store.value, [self.store.buffer])
 
+    def is_apart_from(self, other: "Update") -> bool:
+        """Whether they write different buffers, or slices of one that a constant index tells apart."""
+        if self.store.buffer is not other.store.buffer:
+            return True
+        pairs = zip(*(map(ops.constant_value, each.store.indices) for each in (self, other)), strict=True)
+        return any(a is not None and b is not None and a != b for a, b in pairs)
+
     def with_old_value(self, old: Expr) -> Expr:
         """What is stored, if the element holds `old`."""
         return rewrite(self.store.value, {BufferLoad: lambda load: old if load.buffer is self.store.buffer else load})
@@ -81,7 +88,7 @@ def find_scatters(nest: For) -> list[Update] | None:
             return None
         if not all(structural_equal(without_checks(load), own) for load in old):
             return None
-        siblings = [each for each in updates if each.store.buffer is store.buffer]
+        siblings = [each for each in updates if not each.is_apart_from(update)]
         if len(siblings) > 1 and not _commute(siblings):
             return None
     return updates if any(each.is_scatter() for each in updates) else None

@@ -44,7 +44,7 @@ class Scatter(NamedTuple):
     updates: list[Update]
     rows: list[Axis]
     columns: list[Axis]
-    key: dict[int, Expr]  # The indices that do not vary along the columns, by axis.
+    key: dict[int, Expr]  # The indices that vary along the rows alone, by axis.
 
     @property
     def guard(self) -> Expr:
@@ -59,7 +59,8 @@ def grouped(updates: Sequence[Update]) -> list[Scatter]:
         free = {axis.var: axis for axis in update.free_axes() if axis.var not in pinned}
         columns = list(dict.fromkeys(var for index in indices for var in variables(index) if var in free))
         rows = [axis for axis in update.axes if axis.var not in set(columns)]
-        key = {at: index for at, index in enumerate(indices) if variables(index).isdisjoint(columns)}
+        varying = {at: index for at, index in enumerate(indices) if ops.constant_value(index) is None}
+        key = {at: index for at, index in varying.items() if variables(index).isdisjoint(columns)}
         new = Scatter([update], rows, [free[var] for var in columns], key)
         if scatters and _can_share(scatters[-1], new):
             scatters[-1].updates.append(update)
@@ -74,7 +75,7 @@ def _can_share(first: Scatter, second: Scatter) -> bool:
         return (each.guard, *loops, *map(_unchecked, each.key.values()))
 
     a, b = first.updates[0], second.updates[0]
-    is_apart = all(each.store.buffer is not b.store.buffer for each in first.updates)
+    is_apart = all(each.is_apart_from(b) for each in first.updates)
     is_alike = is_apart and len(first.columns) == len(second.columns)
     return is_alike and not (_atomic_for(a) or _atomic_for(b)) and structural_equal(header(first), header(second))
 
