@@ -228,7 +228,7 @@ def varies(value: Value) -> bool:
 
 
 def is_any(condition: Value) -> bool:
-    return bool(np.count_nonzero(condition) if varies(condition) else condition)
+    return bool(np.count_nonzero(condition) if type(condition) is np.ndarray else condition)
 
 
 def repeated(value: Value, count: int) -> Numbers:

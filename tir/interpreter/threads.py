@@ -135,6 +135,8 @@ class Threads:
         return pattern
 
     def restricted(self, condition: Value) -> np.ndarray[Any, Any]:
+        if not varies(condition):  # NumPy is slow to combine an array of bools with one bool.
+            return self.mask if condition else np.zeros(self.count, bool)
         return self.each(condition) if self.active is None else self.active & condition
 
     @contextmanager

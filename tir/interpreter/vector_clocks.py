@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tir.errors import Span
-from tir.interpreter.memory import Numbers
+from tir.interpreter.memory import Numbers, is_any
 from tir.ir.meaning import Value
 
 _SPARE_COLUMNS = 64
@@ -61,7 +61,8 @@ class VectorClocks:
     def release(self, who: Numbers, earlier: Numbers | None = None) -> Numbers:
         """All that these threads of one cluster have done and know, joined with an earlier release."""
         who = self._sharers(who)
-        clock: Numbers = self._times[np.bincount(self._row[who]).nonzero()[0]].max(axis=0)
+        rows = self._rows_of(who)
+        clock: Numbers = self._times[rows].max(axis=0) if len(rows) > 1 else self._times[rows[0]].copy()
         clock[self.column(who)] = self.tick()
         if earlier is not None:
             np.maximum(clock[: len(earlier)], earlier, out=clock[: len(earlier)])
@@ -97,17 +98,20 @@ class VectorClocks:
 
     def _own_rows(self, who: Numbers) -> Numbers:
         """The rows of these threads, which no other thread uses from now on."""
-        counts = np.bincount(self._row[who])
-        rows = counts.nonzero()[0]
+        rows = self._rows_of(who)
         if self._users[rows].sum() == len(who):
             return rows
         is_chosen = np.zeros(len(self._row), bool)
         is_chosen[who] = True
-        for row in rows[counts[rows] < self._users[rows]]:
+        for row in rows[np.bincount(self._row[who])[rows] < self._users[rows]]:
             leaving = np.flatnonzero((self._row == row) & (is_chosen != is_chosen[row]))
             self._times[leaving[0]] = self._times[row]
             self._share(leaving, leaving[0])
-        return np.bincount(self._row[who]).nonzero()[0]
+        return self._rows_of(who)
+
+    def _rows_of(self, who: Numbers) -> Numbers:
+        rows: Numbers = self._row[who]
+        return rows[:1] if not is_any(rows != rows[0]) else np.bincount(rows).nonzero()[0]
 
     def _sharers(self, who: Numbers) -> Numbers:
         if not self._in_lockstep:

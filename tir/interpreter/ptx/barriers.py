@@ -27,7 +27,7 @@ class BarrierClock(NamedTuple):
     def released_by(self, threads: Threads, who: Numbers, block: int | None = None) -> "BarrierClock":
         """`block` is that of an mbarrier."""
         clock = threads.clocks.release(who, self.clock)
-        if threads.races is None:
+        if threads.races is None or not (threads.races.ordering.may_publish or threads.races.ordering.has_fences):
             return BarrierClock(clock)
         ordering, near = threads.races.ordering, who if block is None else who[threads.block_number[who] == block]
         return BarrierClock(clock, ordering.release(near, self.node), ordering.fenced_by(who, self.fenced))

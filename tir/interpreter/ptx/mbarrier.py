@@ -6,7 +6,7 @@ import numpy as np
 
 from tir.errors import Span
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, extremes, of_thread, varies
+from tir.interpreter.memory import Location, Memory, Numbers, Site, extremes, is_any, of_thread, varies
 from tir.interpreter.ptx.barriers import BarrierClock
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.threads import InstructionState, Stall, Threads
@@ -78,7 +78,7 @@ class MBarrier:
             self._threads.clocks.complete(who, self.agent, self._ended)
 
     def _has_seen_last_phase(self, who: Value) -> bool:
-        return not self._phase or bool(self._threads.clocks.knows(who, self.agent, self._ended).all())
+        return not self._phase or not is_any(~self._threads.clocks.knows(who, self.agent, self._ended))
 
     def _end_phase_if_complete(self) -> None:
         if self._arrivals < self._count or self._delivered != self._expected:
@@ -147,6 +147,10 @@ def _grouped(who: Numbers, keys: Value) -> list[tuple[int, Numbers]]:
     return [(lowest, who)] if lowest == highest else [(key, who[keys == key]) for key in sorted(set(keys.tolist()))]
 
 
+def _total(sizes: Value, who: Numbers) -> int:
+    return int(sizes[who].sum()) if varies(sizes) else int(sizes) * len(who)
+
+
 def _check_range(threads: Threads, site: Site, role: str, value: Value, low: int, high: int) -> None:
     if threads.any(is_wrong := (value < low) | (value > high)):
         thread = threads.first(is_wrong)
@@ -168,14 +172,14 @@ def _init(threads: Threads, site: Site, location: Location, count: Value) -> Non
 def _arrive(threads: Threads, site: Site, location: Location, size: Value = _NO_BYTES) -> None:
     _check_range(threads, site, "the number of bytes", size, 0, _MAX_COUNT)
     for barrier, who in by_barrier(threads, site, location):
-        barrier.arrive(site, who, int(threads.each(size)[who].sum()))
+        barrier.arrive(site, who, _total(size, who))
 
 
 @instruction("mbarrier_expect_bytes", needs_clocks=True)
 def _expect(threads: Threads, site: Site, location: Location, size: Value) -> None:
     _check_range(threads, site, "the number of bytes", size, 0, _MAX_COUNT)
     for barrier, who in by_barrier(threads, site, location):
-        barrier.expect(int(threads.each(size)[who].sum()))
+        barrier.expect(_total(size, who))
 
 
 @instruction("mbarrier_arrive_in", needs_clocks=True)

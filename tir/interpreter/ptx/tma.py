@@ -103,6 +103,11 @@ class _TmaState(InstructionState):
                 raise ThreadFault(message, clocks.span_at(time), hint="wait for each load that is issued")
 
 
+@functools.lru_cache(maxsize=128)
+def _swizzled_chunks(start: int, size: int, swizzle: int) -> Numbers:
+    return swizzled(np.arange(start, start + size, CHUNK), swizzle) // CHUNK
+
+
 class _Box:
     """One thread's box, in its tensor and in shared memory."""
 
@@ -111,24 +116,27 @@ class _Box:
     ) -> None:
         self._threads, self._site, self._thread = threads, site, thread
         self.memory, self.element = tensor.memory, tile.element
-        corner, where = [of_thread(each, thread) for each in at], threads.describe(thread)
+        self._corner = corner = [of_thread(each, thread) for each in at]
         if len(corner) != len(tensor.shape):
             message = f"this tensor map has {len(tensor.shape)} axes, but is given {len(corner)} coordinates"
             raise MemoryFault(message, site.span)
-        self.name = f"the box at {corner}{where}"
         if corner[-1] * self.element.bytes % CHUNK:
             raise MemoryFault(f"{self.name} is misaligned: its rows must start at a multiple of 16 bytes", site.span)
         self.is_inside, offsets = tensor.locate(corner)
         if len(offsets) and (offsets[0] < 0 or offsets[-1] + self.element.bytes > self.memory.size):
             message = f"{self.name} is out of bounds of the {self.memory.size} bytes that its tensor map points to"
             raise MemoryFault(message, site.span, hint="the map's shape and strides must stay within the buffer")
-        self.positions = offsets // self.element.bytes
+        self.positions = offsets >> self.element.bytes.bit_length() - 1
         self.size = len(self.is_inside) * self.element.bytes
         start = of_thread(tile.pointer.offset, thread)
-        self._addresses = swizzled(np.arange(start, start + self.size, CHUNK), tensor.swizzle)
+        self._chunks = _swizzled_chunks(start, self.size, tensor.swizzle)
+
+    @property
+    def name(self) -> str:
+        return f"the box at {self._corner}{self._threads.describe(self._thread)}"
 
     def chunks(self, shared: Memory, block: int) -> Numbers:
-        return np.asarray((block * shared.pitch + self._addresses) // CHUNK)
+        return np.asarray(self._chunks + block * shared.pitch // CHUNK)
 
     def _check_written(self) -> None:
         written = self.memory.written
@@ -205,7 +213,7 @@ def _load(
         thread = int(who[0])
         box = _Box(threads, site, thread, tile, tensor, corner)
         values, bits = box.load(), int(of_thread(mask, thread))
-        ranks = np.array([rank for rank in range(bits.bit_length()) if bits >> rank & 1])
+        ranks = np.array([rank for rank in range(bits.bit_length()) if bits >> rank & 1]) if bits else None
         for block in (block_of_rank(threads, site, thread, ranks) if bits else threads.block_number[who]).tolist():
             if block in loads:
                 _start_loads(threads, site, tile, shared, loads)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tir.interpreter import access
 from tir.interpreter.faults import MemoryFault
-from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, Site, Tag, is_any, of_thread
+from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, Site, Tag, is_any, of_thread, varies
 from tir.interpreter.patterns import Pattern
 from tir.interpreter.ptx.async_proxy import CHUNK, AsyncAccess, AsyncProxy, read_chunks, swizzled
 from tir.interpreter.ptx.instructions import WARPGROUP_SIZE, checked_operand, instruction, uniform_operand, units
@@ -84,11 +84,15 @@ class _Wgmma:
     group: Numbers  # For each thread, how many commits came before it.
     is_open: Numbers  # For the threads that started it, until they wait for its group.
 
+    @property
+    def registers(self) -> list[tuple[Memory, slice]]:
+        return [(each.memory, each.bytes) for each in self.fragments]
+
     def mark(self, mask: Numbers, hint: str | None) -> None:
         """Mark its registers in these threads as in flight, or without a hint as free."""
         if is_any(mask := mask & self.is_open):
             tag = Tag("is used while a T.wgmma may still be using it", self.site.span, hint) if hint else None
-            for _, memory, columns in self.fragments:
+            for memory, columns in self.registers:
                 memory.in_flight_tags().set_in_rows(memory.pitch, mask, columns, tag)
 
 
@@ -96,6 +100,7 @@ class WgmmaState(InstructionState):
     def __init__(self, threads: Threads) -> None:
         super().__init__(threads)
         self.open: list[_Wgmma] = []
+        self._agents: dict[int, int] = {}
         self.commits = np.zeros(threads.count, np.int64)
         self.has_fenced = np.zeros(threads.count, bool)
         self.touched: dict[Memory, ShadowTags] = {}  # The registers that other code has used since the last fence.
@@ -141,15 +146,24 @@ class WgmmaState(InstructionState):
             raise MemoryFault(message, site.span, tag.text, tag.span)
         return fragment
 
+    def begin(self, wgmma: _Wgmma) -> None:
+        """It stands for the one before it, if that has the same threads, registers and group."""
+        last = self.open[-1] if self.open else None
+        if last and last.is_open is wgmma.is_open and last.group is wgmma.group and last.registers == wgmma.registers:
+            self.open.pop()
+        self.open.append(wgmma)
+        wgmma.mark(wgmma.is_open, _UNCOMMITTED)
+
+    def agent(self, first: int) -> int:
+        """That of the warpgroup with this first thread."""
+        if first not in self._agents:
+            self._agents[first] = self.threads.clocks.agent(first, ("wgmma", first % self.threads.per_block))
+        return self._agents[first]
+
     def advice(self, block: int) -> str:
         who = self.threads.of_block(block)
         is_uncommitted = any((each.is_open & (each.group == self.commits))[who].any() for each in self.open)
         return _UNCOMMITTED if is_uncommitted else _UNRELEASED
-
-
-def _agent(threads: Threads, first: int) -> int:
-    """That of the warpgroup with this first thread."""
-    return threads.clocks.agent(first, ("wgmma", first % threads.per_block))
 
 
 def _shared_matrices(threads: Threads, site: Site, descriptor: _Descriptor, rows: int) -> Numbers:
@@ -160,16 +174,18 @@ def _shared_matrices(threads: Threads, site: Site, descriptor: _Descriptor, rows
         groups[:, 0],
         uniform_operand(threads, site, groups, location.pointer.offset, "a matrix descriptor"),
     )
-    addresses, size = swizzled(starts[:, None] + offsets.ravel(), swizzle), np.zeros(threads.count, np.int64)
-    size[firsts] = addresses.max(axis=1) + CHUNK - starts
+    is_alike = not varies(location.pointer.offset)
+    addresses = swizzled(starts[: 1 if is_alike else None, None] + offsets.ravel(), swizzle)
+    sizes = addresses.max(axis=1) + CHUNK - starts
+    size = sizes[0] if is_alike else threads.spread(sizes.repeat(WARPGROUP_SIZE))
     memory = checked_operand(threads, location, size, CHUNK)
     if swizzle and is_any(is_wrong := (starts % (8 * swizzle) >= swizzle) | (memory.alignment < 8 * swizzle)):
         problem = f"is misaligned: with this swizzle, it must be in a row that is aligned to {8 * swizzle} bytes"
         hint = f"declare the buffer with align={8 * swizzle}, and start at a multiple of 8 rows"
         raise access.fault(threads, location, threads.number == firsts[is_wrong.argmax()], problem, hint=hint)
-    chunks = (threads.block_number[firsts, None] * memory.pitch + addresses) // CHUNK
-    agents = [_agent(threads, first) for first in firsts.tolist()]
-    operation = AsyncAccess("wgmma", site.span, agents, False, threads.state(WgmmaState).advice)
+    chunks = threads.block_number[firsts, None] * (memory.pitch // CHUNK) + addresses // CHUNK
+    state = threads.state(WgmmaState)
+    operation = AsyncAccess("wgmma", site.span, list(map(state.agent, firsts.tolist())), False, state.advice)
     threads.state(AsyncProxy).start(operation, location, memory, chunks, groups)
     values = read_chunks(threads, location, memory, chunks, firsts).view(location.element.numpy)
     values = as_factor(values, location.element)
@@ -180,6 +196,9 @@ def _shared_matrices(threads: Threads, site: Site, descriptor: _Descriptor, rows
 
 def _alike(threads: Threads, site: Site, operands: list[tuple[Value, str]]) -> Iterator[None]:
     """Lets the warpgroups that give the same values of these operands run together. Mostly all do."""
+    if not any(varies(value) for value, _ in operands):
+        yield
+        return
     groups, which = units(threads, WARPGROUP_SIZE), dict[tuple[int, ...], list[int]]()
     given = [uniform_operand(threads, site, groups, *operand).tolist() for operand in operands]
     for position, values in enumerate(zip(*given, strict=True)):
@@ -226,8 +245,7 @@ def _wgmma(
         result.registers[who] = result.registers[who] + values if adds else values
         if result.memory.written is not None and not adds:
             result.of(result.memory.written)[who] = 0xFF
-        state.open.append(_Wgmma(threads.clocks.tick(), site, fragments, state.commits.copy(), threads.mask))
-        state.open[-1].mark(threads.mask, _UNCOMMITTED)
+        state.begin(_Wgmma(threads.clocks.tick(), site, fragments, state.commits, threads.mask))
 
 
 @instruction("wgmma_fence", WARPGROUP_SIZE, needs_clocks=True)
@@ -245,7 +263,7 @@ def _commit(threads: Threads, site: Site) -> None:
     state = threads.state(WgmmaState)
     for wgmma in state.open:
         wgmma.mark(threads.restricted(wgmma.group == state.commits), _UNFINISHED)
-    state.commits += threads.mask
+    state.commits = state.commits + threads.mask
 
 
 @instruction("wgmma_wait", WARPGROUP_SIZE, needs_clocks=True)
@@ -261,4 +279,4 @@ def _wait(threads: Threads, site: Site, pending: Value) -> None:
         wgmma.mark(has_waited & is_committed, _UNFINISHED)
         wgmma.mark(has_waited & ~is_committed, _UNCOMMITTED)
     for group in has_waited.nonzero()[0].reshape(-1, WARPGROUP_SIZE):
-        threads.clocks.complete(group, _agent(threads, int(group[0])), latest[group[0]])
+        threads.clocks.complete(group, state.agent(int(group[0])), latest[group[0]])
