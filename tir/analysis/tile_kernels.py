@@ -20,6 +20,8 @@ from tir.ir import (
 from tir.ir.function import OWN_BARRIERS
 from tir.ir.tiles import THREAD_GROUP, TileOp, is_fragment, is_parallel, is_tile_kernel
 
+SMALL_PRODUCER = "tir.small_producer"  # Of a kernel: a producer that only drives TMA keeps the fewest registers.
+
 
 class TileKernel(NamedTuple):
     region: DeviceRegion

@@ -9,7 +9,7 @@ from tir.analysis.tile_kernels import GroupRewriter
 from tir.analysis.tile_semantics import Nest
 from tir.arith import Affine, simplify
 from tir.ir import (
-    GE, GT, INT32, LE, LT, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Cast, Choice, Compare, Conditional,
+    BOOL, GE, GT, INT32, LE, LT, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Cast, Choice, Compare, Conditional,
     Evaluate, Expr, FloatImm, For, ForKind, If, IntImm, Node, Rewriter, Seq, Stmt, Var, allocate, indexing, mma,
     new_buffer, ops, ptx, rewrite, seq, serial_loop, structural_equal, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
@@ -98,13 +98,36 @@ class LoopLowerer:
             if is_async or layout.register_count < _MIN_VERSIONED:
                 return when(is_member, self._iterations(nest, layout, thread, is_async))
             is_usual, usual = self._without_masks(nest)
-            general = self._iterations(nest, layout, thread)
+            general = self._unless_no_row_needs(nest, layout, thread, self._iterations(nest, layout, thread))
             if usual is nest.body:
                 return when(is_member, general)
             fast = with_fresh_symbols(seq(self._iterations(nest._replace(body=usual), layout, thread)))
             return when(is_member, If(is_usual, fast, seq(general)))
 
     # Masks.
+
+    def _unless_no_row_needs(self, nest: Nest, layout: Layout, thread: Expr, lowered: Stmt) -> Stmt:
+        """A condition on the rows of a fragment is first tested for all of a thread's rows, which are few.
+
+        for i, j in T.Parallel(64, 64):    ->    if F[0] > 0 or F[1] > 0:
+            if F[i] > 0: X[i, j] = 0                 (the loop)
+        """
+        branch = nest.body.stmts[0] if len(nest.body) == 1 else None
+        if not isinstance(branch, If) or branch.else_body or branch.condition.has_effect:
+            return lowered
+        read = [each.buffer for each in elements_of(branch.condition)]
+        if not read or not all(map(is_fragment, read)) or variables(branch.condition) >= set(nest.vars):
+            return lowered
+        is_needed = BufferLoad(new_buffer("is_needed", BOOL, (), "local"), ())
+        test = nest._replace(body=seq(assign(is_needed, ops.bitwise_or(is_needed, branch.condition))))
+
+        def iteration(register: Expr) -> Stmt:
+            indices, of_first = ([ops.as_expr(each) for each in layout.indices(who, register)] for who in (thread, 0))
+            return self._at(test, layout, indices, of_first, register)
+
+        start = allocate(is_needed.buffer), assign(is_needed, ops.as_expr(False))
+        search = with_fresh_symbols(seq(unrolled((layout.register_count,), iteration)))
+        return seq(start, search, If(is_needed, seq(lowered))) if layout.padded_shape == layout.shape else lowered
 
     def _without_masks(self, nest: Nest) -> tuple[Expr, Seq]:
         """A condition under which no iteration is masked or out of bounds, and the body for that case.

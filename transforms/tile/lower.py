@@ -124,7 +124,8 @@ class _Lowerer(GroupRewriter):
         )
         self._signals_prefetches = any(call.op is mma.CP_ASYNC_ARRIVE for call in walk(kernel.body, Call))
         self._ordered = self._global_hazards()
-        self._loop_depth, self._deferred = 0, dict[Var, None]()  # The tiles that a store by TMA may still be reading.
+        # The tiles that a store by TMA may still be reading, and whether the next must follow it. Sums need no order.
+        self._loop_depth, self._deferred = 0, dict[Var, bool]()
 
     def _global_hazards(self) -> list[Var]:
         """The tensors that this kernel writes, and that more than one of its operations may access."""
@@ -173,7 +174,7 @@ class _Lowerer(GroupRewriter):
                 is_leaf = is_parallel(old) or not (has_tile_work(old) or _signals(old))
                 written = self._effects.of(old).writes if is_leaf and (self._fenced or self._deferred) else {}
                 if not self._deferred.keys().isdisjoint(written):
-                    stmts.append(self._wait_for_stores(list(self._deferred), is_complete=True).at(old))
+                    stmts.append(self._wait_for_stores(list(self._deferred), any(self._deferred.values())).at(old))
                 new = seq(self._scalar(old) if is_leaf and not is_parallel(old) else self.visit(old))
                 for stmt in new:
                     self.analyzer.learn(stmt)
@@ -239,7 +240,8 @@ class _Lowerer(GroupRewriter):
             }
             stores = [tile for tile in stores if tile not in others]
         is_one_group = not any(attr.key != RELEASE for attr in walk(loop, Attr))
-        own = dict.fromkeys(stores if is_one_group and not self._deferred else ())
+        is_ordered = not all(each.is_atomic for each in walk(loop, Copy) if not tma.is_load(each))
+        own = dict.fromkeys(stores if is_one_group and not self._deferred else (), is_ordered)
         self._deferred, self._loop_depth = self._deferred or own, self._loop_depth + 1
         result = self._unrolled(super().visit_for(loop))
         self._deferred, self._loop_depth = {} if own else self._deferred, self._loop_depth - 1

@@ -9,7 +9,14 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from tir.analysis.launch import cluster_size
-from tir.analysis.tile_kernels import GroupRewriter, TileKernel, group_of, rewrite_tile_kernels, thread_group
+from tir.analysis.tile_kernels import (
+    SMALL_PRODUCER,
+    GroupRewriter,
+    TileKernel,
+    group_of,
+    rewrite_tile_kernels,
+    thread_group,
+)
 from tir.analysis.tile_semantics import groups_of_fragments
 from tir.analysis.uniformity import Uniformity, is_group
 from tir.arith import Analyzer, simplify
@@ -145,7 +152,9 @@ def _budget(kernel: TileKernel, has_copying_threads: bool, size: int, gpu: Gpu) 
         (wgmma_registers(each, Tiles(kernel)) for each in walk(kernel.body, Gemm) if is_wgmma(each)), default=0
     )
     most = (gpu.max_shared_bytes + _RESERVED_SHARED_BYTES) // (size + _RESERVED_SHARED_BYTES)
-    options = (_COPYING_REGISTERS,) if has_copying_threads else (_TMA_REGISTERS, _MIN_REGISTERS)
+    options: tuple[int, ...]
+    options = (_MIN_REGISTERS,) if kernel.region.attrs.get(SMALL_PRODUCER) else (_TMA_REGISTERS, _MIN_REGISTERS)
+    options = (_COPYING_REGISTERS,) if has_copying_threads else options
     for blocks in range(min(most, 2048 // (count + WARPGROUP)), 0, -1):
         initial = initial_registers(count + WARPGROUP, blocks, gpu)
         for producer in (each for each in options if each <= initial and (blocks == 1 or initial >= widest)):

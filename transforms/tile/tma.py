@@ -109,7 +109,8 @@ class TmaPlanner:
             and tiles.long_axes(tensor)[-1] == rank - 1
             and analyzer.can_prove(last == 1)
             and all(analyzer.factor(each) * buffer.dtype.bytes % CHUNK_BYTES == 0 for each in aligned)
-            and all(analyzer.bounds(each).low > 0 for each in (*buffer.shape, *buffer.strides))
+            and all(analyzer.bounds(each).low > 0 for each in buffer.shape)
+            and all(analyzer.bounds(each).low >= 0 for each in buffer.strides)
             and all(INT32.holds(each.start.dtype) or analyzer.bounds(each.start).fits(INT32) for each in tensor.ranges)
             and is_aligned(buffer.data, CHUNK_BYTES, analyzer, self._allocated)
         )
