@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tir
-from tests.fusion.support import TARGETS, assert_close, define, execute, normal, schedulers
+from tests.fusion.support import TARGETS, assert_close, define, execute, normal, run, schedulers
+from tests.kernels.attention_reference import assert_matches, reference, window_bias
 from tests.kernels.test_attention import check
 from tests.support import needs_gpu
 
@@ -63,12 +64,31 @@ def test_operands_that_tma_cannot_take_are_copied_first(hopper):
     assert schedulers(fd).count("attention") == 1
 
 
-@pytest.mark.parametrize(("size", "scale"), [(8, 0.5), (64, -0.1)])
-def test_what_the_kernel_cannot_do_is_composed(size, scale):
+@pytest.mark.parametrize(("size", "scale", "is_flash"), [(4, 0.5, False), (8, -0.1, True)])
+def test_a_head_of_any_size_takes_any_scale(size, scale, is_flash):
     inputs = operands(queries=3, keys=4, size=size)
     fd = define(lambda ops, *qkv: ops.sdpfa_fwd(*qkv, None, False, scale)[:2], *inputs)
     check(*inputs, *execute(fd, inputs, "cuda-sim"), scale, False)
-    assert "attention" not in schedulers(fd)
+    assert ("attention" in schedulers(fd)) == is_flash
+
+
+def test_both_passes_drop_the_same_weights_on_every_target(hopper):
+    """With the identity for its values, attention gives its weights, and so shows what dropout has kept."""
+    options = {"window": [30, 2], "softcap": 3.0, "dropout_p": 0.25, "philox_seed": 5, "philox_offset": 7}
+
+    def both_ways(ops, gradient, sinks, *qkv):
+        output, log_total, *_ = ops.sdpfa_fwd(*qkv, sinks=sinks, **options)
+        return output, log_total, *ops.sdpfa_bwd(gradient, *qkv, output, log_total, sinks=sinks, **options)
+
+    qkv = [*operands(2, 1, 40, 40, 8)[:2], np.eye(40, dtype="float16")[None, None]]
+    inputs = [normal(1, 2, 40, 40, dtype="float16"), normal(2), *qkv]
+    fd = define(both_ways, *inputs)
+    (on_cpu,) = run(lambda ops, sinks, *qkv: ops.sdpfa_fwd(*qkv, sinks=sinks, **options)[0], *inputs[1:])
+    is_kept, bias = on_cpu != 0, window_bias(40, 40, 30, 2)
+    assert is_kept[..., bias == 0].mean() == pytest.approx(0.75, abs=0.04)
+    expected = reference(*qkv, 8**-0.5, bias, 3.0, inputs[1], is_kept / 0.75, inputs[0])
+    assert_matches(execute(fd, inputs, hopper), expected)
+    assert_matches([on_cpu], expected)
 
 
 @pytest.mark.parametrize("target", [each for each in TARGETS if each != "cuda-sim"])

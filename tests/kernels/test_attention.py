@@ -1,12 +1,19 @@
 """Flash attention against float64."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
 
 import tir
-from tests.support import Runner, assert_round_trips, has_gpu, numpy_type
+from tests.kernels.attention_reference import assert_matches, operands, reference, window_bias
+from tests.support import Runner, assert_round_trips, has_gpu
+from tir.runtime import nvrtc
+from tir.script import T
+
+# Without a GPU, one test is enough to show that NVRTC takes the template.
+ON_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not has_gpu(), reason="there is no GPU"))
 
 
 @functools.cache
@@ -14,24 +21,21 @@ def built(target, dtype, size, causal):
     return Runner(target).build(tir.kernels.attention(dtype, size, causal), is_verified=False)
 
 
-def arguments(dtype, size, batches, heads, key_heads, queries, keys):
-    rng = np.random.default_rng(keys)
-    shapes = [(batches, heads, queries, size), *[(batches, key_heads, keys, size)] * 2]
-    q, k, v = (rng.standard_normal(shape, "float32").astype(numpy_type(dtype)) for shape in shapes)
-    return q, k, v, np.full_like(q, np.nan), np.full(q.shape[:3], np.nan, "float32")
+def unwritten(like, *shape, dtype=None):
+    return np.full(shape or like.shape, np.nan, dtype or like.dtype)
+
+
+def with_results(q, k, v):
+    return q, k, v, unwritten(q, *q.shape[:3], v.shape[3]), unwritten(q, *q.shape[:3], dtype="float32")
+
+
+def arguments(dtype, size, *shape):
+    return with_results(*operands(dtype, *shape, size))
 
 
 def check(q, k, v, out, log_sum_exp, scale, causal):
-    k, v = (np.repeat(each.astype("float64"), q.shape[1] // each.shape[1], axis=1) for each in (k, v))
-    scores = q.astype("float64") @ k.swapaxes(2, 3) * scale
-    if causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
-    expected = np.logaddexp.reduce(scores, axis=3)
-    np.testing.assert_allclose(log_sum_exp, expected, atol=1e-4, rtol=1e-5)
-    tolerance = 3e-3 if q.dtype == "float16" else 2e-2
-    np.testing.assert_allclose(
-        out.astype("float64"), np.exp(scores - expected[..., None]) @ v, atol=tolerance, rtol=tolerance
-    )
+    bias = window_bias(q.shape[2], k.shape[2], after=0 if causal else None)
+    assert_matches([out, log_sum_exp], reference(q, k, v, scale, bias))
 
 
 @pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
@@ -78,17 +82,117 @@ def test_keys_may_be_broadcast_but_not_reversed():
 
 @pytest.mark.parametrize(
     ("shape", "scale", "message"),
-    [((1, 3, 2, 4, 4), 1, "must divide"), ((1, 2, 2, 4, 0), 1, "at least one key"), ((1, 2, 2, 4, 4), -1, "positive")],
+    [((1, 3, 2, 4, 4), 1, "must divide"), ((1, 2, 2, 4, 4), -1, "positive")],
 )
 def test_what_it_cannot_take_is_refused(shape, scale, message):
     with pytest.raises(tir.TirError, match=message):
         built("cuda-sim", "float16", 64, False)(*arguments("float16", 64, *shape), scale)
 
 
-def test_it_round_trips_and_needs_hopper():
-    func = tir.kernels.attention("float16", 64, causal=True)
+def test_it_round_trips_and_is_for_one_architecture():
+    func = tir.kernels.attention("float16", 64, causal=True, target="cuda-sim")
     assert_round_trips(func)
     with pytest.raises(tir.TirError, match="needs sm_90"):
         tir.build(func, "cuda-sim -arch=sm_80")
-    with pytest.raises(tir.TirError, match="heads of 80"):
-        tir.kernels.attention("float16", 80)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        (20, {}, "heads of 20"),
+        (2048, {}, "do not fit a block"),
+        (64, {"windows": (3, 0)}, "did you mean `window`"),
+        (64, {"window": (-1, 0)}, "is no window"),
+        (64, {"softcap": 0}, "positive number"),
+        (64, {"mask": np.ones(3)}, "must be a function"),
+        (64, {"score": lambda x, *at: x}, "needs a `score_derivative`"),
+        (64, {"target": "cuda -arch=sm_75"}, "needs sm_80"),
+    ],
+)
+def test_wrong_options_are_named(size, options, message):
+    with pytest.raises(tir.TirError, match=message):
+        tir.kernels.attention_backward("float16", size, **options)
+
+
+def both_passes(target, *args, deterministic=False, **options):
+    """A function of q, k, v and the further arguments. It gives all the results, and the gradient that it made up."""
+    build = functools.partial(Runner(target).build, is_verified=False)
+    forward = build(tir.kernels.attention(*args, target=target, **options))
+    backward = build(tir.kernels.attention_backward(*args, deterministic=deterministic, target=target, **options))
+
+    def run(q, k, v, *more):
+        forward(*(given := with_results(q, k, v)), 0.2, *more)
+        grad_out = np.random.default_rng(1).standard_normal(given[3].shape).astype(q.dtype)
+        gradients = [unwritten(each) for each in (q, k, v, *more[: "sinks" in options])]
+        backward(grad_out, *given, *gradients[:3], 0.2, *more, *gradients[3:])
+        return [*given[3:], *gradients], grad_out
+
+    return run
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
+def test_a_window_a_cap_and_sinks_with_their_gradients(target):
+    run = both_passes(target, "float16", 24, value_size=8, window=(20, 7), from_end=True, softcap=2.0, sinks=True)
+    shapes = [(1, 2, 1, 70, 150), (2, 1, 1, 12, 1), (1, 1, 1, 5, 0), (1, 1, 1, 0, 5), (0, 1, 1, 3, 3)]
+    for shape in shapes + [(2, 6, 2, 1000, 777)] * (target == "cuda"):
+        given, sinks = operands("float16", *shape, 24, 8), np.linspace(-1, 3, shape[1], dtype="float32")
+        results, grad_out = run(*given, sinks)
+        bias = window_bias(*shape[3:], 20, 7, from_end=True)
+        assert_matches(results, reference(*given, 0.2, bias, 2.0, sinks, grad_out=grad_out))
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
+def test_blocks_that_a_mask_hides_are_never_read(target):
+    Bias = T.Buffer(("queries", "keys"), "float32")
+    options = {"bias": lambda b, h, i, j: Bias[i, j], "mask": lambda b, h, i, j: j // 128 != 1, "arrays": [Bias]}
+    run = Runner(target).build(tir.kernels.attention("bfloat16", 16, target=target, **options), is_verified=False)
+    q, k, v = operands("bfloat16", 1, 1, 1, 9, 261, 16)
+    bias = np.random.default_rng(0).standard_normal((9, 261), "float32")
+    bias[:, :128], bias[8, 256:] = 0, -np.inf
+    is_hidden = np.arange(261) // 128 == 1
+    run(*(given := with_results(q, k, np.where(is_hidden[:, None], unwritten(v), v))), 0.2, bias)
+    assert_matches(given[3:], reference(q, k, v, 0.2, np.where(is_hidden, -np.inf, bias)))
+
+
+@pytest.mark.parametrize("target", ["cuda-sim -arch=sm_80", ON_GPU])
+def test_packed_sequences_see_nothing_of_each_other(target):
+    starts = np.cumsum([[0, 3, 0, 70, 5, 4], [0, 9, 4, 130, 0, 2]], axis=1, dtype="int32")
+    q, k, v = operands("float16", 1, 1, 1, *starts[:, -1] + 3, 16)
+    q[:, :, -3:] = k[:, :, -3:] = v[:, :, -3:] = np.nan
+    run = both_passes(target, "float16", 16, True, deterministic=True, packed=True, from_end=True)
+    results, grad_out = run(q, k, v, *starts)
+    for first, end in zip(starts.T, starts.T[1:], strict=False):
+        rows, columns = (np.s_[:, :, a:b] for a, b in zip(first, end, strict=True))
+        bias = window_bias(*end - first, after=0, from_end=True)
+        expected = reference(q[rows], k[columns], v[columns], 0.2, bias, grad_out=grad_out[rows])
+        assert_matches([each[rows if at < 3 else columns] for at, each in enumerate(results)], expected)
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
+@pytest.mark.parametrize(("size", "page", "options"), [(16, 16, {}), (576, 64, {"latent": True, "value_size": 512})])
+def test_decoding_reads_only_the_filled_part_of_its_pages(target, size, page, options):
+    lengths = [150] if options else [150, 0, 1]
+    q, k, v = operands("float16", len(lengths), 3, 1, 2, 192, size)
+    v = k[..., :512] if options else v
+    for at, length in enumerate(lengths):
+        k[at, :, length:] = v[at, :, length:] = np.nan
+    order = np.random.default_rng(0).permutation(len(lengths) * 192 // page).astype("int32")
+    pages = [each.reshape(-1, 1, page, size)[np.argsort(order)] for each in ([k] if options else [k, v])]
+    func = tir.kernels.decode_attention("float16", size, page_size=page, target=target, **options)
+    results, tables = with_results(q, k, v)[3:], (np.array(lengths, "int32"), order.reshape(len(lengths), -1))
+    Runner(target).build(func, is_verified=False)(q, *pages, *results, 0.1, *tables)
+    for at, length in enumerate(lengths):
+        given = q[at, None], k[at, None, :, :length], v[at, None, :, :length]
+        bias = window_bias(2, length, after=0, from_end=True)
+        assert_matches([each[at, None] for each in results], reference(*given, 0.1, bias))
+
+
+@pytest.mark.skipif(nvrtc.version() is None, reason="needs NVRTC")
+def test_the_gradient_fits_hoppers_registers():
+    """Of all the kernels, this one has the least to spare."""
+    source = tir.build(
+        tir.kernels.attention_backward("bfloat16", 128, True, target="cuda-sim"), "cuda-sim"
+    ).device_source
+    ptx, log = nvrtc.compile_listing(source, "sm_90a")
+    assert "wgmma.mma_async" in ptx and "cp.reduce.async.bulk.tensor" in ptx
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log

@@ -10,15 +10,16 @@ import numpy as np
 
 from tir.fusion import shape_rules
 from tir.fusion.errors import FusionError, require
-from tir.fusion.flash import flash, suits_flash
+from tir.fusion.flash import flash
 from tir.fusion.formulas import DIVISIONS, formula, identity
 from tir.fusion.graph import OpNode, postorder
 from tir.fusion.inputs import array_value
-from tir.fusion.ops.attention import Attention, decomposed
+from tir.fusion.ops.attention import Settings, decomposed, operands_of
 from tir.fusion.sizes import ONE, Size, Symbols, number
 from tir.fusion.strides import reshape_groups
 from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
 from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
+from tir.ir.target import Gpu
 
 _REDUCTIONS = ("reduce", "scan", "attention", "attention_gradient")
 
@@ -44,13 +45,13 @@ _ROUNDING = 1e-6
 class Concretizer(Values):
     """The method `_name` binds a node whose op is `name`, given the values of its operands."""
 
-    def __init__(self, inputs: Sequence[Any], has_flash: bool) -> None:
+    def __init__(self, inputs: Sequence[Any], gpu: Gpu | None) -> None:
         """`inputs` are numbers, and an `TensorMeta` for each tensor."""
         super().__init__()
         self.bound: dict[OpNode, Value] = {}
         self.philox_increment = 0  # How far a run advances the generator's offset.
         self._inputs, self._scalars = inputs, _ScalarEvaluator(inputs, self.symbols)
-        self._has_flash = has_flash
+        self._gpu = gpu
         self._results: dict[OpNode, list[Value]] = {}
         self._after_reductions: set[OpNode] = set()  # No reduction reads these, however indirectly.
         self._normalizations: dict[Value, bool] = {}
@@ -261,13 +262,13 @@ class Concretizer(Values):
         is_grouped = heads != key_heads
         divides = key_heads > 0 and heads % key_heads == 0
         require(not is_grouped or divides, f"{key_heads} key heads cannot be shared evenly among {heads} query heads")
-        is_plain = node.op == "attention" and not dropout_p and len(node.operands) == len(Attention._fields)
-        if self._has_flash and is_plain and suits_flash(query, key, value, scale):
-            self._results[node] = flash(self, query, key, value, scale, bool(is_causal))
-        else:
-            results = decomposed(node, dropout_p > 0, bool(is_causal), is_grouped)
-            self.bind(results)
-            self._results[node] = [self.bound[each] for each in results]
+        settings = Settings(dropout_p > 0, bool(is_causal), scale, is_grouped, key.extents[2] > 0)
+        given = {name: self.bound[each] for name, each in operands_of(node).items()}
+        results = flash(self, self._gpu, given, node.detail, settings)
+        if results is None:
+            self.bind(parts := decomposed(node, settings))
+            results = [self.bound[each] for each in parts]
+        self._results[node] = results
         return self._results[node][0]
 
     _attention_gradient = _attention

@@ -1,60 +1,265 @@
-"""The `attention` scheduler: when the flash kernel can stand for an attention node, and how it is called."""
+"""The `attention` scheduler: when the flash kernels can stand for an attention node, and how they are called."""
 
 import functools
 import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from tir.fusion.parameters import ALIGNMENT, Lowered
+from tir.arith import simplify
+from tir.fusion.elements import Elements
+from tir.fusion.errors import require
+from tir.fusion.graph import postorder
+from tir.fusion.ops.attention import BLOCK_LISTS, Options, Settings
+from tir.fusion.parameters import ALIGNMENT, Lowered, Parameters
 from tir.fusion.segmenter import SegmentedGroup
-from tir.fusion.values import Value, Values, numel, view_base
-from tir.ir import FLOAT32, Target
+from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
+from tir.ir import (
+    FLOAT32, INT32, INT64, Assert, Buffer, BufferLoad, DeclBuffer, Expr, Let, Var, indexing, new_buffer, ops, rewrite,
+    seq, structural_equal, substitute, with_fresh_symbols,
+)  # fmt: skip
+from tir.ir.checks import without_checks
 from tir.ir.ptx import HALVES
-from tir.kernels.attention import HEAD_SIZES, attention
+from tir.ir.target import Gpu
+from tir.kernels.attention_backward import Gradients
+from tir.kernels.attention_calls import ALIGNED_ELEMENTS, MAX_HEAD_SIZE, heads_buffer, launch_backward, launch_forward
+from tir.kernels.attention_problem import ANYWHERE, Attention, BlockLists, Dropout, soft_capped
+from tir.kernels.host_code import function
+from tir.transforms.lower_device_vectors import address_of
 
-_kernel = functools.cache(attention)
-_ALIGNED_ELEMENTS = ALIGNMENT // 2
-_FLOAT32_SCALES = (1e-30, 1e30)
-
-
-def has_flash(target: Target) -> bool:
-    return target.gpu is not None and "wgmma" in target.gpu.features
-
-
-def suits_flash(query: Value, key: Value, value: Value, scale: float) -> bool:
-    return (
-        str(query.dtype) in HALVES
-        and query.extents[-1] == value.extents[-1] in HEAD_SIZES
-        and numel(query) * numel(key) > 0
-        and math.prod(query.extents[:3]) < 2**31
-        and _FLOAT32_SCALES[0] < scale < _FLOAT32_SCALES[1]
-    )
+_FUSED_SCALES = (1e-30, 1e30)
+# So few queries are decoded. Up to a whole tile of them are, if they have that many keys each.
+_FEW_QUERIES, _TILE_OF_QUERIES = 16, 64
+_MAX_WRITTEN_OUT = 1 << 14  # Nodes.
+_INLINED = ("logits", "derivative", "mask_mod")
 
 
-def flash(values: Values, query: Value, key: Value, value: Value, scale: float, is_causal: bool) -> list[Value]:
-    """The output, which lies in memory as the query does, and the log-sum-exp."""
-    operands = [_for_tma(values, each) for each in (query, key, value)]
-    factor = values.make("constant", FLOAT32, (), detail=scale)
-    output = values.make("attention", query.dtype, query.shape, [*operands, factor], is_causal, _rows_last(query))
-    return [output, values.make("log_sum_exp", FLOAT32, query.shape[:3], (output,))]
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    lowered: Lowered  # Its first parameters take the results, which `arguments` leaves out.
+    results: tuple[Value, ...]  # Values with their types, shapes and orders.
+
+
+def has_kernel(dtype: str, head_size: int, value_size: int) -> bool:
+    sizes = (head_size, value_size)
+    return dtype in HALVES and all(0 < size <= MAX_HEAD_SIZE and size % ALIGNED_ELEMENTS == 0 for size in sizes)
+
+
+def flash(
+    values: Values, gpu: Gpu | None, given: Mapping[str, Value], options: Options, settings: Settings
+) -> list[Value] | None:
+    """The results, each of which lies in memory as the operand that it is like. None if the kernels cannot do it."""
+    query, key, value = given["query"], given["key"], given["value"]
+    require("query_starts" not in given or query.extents[0] == 1, "packed sequences must come in a batch of one")
+    if not (gpu and "mma" in gpu.features and has_kernel(str(query.dtype), query.extents[3], value.extents[3])):
+        return None
+    lists = [name for name in BLOCK_LISTS if name in given]
+    lacks_lists = "grad_output" in given and lists and "key_partial_count" not in given
+    fits = all(numel(each) > 0 and math.prod(each.extents[:3]) <= INT32.highest for each in (query, key))
+    if lacks_lists or not fits or (members := _inlined(given)) is None:
+        return None
+    call = _Call(values, gpu, given, members)
+    a = call.problem(options, settings)
+    kernel = call.backward(a, options) if "grad_output" in given else call.forward(a)
+    like, operands = kernel.results[0], [each for each in kernel.lowered.arguments if isinstance(each, Value)]
+    return _results(values, values.make("attention", like.dtype, like.shape, operands, kernel, like.order))
+
+
+def _results(values: Values, first: Value) -> list[Value]:
+    others = enumerate(first.detail.results[1:], 1)
+    return [first, *(values.make("result", each.dtype, each.shape, (first,), at, each.order) for at, each in others)]
+
+
+def attention_call(group: SegmentedGroup, values: Values) -> Lowered:
+    first = group.members[0]
+    lowered: Lowered = first.detail.lowered
+    return lowered._replace(arguments=[*_results(values, first), *lowered.arguments])
+
+
+def _inlined(given: Mapping[str, Value]) -> list[Value] | None:
+    """The elementwise work on the scores and their positions. None if a function does more with the scores."""
+    scores, roots = "scores" in given and unexpanded(given["scores"]), [given[x] for x in _INLINED if x in given]
+    on_scores, on_positions = {scores}, set[Value]()
+    for value in postorder(roots, lambda each: () if each is scores or each.op == "attention" else each.operands):
+        if not on_scores.isdisjoint(value.operands):
+            if value.op not in ("map", "expand"):
+                return None
+            on_scores.add(value)
+        is_elementwise = value.op in ("map", "gather", *VIEWS) and not on_positions.isdisjoint(value.operands)
+        on_positions.update([value] * (value.op == "iota" or is_elementwise))
+    return [each for each in on_scores | on_positions if each and each is not scores]
+
+
+class _Call:
+    """The tensors of heads are parameters with strides of their own. All else is read as any kernel would read it."""
+
+    def __init__(self, values: Values, gpu: Gpu, given: Mapping[str, Value], members: Sequence[Value]) -> None:
+        self._values, self._gpu, self._given = values, gpu, dict(given)
+        self._parameters = Parameters(values.symbols)
+        self._elements = Elements(self._parameters, members)
+        self._inputs: dict[Buffer | Var, Value] = {}
+        self._outputs: dict[Buffer, Value] = {}
+        self._views: dict[Buffer, Buffer] = {}
+        self._score = Var("score", FLOAT32)
+        if "scores" in given:
+            self._elements.loaders[unexpanded(given["scores"])] = lambda _: self._score
+            if unexpanded(given["logits"]) is unexpanded(given["scores"]):
+                del self._given["logits"]
+        if "grad_output" not in given:
+            key, value = (_without_repeats(values, given[name]) for name in ("key", "value"))
+            self._given |= {"key": key, "value": value} if key.extents[1] == value.extents[1] else {}
+
+    def _function(self, name: str) -> Any:
+        """From indices to the expression for an element, or None if there is no such operand."""
+        if (value := self._given.get(name)) is None:
+            return None
+        at = [Var(f"i{axis}", INT32, is_size=True) for axis in range(value.rank)]
+        element = self._elements.whole(value, [ops.cast(INT64, each) for each in at])
+        # Tiles reach past the ends of the axes. There a check would fail, and a tile kernel reads zeros.
+        element = simplify(rewrite(without_checks(element), {Let: _written_out}))
+        element = rewrite(element, {BufferLoad: self._narrowed})
+        params = [self._score, *at] if name in ("logits", "derivative") else at
+        return lambda *args: with_fresh_symbols(
+            element, {var: ops.cast(var.dtype, each) for var, each in zip(params, args, strict=True)}
+        )
+
+    def _narrowed(self, load: BufferLoad) -> Expr:
+        """Whole tiles are seen to be inside a tensor, and are then read in vectors, only with indices of 32 bits."""
+        indices = tuple(simplify(ops.cast(INT32, each)) for each in load.indices)
+        if not all(structural_equal(ops.cast(INT64, a), b) for a, b in zip(indices, load.indices, strict=True)):
+            return load
+        if (buffer := load.buffer) not in self._views:
+            shape = tuple(ops.cast(INT32, ops.minimum(size, INT32.highest)) for size in buffer.shape)
+            self._views[buffer] = buffer.copy(shape=shape, strides=tuple(indexing.strides_of(buffer)))
+        return BufferLoad(self._views[buffer], indices)
+
+    def _heads(self, name: str, operand: str, *shape: Any) -> Buffer:
+        value = self._values.cast(self._given[operand], self._given["query"].dtype)
+        buffer = heads_buffer(name, str(value.dtype), *shape, int(value.extents[3]))
+        self._inputs[buffer] = _aligned(self._values, value)
+        return buffer
+
+    def _result(self, buffer: Buffer, shape: Sequence[Any], order: Sequence[int] | None = None) -> Buffer:
+        self._outputs[buffer] = self._values.make("result", buffer.dtype, shape, order=order, is_shared=False)
+        return buffer
+
+    def _result_like(self, name: str, buffer: Buffer) -> Buffer:
+        like = self._inputs[buffer]
+        return self._result(heads_buffer(name, str(like.dtype), *buffer.shape), like.shape, _rows_last(like))
+
+    def problem(self, options: Options, settings: Settings) -> Attention:
+        given, values = self._given, self._values
+        batches, key_heads, keys = Var("batches"), Var("key_heads"), Var("keys")
+        Q = self._heads("Q", "query", batches, Var("heads"), Var("queries"))
+        K, V = (self._heads(name, each, batches, key_heads, keys) for name, each in (("K", "key"), ("V", "value")))
+        self._inputs[scale := Var("scale", FLOAT32)] = values.make("constant", FLOAT32, (), detail=settings.scale)
+        window, count = settings.window(options), Var("starts")
+        is_square = "query_starts" not in given and given["query"].shape[2] == given["key"].shape[2]
+        from_end = options.from_end and window != (None, None) and not is_square
+        a = Attention(Q, K, V, int(given["value"].extents[3]), scale, window, from_end)
+        terms = [name for name in ("bias", "mask", "mask_mod") if name in given]
+        masks = [self._function(name) for name in terms if given[name].dtype.is_bool]
+        a = a._replace(
+            score=self._function("logits"),
+            score_derivative=self._function("derivative"),
+            bias=_combined(ops.add, [self._function(name) for name in terms if given[name].dtype.is_float]),
+            mask=_combined(ops.logical_and, [each for each in masks if ops.constant_value(each(*ANYWHERE)) != 1]),
+            sink=self._function("sinks"),
+        )
+        a = soft_capped(a, options.softcap) if options.softcap else a
+        if not a.score and not _FUSED_SCALES[0] < settings.scale < _FUSED_SCALES[1]:
+            a = a._replace(score=lambda x, *_: x, score_derivative=lambda x, *_: ops.like(x, 1))
+        if settings.has_dropout:
+            dropout_p, seed, offset = (self._function(name)() for name in ("dropout_p", "seed", "offset"))
+            a = a._replace(dropout=Dropout(ops.like(dropout_p, 1) - dropout_p, seed, offset))
+        if "key_starts" in given:
+            starts = [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")]
+            self._inputs |= {starts[0]: _compact(values, given["query_starts"])}
+            self._inputs |= {starts[1]: _compact(values, given["key_starts"])}
+            a = a._replace(QueryStarts=starts[0], KeyStarts=starts[1])
+        if options.block_size:
+            (rows, columns), lists = options.block_size, [self._function(name) for name in BLOCK_LISTS]
+            by_keys = BlockLists(columns, rows, *lists[4:]) if lists[4] else None
+            a = a._replace(by_queries=BlockLists(rows, columns, *lists[:4]), by_keys=by_keys)
+        return a
+
+    def forward(self, a: Attention) -> KernelCall:
+        query, (_, _, keys, _) = self._inputs[a.Q], self._given["key"].extents
+        Out = heads_buffer("Out", str(query.dtype), *a.Q.shape[:3], a.value_size)
+        self._result(Out, (*query.shape[:3], self._given["value"].shape[3]), _rows_last(query))
+        LogSumExp = self._result(new_buffer("LogSumExp", FLOAT32, a.Q.shape[:3]), query.shape[:3])
+        queries = query.extents[2]
+        is_decode = queries <= _FEW_QUERIES or (queries <= _TILE_OF_QUERIES and keys >= queries * _FEW_QUERIES)
+        lists_agree = all(self._given[name].extents[1] == 1 for name in BLOCK_LISTS[:4] if name in self._given)
+        is_decode = is_decode and not a.is_packed
+        return self._kernel(launch_forward, a, self._gpu, Out, LogSumExp, is_decode, lists_agree)
+
+    def backward(self, a: Attention, options: Options) -> KernelCall:
+        Out, GradOut = (
+            self._heads(*names, *a.Q.shape[:3]) for names in (("Out", "output"), ("GradOut", "grad_output"))
+        )
+        GradQ, GradK, GradV = (self._result_like(f"Grad{each.name}", each) for each in (a.Q, a.K, a.V))
+        grad = Gradients(GradOut, GradQ, GradK, GradV)
+        query, key = self._given["query"], self._given["key"]
+        if options.wants_bias_gradient:
+            Bias = new_buffer("GradBias", query.dtype, (*a.Q.shape[:3], a.K.shape[2]))
+            grad = grad._replace(Bias=self._result(Bias, (*query.shape[:3], key.shape[2])))
+        if a.sink:
+            grad = grad._replace(Sinks=self._result(new_buffer("GradSinks", FLOAT32, a.Q.shape[1:2]), query.shape[1:2]))
+        grad = grad._replace(log_sum_exp=self._function("grad_log_sumexp"))
+        # The executor keeps a plan for each value of this.
+        is_deterministic = "torch" in sys.modules and sys.modules["torch"].are_deterministic_algorithms_enabled()
+        return self._kernel(launch_backward, a, self._gpu, Out, self._function("log_sumexp"), grad, is_deterministic)
+
+    def _kernel(self, launch: Callable[..., None], *args: Any) -> KernelCall:
+        others = self._parameters.function("attention", seq(), is_slow_to_build=True)
+        params = [*self._outputs, *self._inputs, *(others.func.buffer_map.get(var, var) for var in others.func.params)]
+        arguments = [*self._inputs.values(), *others.arguments]
+        func = function("attention", params, lambda: launch(*args))
+        aligned = [var for var, address in others.expected.items() if var.dtype.is_handle and address == ALIGNMENT]
+        facts = [Assert(address_of(var) % ALIGNMENT == 0, "a plan's arrays are aligned") for var in aligned]
+        func = func.replace(body=seq(facts, [DeclBuffer(each) for each in self._views.values()], func.body))
+        lowered = others._replace(func=func, arguments=arguments)
+        return KernelCall(lowered, tuple(self._outputs.values()))
+
+
+def _written_out(let: Let) -> Expr:
+    """The tile passes see through no such let, when they look for vectors and for the tiles that need no guards."""
+    is_small = let.value.node_count * let.body.node_count < _MAX_WRITTEN_OUT
+    return substitute(let.body, {let.var: let.value}) if is_small else let
+
+
+def _combined(combine: Callable[[Expr, Expr], Expr], functions: Sequence[Callable[..., Expr]]) -> Any:
+    return (lambda *at: functools.reduce(combine, [each(*at) for each in functions])) if functions else None
+
+
+def _without_repeats(values: Values, heads: Value) -> Value:
+    """A model repeats its key heads where PyTorch's kernel would need that. Ours share them, and read each once."""
+    source = heads.operands[0] if heads.op == "reshape" else heads
+    if source.op != "expand" or unexpanded(source).extents[-3:-2] != (1,):
+        return heads
+    if source is heads:
+        return values.arrange(heads, [0, None, 2, 3])
+    is_repeat = source.rank == 5 and (source.extents[0], *source.extents[3:]) == (heads.extents[0], *heads.extents[2:])
+    return values.arrange(source, [0, 1, 3, 4]) if is_repeat else heads
 
 
 def _rows_last(value: Value) -> list[int]:
     return [*(axis for axis in value.order if axis != 3), 3]
 
 
-def _for_tma(values: Values, operand: Value) -> Value:
+def _aligned(values: Values, operand: Value) -> Value:
     """A view of an array, with contiguous rows at aligned addresses."""
     base = view_base(operand)
     layout = None if base.is_inlined else values.layout(operand, base)
     if layout and layout.strides[3] == 1 and not (base.op == "input" and base.detail.address):
-        strides = [layout.strides[axis] for axis in operand.nonunit_axes if axis != 3]
-        if min(strides, default=1) > 0 and math.gcd(layout.offset, *strides) % _ALIGNED_ELEMENTS == 0:
+        steps = [layout.offset, *(layout.strides[axis] for axis in operand.nonunit_axes if axis != 3)]
+        if all(each >= 0 and each % ALIGNED_ELEMENTS == 0 for each in steps):
             return operand
     return values.copy(operand, _rows_last(operand))
 
 
-def flash_call(group: SegmentedGroup, values: Values) -> Lowered:
-    output = group.members[0]
-    *operands, scale = output.operands
-    log_sum_exp = values.make("log_sum_exp", FLOAT32, output.shape[:3], (output,))
-    func = _kernel(str(output.dtype), output.extents[-1], output.detail)
-    return Lowered(func, [*operands, output, log_sum_exp, scale], {}, is_slow_to_build=True)
+def _compact(values: Values, vector: Value) -> Value:
+    layout = None if view_base(vector).is_inlined else values.layout(vector, view_base(vector))
+    return vector if layout and layout.strides == (1,) else values.copy(vector)

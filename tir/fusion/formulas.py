@@ -4,11 +4,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tir.ir import BOOL, INT32, INT64, UINT32, DType, Expr, FloatImm, Select, intrinsics, math_ops, ops, philox
+from tir.ir import BOOL, DType, Expr, FloatImm, Select, intrinsics, math_ops, ops, philox
 from tir.ir.ops import elementwise, like
 from tir.ir.philox import LetBinder
-
-_PHILOX_ROUNDS_IN_ATTENTION = 7
+from tir.kernels.attention_problem import is_kept
 
 
 def _unsigned(x: Expr) -> Expr:
@@ -89,17 +88,6 @@ def _ordered_bits(let: LetBinder, dtype: DType, x: Expr) -> Expr:
     return flipped if dtype.is_integer else ops.reinterpret(dtype, flipped)
 
 
-def _attention_mask(
-    let: LetBinder, dtype: DType, seed: Expr, offset: Expr, head: Expr, row: Expr, column: Expr, keep_prob: Expr
-) -> Expr:
-    """Whether a weight survives dropout. As in flash attention, a lane has a byte for each that it holds of a tile."""
-    lane, tile = row % 8 * 4 + column % 8 // 2, column // 32 * ops.const(1 << 32, INT64) + row // 16
-    words = philox.philox(let, seed, offset + head * 32 + lane, tile, _PHILOX_ROUNDS_IN_ATTENTION)
-    word, place = philox.select(let, words, column % 32 // 8), row % 16 // 8 * 2 + column % 2
-    byte = ops.cast(INT32, word >> ops.cast(UINT32, place * 8) & like(word, 255))
-    return byte <= ops.cast(INT32, keep_prob * like(keep_prob, 255))
-
-
 DIVISIONS = ("div", "fmod", "mod", "remainder")
 
 FORMULAS: dict[str, Callable[..., Expr]] = {
@@ -153,7 +141,7 @@ _WITH_LETS: dict[str, Callable[..., Expr]] = {
     "normal": philox.normal,
     "between": _between,
     "ordered_bits": _ordered_bits,
-    "attention_mask": _attention_mask,
+    "attention_mask": lambda let, dtype, *operands: is_kept(let, *operands),
 }
 
 

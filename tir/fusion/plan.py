@@ -16,7 +16,7 @@ from tir.errors import entry_point
 from tir.fusion import arrays
 from tir.fusion.arrays import Placement, TensorMeta
 from tir.fusion.concretization import Concretizer
-from tir.fusion.flash import flash_call, has_flash
+from tir.fusion.flash import attention_call
 from tir.fusion.graph import FusionGraph
 from tir.fusion.in_place import updated_in_place
 from tir.fusion.inputs import symbolic_inputs
@@ -30,6 +30,7 @@ from tir.fusion.segmenter import SegmentedGroup, segment
 from tir.fusion.symints import Guards, source_of
 from tir.fusion.values import Value, guard_failures, numel, view_base
 from tir.ir import INT64, UINT8, PrimFunc
+from tir.ir.target import Gpu
 from tir.runtime.abi import ArgumentWord
 from tir.runtime.arguments import Array, describe_all
 from tir.runtime.launch_list import Check, Launch, LaunchList, Move
@@ -92,15 +93,15 @@ class ExecutionPlan(NamedTuple):
 
 
 def segmented(
-    graph: FusionGraph, given: Sequence[Any], with_flash: bool = False, is_for_all_sizes: bool = False
+    graph: FusionGraph, given: Sequence[Any], gpu: Gpu | None = None, is_for_all_sizes: bool = False
 ) -> tuple[Concretizer, Outputs, list[SegmentedGroup]]:
     """`given` has a number or an `TensorMeta` for each input."""
-    concretizer = Concretizer(given, with_flash)
+    concretizer = Concretizer(given, gpu)
     concretizer.symbols.is_for_all_sizes = is_for_all_sizes
     concretizer.bind_graph(graph.nodes())
     outputs = Outputs(graph, concretizer)
     guard_failures(concretizer, outputs.roots)
-    groups = segment(outputs.roots, concretizer.symbols, with_flash)
+    groups = segment(outputs.roots, concretizer.symbols, gpu is not None)
     return concretizer, outputs, updated_in_place(groups, outputs.roots, concretizer)
 
 
@@ -126,7 +127,7 @@ class _PlanBuilder:
         self._graph, self._given, self._guards, self._placement = graph, given, guards, placement
         self._options, self._records = options, Records()
         self._concretizer, self._outputs, self._groups = segmented(
-            graph, given, has_flash(placement.target), options.is_for_all_sizes
+            graph, given, placement.target.gpu, options.is_for_all_sizes
         )
         self._written = {node.detail.position for node in graph.updates}
         self._on_cpu = {at for at, node in enumerate(graph.inputs) if node.op == "input" and node.detail.is_cpu}
@@ -163,7 +164,7 @@ class _PlanBuilder:
 
     def _lowered(self, group: SegmentedGroup) -> Lowered:
         if group.scheduler == "attention":
-            return flash_call(group, self._concretizer)
+            return attention_call(group, self._concretizer)
         return lower(group, self._concretizer.symbols, self._placement.target.is_gpu)
 
     def _lifetimes(self, lowered: Sequence[Lowered], is_donated: bool) -> dict[Value, Lifetime]:

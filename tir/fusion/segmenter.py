@@ -118,7 +118,7 @@ class _Segmenter:
 
     def _assign(self, value: Value) -> None:
         """Join the latest groups that `value` reads, if one kernel can do it all. Otherwise start the next level."""
-        if value.op == "log_sum_exp":
+        if value.op == "result":
             self._group[value] = self._group[value.operands[0]]
             self._group[value].members.append(value)
             return

@@ -1,5 +1,6 @@
 """Random numbers from the Philox 4x32 generator of Salmon, Moraes, Dror and Shaw, as expressions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -66,25 +67,27 @@ def normal(let: LetBinder, dtype: DType, seed: Expr, offset: Expr, position: Exp
     return radius * ops.elementwise("cos", turn * like(turn, 2 * math.pi))
 
 
+def with_lets(formula: Callable[..., Expr], *operands: Expr) -> Expr:
+    """`formula(let, *operands)` as one expression."""
+    lets: list[tuple[Var, Expr]] = []
+
+    def let(value: Expr) -> Expr:
+        if not value.child_fields:
+            return value
+        lets.append((Var("bits", value.dtype), value))
+        return lets[-1][0]
+
+    body = formula(let, *map(let, operands))
+    for var, value in reversed(lets):
+        body = Let(var, value, body)
+    return body
+
+
 def _declare(name: str, arity: int, result: DType, formula: Callable[..., Expr]) -> Intrinsic:
-    def expansion(*operands: Expr) -> Expr:
-        lets: list[tuple[Var, Expr]] = []
-
-        def let(value: Expr) -> Expr:
-            if not value.child_fields:
-                return value
-            lets.append((Var("bits", value.dtype), value))
-            return lets[-1][0]
-
-        body = formula(let, *map(let, operands))
-        for var, value in reversed(lets):
-            body = Let(var, value, body)
-        return body
-
     def rule(types: Sequence[DType], stated: DType) -> DType | None:
         return result if list(types) == [UINT64] * arity else None
 
-    return Intrinsic(name, f"{arity} integers", rule, expansion=expansion)
+    return Intrinsic(name, f"{arity} integers", rule, expansion=functools.partial(with_lets, formula))
 
 
 _ZERO = ops.const(0, UINT64)

@@ -1,46 +1,185 @@
-"""Attention as a function of its own."""
-# mypy: ignore-errors
+"""Attention, its gradient and decoding, each as a function of its own."""
 
-from tir.errors import TirError, entry_point
-from tir.ir import PrimFunc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tir.errors import TirError, did_you_mean, entry_point
+from tir.ir import FLOAT32, FLOAT64, INT32, INT64, Buffer, Expr, PrimFunc, Target, Var, new_buffer, ops
 from tir.ir.ptx import HALVES
-from tir.kernels.hopper_attention import hopper_attention
-from tir.script import T
-
-HEAD_SIZES = (64, 128)
+from tir.ir.target import Gpu
+from tir.kernels.attention_backward import Gradients
+from tir.kernels.attention_calls import ALIGNED_ELEMENTS, heads_buffer, launch_backward, launch_forward
+from tir.kernels.attention_problem import Attention, Dropout, checked_cap, checked_window, soft_capped
+from tir.kernels.host_code import function
+from tir.runtime.cuda import current_arch
+from tir.script.names import name_symbol
 
 
 @entry_point
-def attention(dtype: str, head_size: int, causal: bool = False) -> PrimFunc:
-    """A function `(Q, K, V, Out, LogSumExp, scale)` for sm_90a that computes `softmax(Q @ K.T * scale) @ V`.
+def attention(dtype: str, head_size: int, causal: bool = False, **options: Any) -> PrimFunc:
+    """A function `(Q, K, V, Out, LogSumExp, scale, ...)` that computes `softmax(Q @ K.T * scale) @ V`, from sm_80 on.
 
-    `Q` and `Out` are (batch, heads, queries, head_size), `K` and `V` are (batch, key_heads, keys, head_size), and
-    `LogSumExp` is a float32 (batch, heads, queries). Neighbouring heads share a key head. The first three axes may have
-    any strides that are multiples of 16 bytes and not negative. With `causal`, query `i` sees the keys up to `i`.
+    `Q` and `Out` are (batch, heads, queries, size), `K` and `V` are (batch, key_heads, keys, size), and `LogSumExp` is
+    a float32 (batch, heads, queries). Neighbouring heads share a key head. The first three axes may have any strides
+    that are multiples of 16 bytes and not negative. With `causal`, query `i` sees the keys up to `i`.
+
+    The manual lists the options: `value_size`, `window`, `from_end`, `softcap`, `score`, `score_derivative`, `bias`,
+    `mask`, `target`, and four that add parameters in this order: `packed`, `sinks`, `dropout` and `arrays`.
     """
-    if dtype not in HALVES or head_size not in HEAD_SIZES:
-        hint = "it takes float16 or bfloat16, and heads of 64 or 128; tir.fusion's sdpfa_fwd takes any"
-        raise TirError(f"there is no attention kernel for {dtype!r} with heads of {head_size!r}", hint=hint)
-    return attention_with(hopper_attention(dtype, head_size, bool(causal)), dtype, head_size)
+    call = _Call(_Options.of(dtype, head_size, causal, options))
+    a, results = call.problem, (call.Out, call.LogSumExp)
+    params: list[Buffer | Var] = [a.Q, a.K, a.V, *results, call.scale, *call.params]
+    return function("attention", params, lambda: launch_forward(a, call.gpu, *results))
 
 
-def attention_with(launch, dtype: str, head_size: int) -> PrimFunc:
-    def heads(handle, *sizes):
-        return T.match_buffer(handle, (*sizes, head_size), dtype, strides=(T.int64(), T.int64(), T.int64(), 1))
+@entry_point
+def attention_backward(
+    dtype: str, head_size: int, causal: bool = False, *, deterministic: bool = False, **options: Any
+) -> PrimFunc:
+    """A function `(GradOut, Q, K, V, Out, LogSumExp, GradQ, GradK, GradV, scale, ...)`: the gradient of `attention`.
 
-    @T.prim_func
-    def main(q: T.handle, k: T.handle, v: T.handle, out: T.handle, log_sum_exp: T.handle, scale: T.float32):
-        T.func_attr({"tir.in_bounds": True})  # TMA clips its boxes, and the one plain store is guarded.
-        batches, query_heads, key_heads, queries, keys = T.int32(), T.int32(), T.int32(), T.int32(), T.int32()
-        Q = heads(q, batches, query_heads, queries)
-        K = heads(k, batches, key_heads, keys)
-        V = heads(v, batches, key_heads, keys)
-        Out = heads(out, batches, query_heads, queries)
-        LogSumExp = T.match_buffer(log_sum_exp, (batches, query_heads, queries), "float32")
-        if batches > 0 and query_heads > 0 and queries > 0:
-            assert keys > 0, "attention needs at least one key"
-            assert key_heads > 0 and query_heads % key_heads == 0, "the number of key heads must divide that of heads"
-            assert scale > 0, "the scale of attention must be positive"
-            launch(Q, K, V, Out, LogSumExp, scale)
+    The options and the further parameters are those of `attention`. With `sinks`, their gradient is the last parameter.
+    Unless it is `deterministic`, `GradQ` is summed in an order that may differ between runs.
+    """
+    call = _Call(_Options.of(dtype, head_size, causal, options))
+    a, results = call.problem, (call.Out, call.LogSumExp)
+    if options.get("score") and not options.get("score_derivative"):
+        hint = "it has the same parameters, and gives the derivative by the first"
+        raise TirError("the gradient of attention with a `score` function needs a `score_derivative`", hint=hint)
+    given, GradQ, GradK, GradV = [heads_buffer(f"Grad{X.name}", dtype, *X.shape) for X in (call.Out, a.Q, a.K, a.V)]
+    sinks = new_buffer("GradSinks", FLOAT32, a.Q.shape[1:2]) if a.sink else None
+    params: list[Buffer | Var] = [
+        given,
+        a.Q,
+        a.K,
+        a.V,
+        *results,
+        GradQ,
+        GradK,
+        GradV,
+        call.scale,
+        *call.params,
+        *filter(None, [sinks]),
+    ]
+    grad, log_sum_exp = Gradients(given, GradQ, GradK, GradV, Sinks=sinks), lambda *at: call.LogSumExp[at]
+    arguments = a, call.gpu, call.Out, log_sum_exp, grad, bool(deterministic)
+    return function("attention_backward", params, lambda: launch_backward(*arguments))
 
-    return main
+
+@entry_point
+def decode_attention(
+    dtype: str, head_size: int, causal: bool = True, *, page_size: int | None = None, latent: bool = False,
+    **options: Any,
+) -> PrimFunc:  # fmt: skip
+    """A function `(Q, K, V, Out, LogSumExp, scale, KeyLengths, ...)`: `attention` of few queries on a long cache.
+
+    The int32 `KeyLengths` says how many keys each sequence has, and its queries are those of its last tokens. With a
+    `page_size`, `K` and `V` are (pages, key_heads, page_size, size), and the next parameter is an int32 (batch, pages
+    of a sequence). If `latent`, as in MLA, there is no `V`: the values are the first `value_size` columns of the keys.
+    """
+    checked = _Options.of(dtype, head_size, causal, {"from_end": True} | options)
+    if checked.packed:
+        raise TirError("decode_attention takes no packed sequences", hint="`KeyLengths` gives each its own length")
+    if page_size is not None and not _is_count(page_size, 1):
+        raise TirError(f"`page_size` must be a positive integer, not {page_size!r}")
+    if latent and checked.value_size > head_size:
+        raise TirError(f"latent values of {checked.value_size} cannot be a part of keys of {head_size}")
+    call = _Call(checked, page_size)
+    a, results, batches = call.problem, (call.Out, call.LogSumExp), call.Out.shape[0]
+    tables: dict[str, Any] = {"KeyLengths": new_buffer("KeyLengths", INT32, (batches,))}
+    tables |= {"Pages": new_buffer("Pages", INT32, (batches, Var("sequence_pages")))} if page_size else {}
+    params: list[Buffer | Var] = [a.Q, a.K, *[a.V] * (not latent), *results, call.scale, *tables.values(), *call.params]
+    a = a._replace(V=a.K if latent else a.V, **tables)
+    return function("decode_attention", params, lambda: launch_forward(a, call.gpu, *results, is_decode=True))
+
+
+def _is_count(value: Any, lowest: int) -> bool:
+    return isinstance(value, int) and value >= lowest
+
+
+@dataclass
+class _Options:
+    dtype: str
+    head_size: int
+    causal: bool
+    value_size: Any = None  # By default the head size.
+    window: tuple[int | None, int | None] = (None, None)
+    from_end: bool = False
+    softcap: float | None = None
+    score: Callable[..., Expr] | None = None
+    score_derivative: Callable[..., Expr] | None = None
+    bias: Callable[..., Expr] | None = None
+    mask: Callable[..., Expr] | None = None
+    packed: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    arrays: Sequence[Buffer] = ()
+    target: Any = "cuda"
+
+    @staticmethod
+    def of(dtype: str, head_size: int, causal: bool, given: dict[str, Any]) -> "_Options":
+        names = [each.name for each in fields(_Options)]
+        for unknown in (name for name in given if name not in names):
+            raise TirError(f"attention has no option `{unknown}`", hint=did_you_mean(unknown, names))
+        return _Options(dtype, head_size, causal, **given)
+
+    def __post_init__(self) -> None:
+        self.value_size = self.head_size if self.value_size is None else self.value_size
+        for size in (self.head_size, self.value_size):
+            if self.dtype not in HALVES or not _is_count(size, 1) or size % ALIGNED_ELEMENTS:
+                hint = (
+                    "it takes float16 or bfloat16, and sizes that are multiples of 8; tir.fusion's sdpfa_fwd takes any"
+                )
+                raise TirError(f"there is no attention kernel for {self.dtype!r} with heads of {size!r}", hint=hint)
+        before, after = checked_window(self.window)
+        self.window, self.softcap = (before, 0 if self.causal else after), checked_cap(self.softcap)
+        for name in ("score", "score_derivative", "bias", "mask"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                hint = "to read a tensor, list its T.Buffer in `arrays`, and index that in the function"
+                raise TirError(f"`{name}` must be a function that builds an expression", hint=hint)
+        if not (isinstance(self.arrays, list | tuple) and all(isinstance(each, Buffer) for each in self.arrays)):
+            raise TirError("`arrays` must be a list of T.Buffer")
+
+
+class _Call:
+    """The parameters that the options ask for, and the problem in terms of them."""
+
+    def __init__(self, options: _Options, page_size: int | None = None) -> None:
+        self.gpu = _gpu_of(options.target)
+        heads, key_heads, queries = Var("heads"), Var("key_heads"), Var("queries")
+        batches = 1 if options.packed else Var("batches")
+        cache = (Var("pages"), key_heads, page_size) if page_size else (batches, key_heads, Var("keys"))
+        Q = heads_buffer("Q", options.dtype, batches, heads, queries, options.head_size)
+        K = heads_buffer("K", options.dtype, *cache, options.head_size)
+        V = heads_buffer("V", options.dtype, *cache, options.value_size)
+        self.Out = heads_buffer("Out", options.dtype, batches, heads, queries, options.value_size)
+        self.LogSumExp = new_buffer("LogSumExp", FLOAT32, (batches, heads, queries))
+        self.scale = Var("scale", FLOAT32)
+        self.params: list[Buffer | Var] = []
+        a = Attention(Q, K, V, options.value_size, self.scale, options.window, bool(options.from_end))
+        a = a._replace(
+            score=options.score, score_derivative=options.score_derivative, bias=options.bias, mask=options.mask
+        )
+        if options.packed:
+            count = Var("starts")
+            self.params += (starts := [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")])
+            a = a._replace(QueryStarts=starts[0], KeyStarts=starts[1])
+        if options.sinks:
+            self.params.append(Sinks := new_buffer("Sinks", FLOAT32, (heads,)))
+            a = a._replace(sink=lambda head: Sinks[head])
+        if options.dropout:
+            self.params += (state := [Var("dropout_p", FLOAT64), Var("seed", INT64), Var("offset", INT64)])
+            a = a._replace(dropout=Dropout(ops.like(state[0], 1) - state[0], *state[1:]))
+        for position, array in enumerate(options.arrays):
+            name_symbol(array, f"Array{position}")
+        self.params += options.arrays
+        self.problem = soft_capped(a, options.softcap) if options.softcap else a
+
+
+def _gpu_of(target: Any) -> Gpu:
+    gpu = Target.of(target).resolved(current_arch).gpu
+    if gpu is None:
+        raise TirError("the attention kernels are for a GPU", hint="tir.fusion's sdpfa_fwd also runs on the CPU")
+    gpu.require("mma", "attention")
+    return gpu

@@ -115,32 +115,6 @@ def test_the_report_names_what_stays_in_pytorch_and_why(device):
     ]
 
 
-def test_attention_with_a_mask_stays_in_pytorch(device):
-    x, mask = torch.randn(1, 2, 8, 8, device=device), torch.randn(8, 8, device=device)
-    report = check(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask), x, mask)
-    assert [each.reason for each in report.fallbacks] == ["it has a mask"]
-
-
-@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
-def test_attention_on_a_gpu_is_compiled_unless_pytorch_needs_its_state(kernel):
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    from tir.fusion.torch_backend.partition import Partition
-
-    def reasons(results, dropout_p=0.0):
-        op = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
-        more = () if kernel == "flash" else (None, results > 1)
-        with FakeTensorMode():
-            x = torch.empty(1, 2, 64, 64, dtype=torch.bfloat16, device="cuda")
-            traced = make_fx(lambda x: op(x, x, x, *more, dropout_p, True, scale=0.5)[:results])(x)
-        return list(Partition(traced.graph).fallbacks.values())
-
-    assert reasons(1) == []
-    assert reasons(1, dropout_p=0.1) == ["it has dropout"]
-    assert reasons(2) == ["PyTorch's gradient needs the state that its own forward kernel saves"]
-
-
 def test_random_ops_draw_what_eager_draws_if_asked(device):
     from torch._inductor import config
 

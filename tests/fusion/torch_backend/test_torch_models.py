@@ -30,7 +30,7 @@ def test_an_mlp_trains_wholly_in_tir(device):
 
 def test_a_transformer_block_has_eager_gradients(device):
     report = check_training(Block().to(device), torch.randn(2, 8, 32, device=device, requires_grad=True))
-    assert all("attention" in each.op for each in report.fallbacks)
+    assert all("attention" in each.op and device == "cuda" for each in report.fallbacks)  # A GPU keeps float32.
 
 
 def test_a_block_in_bfloat16_is_one_fusion(device):

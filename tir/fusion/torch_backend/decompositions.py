@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tir.fusion.torch_backend.attention import DECOMPOSITIONS
 from tir.fusion.torch_backend.metadata import check_tensor
 
 aten = torch.ops.aten
@@ -82,7 +83,7 @@ def decompositions() -> dict[Any, Decomposition]:
         del table[getattr(aten, f"_foreach_{name}").Tensor]
     for op in (op for name in _ROUNDED_ONCE for op in _overloads(name)):
         table[op] = functools.partial(_in_float32, table[op])
-    return {op: functools.partial(_if_supported, function) for op, function in table.items()}
+    return {op: functools.partial(_if_supported, function) for op, function in table.items()} | DECOMPOSITIONS
 
 
 def _overloads(name: str) -> list[Any]:

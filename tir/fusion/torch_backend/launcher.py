@@ -105,7 +105,7 @@ def _run_eagerly(fusion: Fusion, inputs: list[Any]) -> list[Any]:
         if node in values:
             return values[node]
         if not is_tensor(node):
-            return int(number(example(node)))
+            return example(node) if node.op == "get_attr" else int(number(example(node)))
         shape = [int(size) if size.is_Integer else 1 for size in map(number, example(node).shape)]
         return torch.empty(shape, dtype=example(node).dtype, device=example(node).device)
 

@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from tir.fusion.torch_backend import (  # noqa: F401 (they fill the table of rules)
     convolution, gemms, indexing, mutations, pooling, random, rules, special,
 )  # fmt: skip
+from tir.fusion.torch_backend.attention import forget_unused_state
+from tir.fusion.torch_backend.flex_attention import attach_functions
 from tir.fusion.torch_backend.metadata import example, getitems_of, is_tensor, main_device, symbol_sources
 from tir.fusion.torch_backend.translation import (
     WRITE, Fusion, GraphContext, OpKind, kind_of, translate, unsupported_reason,
@@ -30,6 +32,8 @@ class Partition:
         self.fallbacks: dict[Node, str] = {}
         self._members: set[Node] = set()
         self._repeated: set[Node] = set()
+        forget_unused_state(graph)
+        attach_functions(graph)
         self._classify(graph)
         self.order = self._needed(list(self._regions(graph)))
 

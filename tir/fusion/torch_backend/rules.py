@@ -9,9 +9,8 @@ import torch
 from torch.fx import Node
 
 from tir.fusion.dtypes import DataType
-from tir.fusion.errors import require
 from tir.fusion.torch_backend.metadata import (
-    axis_of, data_type, example, extent, getitems_of, is_empty, is_tensor, shape_of,
+    axis_of, data_type, example, extent, is_empty, is_tensor, shape_of,
 )  # fmt: skip
 from tir.fusion.torch_backend.translation import OpContext, OpKind, rule, widened
 from tir.ir import INT64
@@ -321,58 +320,3 @@ def _var_mean(call: OpContext, arg: Node, dim: Any = None, correction: Any = Non
 @rule(OpKind.OTHER, "var.correction")
 def _var(call: OpContext, *args: Any, **options: Any) -> Any:
     return _var_mean(call, *args, **options)[0]
-
-
-@rule(OpKind.OTHER, "_scaled_dot_product_flash_attention_for_cpu")
-def _attention(
-    call: OpContext,
-    query: Node,
-    key: Node,
-    value: Node,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    attn_mask: Node | None = None,
-    scale: Any = None,
-) -> Any:
-    require(attn_mask is None, "it has a mask")
-    require(dropout_p == 0, "it has dropout")
-    require(call.dtype is not DataType.Double or _gives_output_alone(call), "its log-sum-exp is needed in float64")
-    require(shape_of(query)[0] == shape_of(key)[0] == shape_of(value)[0], "it broadcasts over the batch")
-    factor = None if scale is None else call.translation.number(scale)
-    return call.ops.sdpfa_fwd(*map(call.tensor, (query, key, value)), None, is_causal, factor)[:2]
-
-
-def _gives_output_alone(call: OpContext) -> bool:
-    return not any(part.args[1] and part.users for part in getitems_of(call.node))
-
-
-@rule(OpKind.OTHER, "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
-def _gpu_attention(
-    call: OpContext,
-    query: Node,
-    key: Node,
-    value: Node,
-    attn_bias: Node | None,
-    compute_log_sumexp: bool,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    return_debug_mask: bool = False,
-    scale: Any = None,
-) -> Any:
-    require(_gives_output_alone(call), "PyTorch's gradient needs the state that its own forward kernel saves")
-    return _attention(call, query, key, value, dropout_p, is_causal, attn_bias, scale)[:1]
-
-
-@rule(OpKind.OTHER, "_scaled_dot_product_flash_attention")
-def _flash_attention(
-    call: OpContext,
-    query: Node,
-    key: Node,
-    value: Node,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    return_debug_mask: bool = False,
-    scale: Any = None,
-) -> Any:
-    require(not is_causal or shape_of(query)[2] == shape_of(key)[2], "its causal mask starts from the last key")
-    return _gpu_attention(call, query, key, value, None, False, dropout_p, is_causal, scale=scale)

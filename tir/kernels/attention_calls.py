@@ -1,0 +1,88 @@
+"""The host code of attention: it checks the tensors, sees to empty ones, and chooses the kernels."""
+# mypy: disable-error-code="no-any-return"
+
+import math
+from collections.abc import Callable
+
+from tir.ir import INT32, INT64, Buffer, DType, Expr, Var, new_buffer, ops
+from tir.ir.target import Gpu
+from tir.kernels.attention_backward import Gradients, backward
+from tir.kernels.attention_blocks import with_block_lists
+from tir.kernels.attention_forward import forward
+from tir.kernels.attention_problem import Attention, fill
+from tir.kernels.hopper_attention import hopper_attention
+from tir.kernels.host_code import aligned
+from tir.script import T
+
+ALIGNED_ELEMENTS = 8  # Of a head's size, and of the strides and the address of a tensor of heads.
+MAX_HEAD_SIZE = 256  # All the kernels fit every GPU up to this. A larger head is refused only where it does not fit.
+
+
+def heads_buffer(name: str, dtype: str, *shape: Expr | int) -> Buffer:
+    """A parameter whose rows are contiguous, and whose other strides the call gives."""
+    strides = (*(Var(f"{name.lower()}_stride{axis}", INT64) for axis in range(3)), ops.const(1, INT64))
+    return new_buffer(name, DType(dtype), shape).replace(strides=strides)
+
+
+def _suits_hand_written(a: Attention, gpu: Gpu) -> bool:
+    """The one choice of hopper_attention.py, which has been timed, over the template."""
+    plain = Attention(a.Q, a.K, a.V, a.value_size, a.scale, a.window)
+    is_plain = all(ours is theirs for ours, theirs in zip(a, plain, strict=True))
+    has_size = a.head_size == a.value_size in (64, 128)
+    return "wgmma" in gpu.features and is_plain and has_size and a.window in ((None, None), (None, 0))
+
+
+@T.macro
+def _with_aligned_operands(a: Attention) -> Attention:
+    Q, K = aligned(a.Q), aligned(a.K)
+    return a._replace(Q=Q, K=K, V=K if a.V is a.K else aligned(a.V))
+
+
+@T.macro
+def _check(a: Attention) -> None:
+    batches, heads, queries, _ = a.Q.shape
+    assert a.K.shape[1] > 0 and heads % a.K.shape[1] == 0, "the number of key heads must divide that of heads"
+    assert a.score or a.bias or a.scale > 0, "the scale of attention must be positive"
+    assert T.int64(batches) * heads * queries <= INT32.highest, "attention takes fewer than 2**31 queries in all"
+    if a.dropout:
+        assert 0 <= a.dropout.keep_prob <= 1, "the probability of dropout must be from 0 to 1"
+    if a.is_packed:
+        assert a.QueryStarts.shape[0] > 1, "the starts of packed sequences must be followed by the end of the last"
+
+
+@T.macro
+def _with_lists(a: Attention, needs_transposed: bool) -> Attention:
+    if a.has_mask and a.by_queries is None and not a.is_packed:
+        return with_block_lists(a, needs_transposed)
+    return a
+
+
+@T.macro
+def launch_forward(
+    a: Attention, gpu: Gpu, Out: Buffer, LogSumExp: Buffer, is_decode: bool = False, packs_heads: bool = True
+) -> None:
+    """To decode, heads that share a key head can share a tile, unless their block lists differ."""
+    if a.Q.shape[0] > 0 and a.Q.shape[1] > 0 and a.Q.shape[2] > 0:
+        _check(a)
+        if a.K.shape[0] <= 0 or a.K.shape[2] <= 0:
+            fill(Out, lambda *_: 0)
+            fill(LogSumExp, lambda b, head, i: a.sink(head) if a.sink else -math.inf)
+        elif is_decode:
+            forward(_with_aligned_operands(a), gpu, aligned(Out), LogSumExp, True, packs_heads)
+        elif _suits_hand_written(a, gpu):
+            hopper_attention(str(Out.dtype), a.value_size, a.window[1] == 0)(a.Q, a.K, a.V, Out, LogSumExp, a.scale)
+        else:
+            forward(_with_lists(_with_aligned_operands(a), False), gpu, aligned(Out), LogSumExp)
+
+
+@T.macro
+def launch_backward(
+    a: Attention, gpu: Gpu, Out: Buffer, log_sum_exp: Callable[..., Expr], grad: Gradients, is_deterministic: bool
+) -> None:
+    if a.Q.shape[0] > 0 and a.Q.shape[1] > 0 and a.Q.shape[2] > 0 and a.K.shape[2] > 0:
+        _check(a)
+        views = Gradients(aligned(grad.Out), aligned(grad.Q), aligned(grad.K), aligned(grad.V), *grad[4:])
+        backward(_with_lists(_with_aligned_operands(a), True), gpu, aligned(Out), log_sum_exp, views, is_deterministic)
+    else:
+        for X in (grad.Q, grad.K, grad.V, *[grad.Sinks] * (grad.Sinks is not None)):
+            fill(X, lambda *_: 0)

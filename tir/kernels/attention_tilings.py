@@ -1,0 +1,119 @@
+"""The tile sizes of the attention kernels: the largest whose fragments and stages fit a multiprocessor."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tir.errors import TirError
+from tir.ir import BufferLoad
+from tir.ir.target import WARP_SIZE, Gpu
+from tir.kernels.attention_problem import ANYWHERE, DROPOUT_COLUMNS, Attention, BlockLists
+
+# What a thread's fragments may take of the 240 registers that it has beside a producer. Without wgmma it has 255, but
+# the operands of a GEMM and the addresses of the copies go through them too.
+_WITH_WGMMA, _WITH_MMA = 208, 192
+_FUNCTION_REGISTERS = 32  # There is room for one of a score function, a tensor of masks and dropout. Two take these.
+SMALLEST_BLOCK = 64  # The sides of the blocks of `BlockLists` are multiples of this, so that some tiling divides them.
+_WARP_ROWS = 16
+_SMALL_BYTES = 2048  # Of barriers, of the scratch of reductions, and what the driver keeps.
+
+
+class Tiling(NamedTuple):
+    rows: int  # Those that a block keeps: queries, or keys for their own gradient.
+    columns: int  # Those of one iteration.
+    threads: int
+    stages: int = 2
+    blocks: int = 1  # How many are to be resident on a multiprocessor.
+
+    @property
+    def weights_scope(self) -> str:
+        """A GEMM's result can stay in registers for the next one only if each warp has whole rows."""
+        return "local.fragment" if self.threads // WARP_SIZE * _WARP_ROWS <= self.rows else "shared.dyn"
+
+
+def widths(a: Attention) -> tuple[int, int]:
+    """Of the tiles of keys and of values. Their rows are padded with zeros to a multiple of 64 bytes."""
+    size, value_size = (16 if each <= 16 else each + -each % 32 for each in (a.head_size, a.value_size))
+    return size, value_size
+
+
+def _first_fitting(
+    a: Attention, gpu: Gpu, tilings: Iterable[Tiling], lists: BlockLists | None,
+    footprint: Callable[[Tiling], tuple[int, int]],
+) -> Tiling | None:  # fmt: skip
+    """`footprint` gives the bytes that a block's fragments take, and those of its shared tiles."""
+    registers = _WITH_WGMMA if "wgmma" in gpu.features else _WITH_MMA
+    reads_masks = any(each.contains(BufferLoad) for each in a.mask_terms(ANYWHERE))
+    registers -= _FUNCTION_REGISTERS * (bool(a.score) + reads_masks + bool(a.dropout) > 1)
+    for each in tilings:
+        in_registers, in_shared = footprint(each)
+        divides = lists is None or lists.rows % each.rows == lists.columns % each.columns == 0
+        divides &= a.dropout is None or each.columns % DROPOUT_COLUMNS == 0
+        fits = (in_shared + _SMALL_BYTES) * each.blocks <= gpu.max_shared_bytes
+        if divides and fits and in_registers <= 4 * registers * each.threads:
+            return each
+    return None
+
+
+def _required(tiling: Tiling | None, a: Attention, gpu: Gpu) -> Tiling:
+    if tiling is None:
+        raise TirError(f"heads of {a.head_size} with values of {a.value_size} do not fit a block of {gpu.arch}")
+    return tiling
+
+
+_LARGE = [Tiling(128, 128, 256), Tiling(128, 96, 256), Tiling(128, 64, 256)]
+_BY_KEYS = [Tiling(128, 128, 256), Tiling(128, 64, 256), Tiling(128, 32, 256)]
+_SMALL = [
+    Tiling(rows, columns, threads, stages)
+    for rows, stages in ((64, 2), (64, 1), (32, 1))
+    for columns in (64, 32, 16)
+    for threads in (128, 256)
+]
+
+
+def forward_tiling(a: Attention, gpu: Gpu, is_decode: bool) -> Tiling:
+    size, value_size = widths(a)
+
+    def footprint(each: Tiling) -> tuple[int, int]:
+        scores, stage = each.rows * each.columns, each.columns * (size + value_size * (a.V is not a.K))
+        shared = each.rows * size + each.stages * stage + scores * (each.weights_scope == "shared.dyn")
+        return 4 * each.rows * value_size + 6 * scores, 2 * shared
+
+    # Decoding waits for memory. A second resident block keeps it busy while the first starts and ends.
+    tilings = [Tiling(64, 64, 128, stages, blocks=2) for stages in (3, 2)] if is_decode else _LARGE
+    return _required(_first_fitting(a, gpu, tilings + _SMALL, a.by_queries, footprint), a, gpu)
+
+
+def query_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling:
+    size, value_size = widths(a)
+
+    def footprint(each: Tiling) -> tuple[int, int]:
+        scores = each.rows * each.columns
+        shared = (each.rows + each.stages * each.columns) * (size + value_size)
+        return 4 * each.rows * size + 10 * scores, 2 * (shared + scores * (each.weights_scope == "shared.dyn"))
+
+    return _required(_first_fitting(a, gpu, _LARGE + _SMALL, a.by_queries, footprint), a, gpu)
+
+
+def key_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling:
+    return _required(_by_keys(a, gpu, _BY_KEYS + _SMALL, with_queries=False), a, gpu)
+
+
+def fused_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling | None:
+    """For a kernel that also adds to the queries' gradient, which is only worth it with large tiles."""
+    # The queries are the rows of their gradient, of which a wgmma needs 64.
+    tilings = [each for each in _BY_KEYS if each.columns >= 64 or "wgmma" not in gpu.features]
+    return _by_keys(a, gpu, [*tilings, Tiling(64, 64, 256)], with_queries=True)
+
+
+def _by_keys(a: Attention, gpu: Gpu, tilings: Iterable[Tiling], with_queries: bool) -> Tiling | None:
+    size, value_size = widths(a)
+
+    def footprint(each: Tiling) -> tuple[int, int]:
+        scores = each.rows * each.columns
+        shared = (each.rows + each.stages * each.columns) * (size + value_size)
+        shared += 2 * scores if each.weights_scope == "shared.dyn" else scores * with_queries
+        of_queries = 4 * each.columns * size * with_queries  # With TMA, it goes out through shared memory.
+        registers = 4 * each.rows * (size + value_size) + max(10 * scores, 4 * scores + of_queries)
+        return registers, 2 * shared + of_queries * ("tma" in gpu.features)
+
+    return _first_fitting(a, gpu, tilings, a.by_keys, footprint)
