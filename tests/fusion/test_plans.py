@@ -153,6 +153,18 @@ def test_decoding_needs_no_new_plan_and_no_build(monkeypatch, target):
         assert len(plans) == 1 and len(builds) <= 2
 
 
+def test_attention_has_one_plan_for_all_batches_and_lengths(monkeypatch):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, 1, -1, 4])
+        fd.add_output(fd.ops.sdpfa_fwd(x, x, x, 0.5, None, None)[0])
+    plans = counted(monkeypatch, executor, "make_plan")
+    np.random.seed(0)
+    for batch, length in ((3, 7), (2, 9), (5, 6)):
+        (result,) = fd.execute([np.ones((batch, 1, length, 4), "float32")], _enable_options=["all_sizes"])
+        assert result.shape == (batch, 1, length, 4) and result.std() > 0.1 and 0.6 < result.mean() < 1.4
+    assert len(plans) == 1
+
+
 def test_sizes_that_were_equal_by_chance_may_differ_later():
     fd = define(lambda ops, x: x * 0.625, normal(2, 3))
     for shape in ((4, 4), (1 << 20, 2), (4, 5), (4, 4)):  # As a square, the second would not fit in memory.

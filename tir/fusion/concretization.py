@@ -318,6 +318,8 @@ class _ScalarEvaluator:
     def _exact(self, value: Value) -> int | None:
         """By Python's own arithmetic, under which a SymInt stays one. None if that cannot tell."""
         operands: list[Any] = [self._integers[each] for each in value.operands]
+        if value.dtype.is_integer and value.op == "map" and value.detail == "where":
+            return self._integers[value.operands[1 if self.number(value.operands[0]) else 2]]
         if not value.dtype.is_integer or any(each is None for each in operands):
             return None
         if value.op != "map":

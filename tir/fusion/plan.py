@@ -145,11 +145,11 @@ class _PlanBuilder:
         modules = compiled(lowered, self._placement.target, self._options)
         inputs = {at: None for at in range(len(self._given)) if at not in self._on_cpu}
         check = self._call(list(inputs), [], is_checked=True)
-        increment = int(self._concretizer.philox_increment)
-        if increment:  # Only a plan that fits may advance the generator.
-            self._instructions.append(check)
-        next_state = functools.partial(self._placement.next_philox_state, increment)
-        self._seed_and_offset = self._made(self._new_slot(next_state)) if increment else self._new_slot((0, 0))
+        self._seed_and_offset = self._new_slot((0, 0))
+        if increment := self._concretizer.philox_increment:
+            self._instructions.append(check)  # Only a plan that fits may advance the generator.
+            next_state = self._bound_slot(functools.partial, self._placement.next_philox_state, increment)
+            self._seed_and_offset = self._made(next_state)
         lifetimes = self._lifetimes(lowered, is_donated)
         for stage in list(stages(len(lowered), lifetimes.values())) or [range(0)]:
             self._add_stage(stage, lowered, modules, lifetimes, {} if stage.start else inputs)
@@ -306,7 +306,7 @@ class _PlanBuilder:
             case "argument", ("seed", _):
                 return self._made(self._new_slot(operator.itemgetter(0)), self._seed_and_offset)
             case "argument", ("offset", earlier):
-                return self._made(self._new_slot(lambda state, by=int(earlier): state[1] + by), self._seed_and_offset)
+                return self._made(self._bound_slot(functools.partial, _offset_after, earlier), self._seed_and_offset)
             case "argument", position:
                 item = operator.methodcaller("item")
                 return self._made(self._new_slot(item), position) if position in self._on_cpu else int(position)
@@ -333,6 +333,10 @@ def _holder(value: Any) -> Value:
     """The value in whose memory this one lies."""
     base = view_base(value)
     return base.home or base
+
+
+def _offset_after(earlier: int, state: tuple[int, int]) -> int:
+    return state[1] + earlier
 
 
 def _scheduler(group: SegmentedGroup, module: Module) -> str:
