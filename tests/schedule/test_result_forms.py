@@ -65,11 +65,12 @@ def test_overlapping_tiles_of_a_printed_module_are_still_private(cpu, is_paralle
     assert_keeps_results(cpu, func, again)
 
 
-def test_a_global_tile_of_a_kernel_stays_inside_it():
+@pytest.mark.parametrize("step", [lambda sch, loop: sch.bind(loop, "blockIdx.x"), tir.Schedule.vectorize])
+def test_a_tile_stays_in_its_loop_if_the_build_would_not_put_it_back(step):
     sch = tir.Schedule(blur())
     outer, _ = sch.split(sch.get_loops("C")[0], [None, 8])
     sch.compute_at("B", outer)
-    sch.bind(outer, "blockIdx.x")
+    step(sch, outer)
     assert not root(sch).buffers
     assert [each.buffer.name for each in walk(root(sch), Allocate)] == ["B"]
 
@@ -173,6 +174,23 @@ def test_a_cache_inside_a_block_has_the_size_of_what_that_block_uses():
     sch.compute_at("D", sch.get_loops("E")[0])
     assert allocations(shown(sch, "rows")) == {"C_local": ["2", "6"], "E_local": ["2", "6"]}
     assert_same_results(func, sch)
+
+
+@pytest.mark.parametrize(("value", "rows"), [("{}", "1"), ("{} if A[vr] > 0 else 0.0", "5")])
+def test_a_cache_holds_just_the_row_that_its_block_gathers_if_that_is_sure_to_be_read(value, rows):
+    gather = stage("B", "B[vr, vj] = " + value.format('W[T.Cast("int32", T.abs(A[vr])), vj]'), j=3)
+    rows_of_b = stage("rows", textwrap.indent(gather, " " * 8).lstrip(), r=4)
+    func = function({"A": "4", "W": "5, 3", "B": "4, 3"}, [rows_of_b])
+    sch = tir.Schedule(func, debug_mask="all")
+    sch.compute_at(sch.cache_read("B", "W", "local"), sch.get_loops("B")[0])
+    assert allocations(shown(sch, "rows")) == {"W_local": [rows, "3"]}
+    assert_same_results(func, sch)
+
+
+def test_producers_come_in_the_order_of_the_reads():
+    stages = [stage(name, f"{name}[vi] = A[vi]", i=4) for name in "PQ"] + [stage("R", "R[vi] = Q[vi] - P[vi]", i=4)]
+    sch = tir.Schedule(function({"A": "4", "R": "4"}, stages, {"P": "4", "Q": "4"}))
+    assert sch.get_producers("R") == [sch.get_block("Q"), sch.get_block("P")]
 
 
 def test_nothing_moves_between_an_init_and_its_update():

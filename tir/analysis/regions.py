@@ -91,10 +91,13 @@ def _extreme(a: Expr, b: Expr, analyzer: Analyzer, is_low: bool) -> Expr | None:
 
 
 class RegionFinder(Visitor):
-    """Gathers a box for each buffer that is defined outside the visited code, over all its loops and lets."""
+    """Gathers a box for each buffer that is defined outside the visited code, over all its loops and lets.
 
-    def __init__(self, analyzer: Analyzer | None = None) -> None:
-        self.analyzer = analyzer or Analyzer()
+    A gather may touch all of an axis. With `shows_gathers`, its index stands for the one position instead.
+    """
+
+    def __init__(self, shows_gathers: bool = False) -> None:
+        self.analyzer, self._shows_gathers = Analyzer(), shows_gathers
         self.reads: dict[Buffer, Box] = {}
         self.writes: dict[Buffer, Box] = {}
         self.ranges: dict[Var, Extremes | None] = {}
@@ -152,7 +155,13 @@ class RegionFinder(Visitor):
             self._add(boxes, address.buffer, [None] * len(address.indices))
 
     def _record(self, boxes: dict[Buffer, Box], buffer: Buffer, indices: Sequence[Expr]) -> None:
-        self._add(boxes, buffer, [self._relax(index) for index in indices])
+        self._add(boxes, buffer, [self._relax(index) or self._gathered(index) for index in indices])
+
+    def _gathered(self, index: Expr) -> Extremes | None:
+        if not self._shows_gathers or index.has_effect or index.dtype.lanes > 1:
+            return None
+        is_inner = any(symbol in self.ranges or symbol in self._inner for symbol in walk(index, Var, Buffer))
+        return None if is_inner else Extremes(index, index)
 
     def _add(self, boxes: dict[Buffer, Box], buffer: Buffer, box: Box) -> None:
         if buffer not in self._inner:
@@ -161,9 +170,11 @@ class RegionFinder(Visitor):
             self._add(boxes, source.buffer, [self._between(r.start, r.start + r.extent) for r in source.ranges])
 
 
-def block_regions(block: Block) -> tuple[tuple[BufferRegion, ...], tuple[BufferRegion, ...]]:
+def block_regions(
+    block: Block, shows_gathers: bool = False
+) -> tuple[tuple[BufferRegion, ...], tuple[BufferRegion, ...]]:
     """What a block reads and writes, in terms of its axes. A reduction's own output does not count as read."""
-    finder = RegionFinder()
+    finder = RegionFinder(shows_gathers)
     for part in (*block.buffers, block.init, block.body):
         if part is not None:
             finder.visit(part)

@@ -1,16 +1,17 @@
 """Copies of a buffer in other memory, through which a block then reads or writes."""
 
-import functools
 import itertools
 from collections.abc import Container, Sequence
 
-from tir.analysis.blocks import axes_of, axis_values, feeding
+from tir.analysis.accesses import conditions_of
+from tir.analysis.blocks import axis_values, feeding
 from tir.analysis.pointers import is_compact
-from tir.analysis.symbols import defined_symbols, variables
+from tir.analysis.symbols import defined_symbols, free_symbols, variables
+from tir.arith import simplify
 from tir.arith.algebra import Window
 from tir.ir import (
     AddressOf, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, Node, Range, Stmt,
-    Symbol, Var, allocate, indexing, new_buffer, ops, rewrite, seq, substitute,
+    Symbol, Var, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
 from tir.schedule.coverage import (
@@ -26,51 +27,68 @@ from tir.schedule.tiles import Box, axes_over, following, over_domain, over_tile
 
 
 class _Cache:
-    """A copy of a buffer. Along the axes that have a window, it holds only that, from index zero on."""
+    """A copy of the part of a buffer that lies in the `held` ranges, which it indexes from zero."""
 
-    def __init__(self, program: ScheduledFunc, original: Buffer, scope: str, windows: Sequence[Window | None] = ()):
-        algebra, loops = program.algebra, {loop.var for loop in program.loops()}
-        self._algebra, self.original = algebra, original
-        self.held = list(indexing.whole(original).ranges)
-        for at, window in enumerate(windows):
-            # A block with axes could not name a loop in its indices.
-            if window is not None and not window.low.variables & loops and _is_inside(program, window, self.held[at]):
-                self.held[at] = range_of(algebra, window, self.held[at])
+    def __init__(self, program: ScheduledFunc, original: Buffer, scope: str, held: Sequence[Range]) -> None:
+        self._algebra, self.original, self.held = program.algebra, original, held
         name = f"{original.name}_{scope.replace('.', '_')}"
-        self.buffer = new_buffer(name, original.dtype, [each.extent for each in self.held], scope).at(original)
-
-    def original_indices(self, indices: Sequence[Expr]) -> list[Expr]:
-        return [each.start + index for each, index in zip(self.held, indices, strict=True)]
+        self.buffer = new_buffer(name, original.dtype, [each.extent for each in held], scope).at(original)
 
     def _relative(self, index: Expr, held: Range) -> Expr:
+        if not held.start.is_pure:
+            return ops.const(0, index.dtype)  # The one position that is gathered.
         return index if ops.constant_value(held.start) == 0 else self._algebra.tidy(index - held.start)
+
+    def _relative_range(self, own: Range, held: Range) -> Range:
+        return Range(self._relative(own.start, held), own.extent if held.start.is_pure else held.extent)
 
     def used_by(self, stmt: Stmt) -> Stmt:
         def access(old: BufferLoad | BufferStore | AddressOf) -> Node:
-            if old.buffer is not self.buffer:
-                return old
-            return old.replace(indices=tuple(map(self._relative, old.indices, self.held)))
+            is_cached = old.buffer is self.buffer
+            return old.replace(indices=tuple(map(self._relative, old.indices, self.held))) if is_cached else old
 
         def region(old: BufferRegion) -> Node:
-            if old.buffer is not self.buffer:
-                return old
-            pairs = zip(old.ranges, self.held, strict=True)
-            return old.replace(ranges=tuple(own.replace(start=self._relative(own.start, held)) for own, held in pairs))
+            is_cached = old.buffer is self.buffer
+            return old.replace(ranges=tuple(map(self._relative_range, old.ranges, self.held))) if is_cached else old
 
         stmt = redirected(stmt, self.original, self.buffer)
         return rewrite(stmt, {BufferLoad: access, BufferStore: access, AddressOf: access, BufferRegion: region})
 
 
-def _is_inside(program: ScheduledFunc, window: Window, whole: Range) -> bool:
+def _shrunk(program: ScheduledFunc, scope: Block, whole: Range, window: Window | None) -> Range:
+    """The part of an axis that a cache in the list of `scope` holds: the window, if that is sure to fit."""
+    # The readers could not name a loop in their indices, nor the allocation a let in its shape.
+    unnamed = {*defined_symbols(scope.body), *(loop.var for loop in program.loops())}
+    if window is None or not unnamed.isdisjoint(window.low.variables | window.span.variables):
+        return whole
     room = program.algebra.poly(whole.extent) - 1 - window.low - window.span
-    return all(map(program.algebra.is_not_negative, (window.low, window.span + 1, room)))
+    fits = all(map(program.algebra.is_not_negative, (window.low, window.span + 1, room)))
+    return range_of(program.algebra, window, whole) if fits else whole
 
 
-def _transfer(cache: _Cache) -> tuple[tuple[BlockAxis, ...], BufferLoad, BufferLoad]:
+def _gathered(program: ScheduledFunc, scope: Block, reads: Sequence[Site], axis: int) -> Range | None:
+    """The one position along an axis that a run of `scope` reads, if that is itself read from memory."""
+    index, *others = (site.access.indices[axis] for site in reads)
+    written = {site.access.root for site in program.sites_in(scope) if site.access.is_write}
+    sources = {root for load in walk(index, BufferLoad) for root in program.finder.roots(load.buffer.data)}
+    is_steady = sources.isdisjoint(written) and defined_symbols(scope.body).keys().isdisjoint(free_symbols(index))
+    if index.is_pure or index.has_effect or not is_steady or not all(structural_equal(index, each) for each in others):
+        return None
+    # The copy must not use an index that the program never would.
+    loops = loops_in(reads[0].path[len(program.path(scope)) :])
+    starts = {loop.var: loop.start for loop in loops}
+    at_first = [simplify(substitute(each, starts)) for each in conditions_of(reads[0].access.context)]
+    is_sure = all(ops.constant_value(each) == 1 for each in at_first)
+    return indexing.point(index) if is_sure and not are_positive(program, [loop.extent for loop in loops]) else None
+
+
+def _transfer(cache: _Cache, like: Sequence[BlockAxis]) -> tuple[tuple[BlockAxis, ...], BufferLoad, BufferLoad]:
     """An axis for each axis of a cache, with its element there and that of the original."""
-    axes = axes_over(cache.buffer)
+    domains = indexing.whole(cache.buffer).ranges
+    axes = tuple(axis.replace(domain=domain) for axis, domain in zip(like, domains, strict=True))
     position = tuple(axis.var for axis in axes)
-    return axes, BufferLoad(cache.buffer, position), BufferLoad(cache.original, tuple(cache.original_indices(position)))
+    original = tuple(each.start + var for each, var in zip(cache.held, position, strict=True))
+    return axes, BufferLoad(cache.buffer, position), BufferLoad(cache.original, original)
 
 
 def _positions(holder: For | Block, sites: Sequence[Site]) -> list[int]:
@@ -120,7 +138,8 @@ def cache_read(
         refuse("its consumers are not in its scope")
     produced = [site for site in writes if first and is_produced_once and holder in site.path]
     # If each write is copied, the cache is as good as a scratch buffer for the rest of that buffer's life.
-    is_mirror = bool(produced) and buffer.data in program.homes and hidden_effect(holder) is None
+    is_mirror = produced and buffer.data in program.homes and hidden_effect(holder) is None
+    is_mirror = is_mirror and _unfinished_loop(program, _child(outer, produced[0]) or block, holder) is None
     later = [site for site in wanted if is_mirror and holder not in site.path]
     for consumer in consumers:
         if not any(consumer in site.path for site in (*reads, *later)):
@@ -129,27 +148,56 @@ def cache_read(
     position = _positions(holder, reads)[0]
     while not changes and position and _is_nest(stmts[position - 1]):
         position -= 1
-    is_direct = all(_is_direct(site, buffer) for site in (*produced, *reads, *later))
-    if not is_direct and not is_compact(buffer):
-        refuse("it is not compact, and is also reached through a view, a pointer or a vector")
-    tile = Box({})
-    cache = _Cache(program, buffer, scope)
-    axes, to, source = _transfer(cache)
-    if is_direct and (changes or holder is not program.root):
-        inner = defined_symbols(seq([stmts[at] for at in changes], stmts[position:]))
-        tile = _tile_touched(program, outer, (*produced, *reads), axes, inner)
-        if isinstance(holder, Block) and not later and not tile.limits and not _uses_own_lets(holder, tile):
-            windows = [tile.windows.get(axis.var) for axis in axes]
-            cache = _Cache(program, buffer, scope, windows)
-            axes, to, source = _transfer(cache)
-            is_whole = [each is size for each, size in zip(cache.buffer.shape, buffer.shape, strict=True)]
-            tile = Box({axis.var: w for axis, w, is_kept in zip(axes, windows, is_whole, strict=True) if w and is_kept})
-    copy = copy_block(BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND), axes, to, source, block)
+    touched: list[Site] = []
+    if not all(_is_direct(site, buffer) for site in (*produced, *reads, *later)):
+        if not is_compact(buffer):
+            refuse("it is not compact, and is also reached through a view, a pointer or a vector")
+    elif changes or holder is not program.root:
+        touched = [program.seen_from(outer, site) for site in (*produced, *reads)]
+    inner = defined_symbols(seq([stmts[at] for at in changes], stmts[position:]))
+    owner = holder if isinstance(holder, Block) and not later else None
+    cache, copy, loops = _read_stage(program, block, buffer, scope, touched, inner, owner)
     readers = consumers or [reader for site in (*reads, *later) if (reader := _child(outer, site))]
-    result = program.edited(dict.fromkeys(readers, cache.used_by))
-    result = _inserted(result, holder, position, over_tile(program, copy, tile, (), keeps_unit_loops=True))
+    result = _inserted(program.edited(dict.fromkeys(readers, cache.used_by)), holder, position, loops)
     home = _home_of(program, buffer, refuse) if later else holder
     return checked(program, result.with_allocation(allocate(cache.buffer), home), refuse), copy
+
+
+def _read_stage(
+    program: ScheduledFunc,
+    block: Block,
+    buffer: Buffer,
+    scope: str,
+    sites: Sequence[Site],
+    inner: Container[Symbol],
+    owner: Block | None,
+) -> tuple[_Cache, Block, Stmt]:
+    """A cache, the block that fills it, and its nest. That covers what the sites touch as the `inner` variables vary.
+
+    With no sites, it covers everything. The cache is only as large as that if one run of an `owner` is all it serves.
+    """
+    algebra, axes, held = program.algebra, axes_over(buffer), list(indexing.whole(buffer).ranges)
+    position = [axis.var for axis in axes]
+    uses = [use_of(algebra, site, dict(zip(position, site.access.indices, strict=True))) for site in sites]
+    tile = tile_of(algebra, uses, axes, inner.__contains__) if uses else Box({})
+    windows = dict(tile.windows)
+    limited = {var for limit in tile.limits for var in limit.variables}
+    for at, var in enumerate(position):
+        if owner is not None and sites and var not in limited:
+            part = _gathered(program, owner, sites, at) or _shrunk(program, owner, held[at], windows.get(var))
+            if part is not held[at]:
+                held[at] = part
+                windows.pop(var, None)
+    cache = _Cache(program, buffer, scope, held)
+    axes, to, source = _transfer(cache, axes)
+    copy = copy_block(BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND), axes, to, source, block)
+    return cache, copy, over_tile(program, copy, Box(windows, tile.limits), (), keeps_unit_loops=True)
+
+
+def _unfinished_loop(program: ScheduledFunc, block: Block, holder: For | Block) -> For | None:
+    """A loop that is the holder or around it, and that the block reduces over."""
+    reducing = feeding(block, AxisKind.REDUCE)
+    return next((loop for loop in loops_in(program.path(holder)) if loop.var in reducing and not is_unit(loop)), None)
 
 
 def _child(scope: Block, site: Site) -> Block | None:
@@ -165,19 +213,6 @@ def _is_nest(stmt: Stmt) -> bool:
 
 def _is_direct(site: Site, buffer: Buffer) -> bool:
     return site.access.buffer is buffer and all(index.dtype.lanes == 1 for index in site.access.indices)
-
-
-def _tile_touched(
-    program: ScheduledFunc, scope: Block, sites: Sequence[Site], axes: Sequence[BlockAxis], inner: Container[Symbol]
-) -> Box:
-    position, seen = [axis.var for axis in axes], map(functools.partial(program.seen_from, scope), sites)
-    uses = [use_of(program.algebra, site, dict(zip(position, site.access.indices, strict=True))) for site in seen]
-    return tile_of(program.algebra, uses, axes, inner.__contains__)
-
-
-def _uses_own_lets(block: Block, tile: Box) -> bool:
-    """Whether the size of a tile is not yet known where the block allocates."""
-    return any(window.span.variables & defined_symbols(block.body).keys() for window in tile.windows.values())
 
 
 def _home_of(program: ScheduledFunc, buffer: Buffer, refuse: Refusal) -> For | Block:
@@ -207,22 +242,19 @@ def cache_write(
     around, stmts = program.path(holder), holder.body.stmts
     if (effect := hidden_effect(own)) is not None:
         refuse("the code around it has side effects other than buffer stores", at=effect)
-    for loop in loops_in(around):
-        if loop.var in feeding(block, AxisKind.REDUCE) and not is_unit(loop):
-            refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
+    if (loop := _unfinished_loop(program, block, holder)) is not None:
+        refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
     kept = _conditions_to_write(program, block, len(around), refuse)
     position, stops = stmts.index(own) + 1, _positions(holder, obstacles)
     while position < len(stmts) and position not in stops and _is_nest(stmts[position]) and ops.all_of(kept).is_pure:
         position += 1
 
-    bound, box = axis_values(block), output.box()
-    placed = variables(*(bound[axis.var] for axis in axes_of(block, AxisKind.SPATIAL)))
-    is_everything = coverage is Coverage.WHOLE and placed.isdisjoint(
-        loop.var for loop in program.loops_around(block) if loop in around
-    )
-    is_compacted = box is not None and is_everything and isinstance(holder, Block) and not consumers
+    placed, box, held = feeding(block, AxisKind.SPATIAL), output.box(), list(indexing.whole(buffer).ranges)
+    is_everything = coverage is Coverage.WHOLE and placed.isdisjoint(loop.var for loop in loops_in(around))
     windows = [window_of(program.algebra, each) for each in box or ()]
-    cache = _Cache(program, buffer, scope, windows if is_compacted else ())
+    if windows and is_everything and isinstance(holder, Block) and not consumers:
+        held = [_shrunk(program, holder, whole, window) for whole, window in zip(held, windows, strict=True)]
+    cache = _Cache(program, buffer, scope, held)
     copy, values = _write_back(program, BlockName(f"{buffer.name}_{scope}", coverage), block, output, cache)
     if is_everything:
         nests = [over_domain(program, copy, kept)]
@@ -230,12 +262,12 @@ def cache_write(
         inner = [*loops_in(program.path(block)[len(around) :]), *output.loops]
         nests = list(following(program, copy, block, inner, values, kept, keeps_unit_loops=True))
     holds_all = is_everything and not kept and windows == [window_of(program.algebra, each) for each in cache.held]
+    # What a scratch buffer holds beyond that was never written, and is not read.
+    is_same = (holds_all or buffer.data in program.homes) and not any(site.access.is_write for site in others)
     for consumer in consumers:
         reads = [site for site in others if consumer in site.path]
         is_later = all(site.time > program.sites_in(block)[-1].time and _is_direct(site, buffer) for site in reads)
-        if not (is_later and (holds_all or buffer.data in program.homes)) or any(
-            site.access.is_write for site in others
-        ):
+        if not (is_later and is_same):
             refuse(f"`{consumer.name}` may read elements that the copy does not hold", at=consumer)
 
     changed = program.edited(dict.fromkeys((block, *consumers), cache.used_by))
@@ -261,7 +293,7 @@ def _write_back(
     """
     bound, algebra = axis_values(block), program.algebra
     if (box := output.box()) is not None:
-        axes, source, to = _transfer(cache)
+        axes, source, to = _transfer(cache, axes_over(cache.original))
         axes = tuple(
             axis if window_of(algebra, own) == window_of(algebra, held) else axis.replace(domain=own)
             for axis, own, held in zip(axes, box, cache.held, strict=True)

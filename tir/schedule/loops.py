@@ -11,7 +11,7 @@ from tir.arith.algebra import INDEX_TYPES
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
     INT32, INT64, Allocate, AxisKind, Block, BlockAxis, Expr, For, ForKind, If, Max, Seq, Stmt, Var, ops, rewrite, seq,
-    substitute,
+    substitute, walk,
 )  # fmt: skip
 from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect
 from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, loops_in, nest
@@ -36,10 +36,10 @@ def _rebound(
     algebra = program.new_algebra(keeps_units)
     for loop in loops:
         algebra.declare_loop(loop)
-    new = {loop.var for loop in loops}
+    untouched = set(walk(body, BlockAxis))
 
     def tidy(axis: BlockAxis) -> BlockAxis:
-        return axis.replace(value=algebra.tidy(axis.value)) if variables(axis.value) & new else axis
+        return axis if axis in untouched else axis.replace(value=algebra.tidy(axis.value))
 
     body = substitute(body, {var: ops.cast(var.dtype, value) for var, value in values.items()})
     return rewrite(body, {BlockAxis: tidy})

@@ -5,16 +5,22 @@ concurrent iterations plainly do not share it. In TVM's, domains stay as they we
 allocations of all its loops. The build then has to find again where each belongs.
 """
 
+from collections.abc import Sequence
+
 from tir.analysis.dataflow import carrying_loops as loops_carrying_values
 from tir.analysis.dependence import may_depend_quickly
 from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE
+from tir.analysis.pointers import is_compact
 from tir.analysis.symbols import defined_symbols, free_symbols
-from tir.ir import BLOCK_AXES, AxisKind, Block, BlockAxis, For, PrimFunc, Stmt, Var, rewrite
+from tir.ir import BLOCK_AXES, AxisKind, Block, BlockAxis, For, ForKind, PrimFunc, Stmt, Var, rewrite
 from tir.schedule.coverage import covered_box, range_of, window_of
 from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent, outside
 from tir.schedule.scheduled_func import (
-    Coverage, Path, ScheduledFunc, common_path, is_unit, key_of, loops_in, name_of, successor_name,
+    Coverage, Path, ScheduledFunc, Site, common_path, is_unit, key_of, loops_in, name_of, successor_name,
 )  # fmt: skip
+
+# The loops that the build moves an allocation into.
+_ENTERED = (ForKind.SERIAL, ForKind.UNROLLED, ForKind.PARALLEL, ForKind.THREAD)
 
 
 def as_scheduled(program: ScheduledFunc) -> ScheduledFunc:
@@ -68,38 +74,51 @@ def with_private_tiles(program: ScheduledFunc) -> ScheduledFunc:
         if not loops or (data.scope == "global" and any(loop.axis for loop in loops_in(path))):
             continue
         home = loops_in(path)[-1]
-        is_shared = len(home.body) > 1 and _is_refilled(program, data, program.path(home)[depth:])
-        if is_shared and any(carrying_loops(program, a, b, loops) for a, b in conflicts_among(program, sites)):
+        is_tile = len(home.body) > 1 and _is_movable(program, data)
+        if is_tile and _is_refilled(program, data, program.path(home)[depth:]) and _is_contested(program, sites, loops):
             program = program.with_allocation(program.allocations[data], home)
     return program
 
 
 def _would_be_found_again(program: ScheduledFunc, data: Var, scope: Block) -> bool:
     """Whether CompactBufferAllocation has the proofs that it needs to move a buffer back from `scope` to its loop."""
-    between = program.homes[data][len(program.path(scope)) :]
-    loops, sites = loops_in(between), program.sites_of(data)
-    inner = defined_symbols(between[0])
-    is_nest = all(isinstance(stmt, For | Block) for stmt in between)
-    if not is_nest or any(symbol in inner for symbol in free_symbols(program.allocations[data])):
+    between, sites = program.homes[data][len(program.path(scope)) :], program.sites_of(data)
+    loops, inner = loops_in(between), defined_symbols(between[0])
+    is_nest = all(isinstance(stmt, Block) or (isinstance(stmt, For) and stmt.kind in _ENTERED) for stmt in between)
+    if not (is_nest and _is_movable(program, data)) or inner.keys() & set(free_symbols(program.allocations[data])):
         return False
     if data.scope == "global" and any(loop.axis for loop in loops):
         return False  # Outside the kernel it would be in global memory, and not in the kernel's own.
+    wide = [loop for loop in loops if not is_unit(loop)]
+    writers = {site.block for site in sites if site.access.is_write}
+    updates = [site for site in sites if site.block in writers]
+    virtual = [loop for loop in wide if loop.axis and loop.axis.is_virtual]
+    if not all(site.access.is_write for site in updates) and _is_contested(program, updates, virtual):
+        return False  # No later pass would notice if they were left to accumulate in the same elements.
     if _is_refilled(program, data, between):
         return True
-    wide = [loop for loop in loops if not is_unit(loop)]
     if all(loop.axis and not loop.axis.is_virtual for loop in wide):  # Real threads and blocks have a copy each anyway.
-        return not any(carrying_loops(program, a, b, wide) for a, b in conflicts_among(program, sites))
+        return not _is_contested(program, sites, wide)
     is_common = outside(program, loops[0])
     pairs = [(a.access, b.access) for a in sites for b in sites if a.access.is_write and not b.access.is_write]
     return not any(may_depend_quickly(write, read, [loop.var], is_common) for write, read in pairs for loop in wide)
 
 
+def _is_movable(program: ScheduledFunc, data: Var) -> bool:
+    buffer = program.allocations[data].buffer
+    return is_compact(buffer) and all(site.access.buffer is buffer for site in program.sites_of(data))
+
+
+def _is_contested(program: ScheduledFunc, sites: Sequence[Site], loops: Sequence[For]) -> bool:
+    """Whether different iterations of one of the loops may meet in an element."""
+    return any(carrying_loops(program, a, b, [loop]) for a, b in conflicts_among(program, sites) for loop in loops)
+
+
 def _is_refilled(program: ScheduledFunc, data: Var, between: Path) -> bool:
     """Whether each iteration of some nested loops writes all that it reads of a buffer."""
-    sites, buffer = program.sites_of(data), program.allocations[data].buffer
-    if any(site.access.buffer is not buffer for site in sites) or hidden_effect(between[0]) is not None:
+    if hidden_effect(between[0]) is not None:
         return False
     together = BLOCK_AXES if data.scope in SHARED_SCOPES else BLOCK_AXES[:1] if data.scope == WARP_SCOPE else ()
     threads = {loop.var for loop in program.loops() if loop.axis in together}
-    carrying = loops_carrying_values([site.access for site in sites], threads.__contains__)
+    carrying = loops_carrying_values([site.access for site in program.sites_of(data)], threads.__contains__)
     return carrying is not None and carrying.isdisjoint(loop.var for loop in loops_in(between))

@@ -185,7 +185,7 @@ class Schedule:
 
     @_query
     def get_producers(self, block: BlockLike) -> list[BlockRV]:
-        """The earlier blocks beside this one that write a buffer which it uses."""
+        """The earlier blocks beside this one that write a buffer which it uses, in the order of its reads."""
         return self._neighbours(block, are_earlier=True)
 
     @_query
@@ -196,12 +196,14 @@ class Schedule:
     def _neighbours(self, handle: BlockLike, are_earlier: bool) -> list[BlockRV]:
         function, program, block = self._state.block(handle)
         siblings = [block] if block is program.root else _children(program, program.scope(block))
-        at, found = siblings.index(block), []
+        at, found = siblings.index(block), {}
+        ranks = {region.buffer.data: rank for rank, region in enumerate(block.reads)} if are_earlier else {}
         for other in siblings[:at] if are_earlier else siblings[at + 1 :]:
             first, second = (other, block) if are_earlier else (block, other)
-            if any(a.access.is_write for a, _ in conflicting(program.sites_in(first), program.sites_in(second))):
-                found.append(block_handle(function, other))
-        return found
+            pairs = conflicting(program.sites_in(first), program.sites_in(second))
+            if shared := [a.access.root for a, _ in pairs if a.access.is_write]:
+                found[other] = min(ranks.get(root, len(ranks)) for root in shared)
+        return [block_handle(function, other) for other in sorted(found, key=found.__getitem__)]
 
     @_query
     def get_output_blocks(self, scope_block: BlockLike) -> list[BlockRV]:

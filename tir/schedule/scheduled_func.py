@@ -107,7 +107,7 @@ def contents(block: Block) -> Seq:
 
 def with_regions(block: Block) -> Block:
     """With its regions inferred again. They keep their order, since a schedule names a buffer by its position."""
-    reads, writes = block_regions(block)
+    reads, writes = block_regions(block, shows_gathers=True)
     inferred = {region.buffer for region in (*reads, *writes)}
 
     def merged(old: Sequence[BufferRegion], new: Sequence[BufferRegion]) -> tuple[BufferRegion, ...]:
