@@ -7,7 +7,7 @@ from tir.arith import FactRewriter
 from tir.errors import TirError
 from tir.ir import (
     FLOAT32, UINT8, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Call, Cast, Constant, DeclBuffer, DeviceRegion,
-    DType, Evaluate, Expr, FloatImm, For, ForKind, IntImm, IRModule, LaunchThread, PrimFunc, Ramp, Shuffle, Stmt,
+    DType, Expr, FloatImm, For, ForKind, IntImm, IRModule, LaunchThread, PrimFunc, Ramp, Shuffle, Stmt,
     Var, intrinsics, meaning, ops, seq, walk,
 )  # fmt: skip
 from tir.ir.ops import like
@@ -184,9 +184,7 @@ class _Packer(FactRewriter):
         for lane in range(bits.dtype.lanes):
             at = ops.extract(index, lane)
             place = AddressOf(buffer, (at // 2,))
-            stmts.append(
-                Evaluate(ops.call(intrinsics.STORE_NIBBLE, place, at % 2 == 1, ops.extract(bits, lane), is_atomic))
-            )
+            stmts.append(ops.execute(intrinsics.STORE_NIBBLE, place, at % 2 == 1, ops.extract(bits, lane), is_atomic))
         return seq(stmts)
 
     def visit_address_of(self, address: AddressOf) -> Expr:

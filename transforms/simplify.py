@@ -92,8 +92,7 @@ class _Remover(Rewriter):
 
     def _note_uses(self, stmt: Stmt) -> None:
         # Those in its bodies have been noted already.
-        bodies = {field.name: seq() for field in stmt.child_fields if isinstance(getattr(stmt, field.name), Seq)}
-        self._used.update(walk(stmt.replace(**bodies) if bodies else stmt, Var, Buffer))
+        self._used.update(walk(stmt.map_bodies(lambda _: seq()), Var, Buffer))
 
     def _statement(self, stmt: Stmt) -> Stmt | None:
         match stmt := self.visit(stmt):

@@ -193,7 +193,7 @@ class _Planner:
         return bool(self._threads) and (len(pairs) > _MAX_PROOFS or any(collide(a, b) for a, b in pairs))
 
     def _barrier(self, before: Stmt) -> Stmt:
-        barrier = Evaluate(ops.call(intrinsics.BARRIER, "shared")).at(before)
+        barrier = ops.execute(intrinsics.BARRIER, "shared").at(before)
         self.inserted.add(barrier)
         return barrier
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra
 from tir.ir import (
-    Add, BufferLoad, BufferRegion, BufferStore, Cast, Conditional, Expr, FloatImm, For, If, IntImm, Mul, Range, Seq,
+    Add, BufferLoad, BufferRegion, BufferStore, Cast, Conditional, Expr, For, If, Mul, Range, Seq,
     ops, structural_equal,
 )  # fmt: skip
 from tir.ir.tiles import Copy, Fill, Gemm, TileOp
@@ -52,7 +52,7 @@ class _Matcher:
         if len(dst.loops) < len(self._loops):
             return None if guards else self._gemm(dst, target, value)
         masks: list[Expr] = []
-        if isinstance(value, Conditional) and _is_zero(value.false_value):
+        if isinstance(value, Conditional) and ops.is_zero_bits(value.false_value):
             masks, value = ops.conjuncts(value.condition), value.true_value
         if value.is_pure and not masks and self._vars.isdisjoint(variables(value)):
             return Fill(dst.region, value) if self._are_bounds(guards, target) else None
@@ -105,7 +105,3 @@ class _Matcher:
         pairs = list(zip(access.indices, access.buffer.shape, strict=True)) if access.buffer.scope() == "global" else []
         bounds = [slack for index, size in pairs for slack in (poly(index), poly(size) - poly(index) - 1)]
         return all(self._algebra.slack(condition) in bounds for condition in conditions)
-
-
-def _is_zero(value: Expr) -> bool:
-    return isinstance(value, IntImm | FloatImm) and repr(float(value.value)) == "0.0"

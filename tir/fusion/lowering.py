@@ -14,7 +14,7 @@ from tir.fusion.segmenter import SegmentedGroup
 from tir.fusion.sizes import Size, Symbols
 from tir.fusion.values import Value, numel
 from tir.ir import (
-    FLOAT64, INT64, AddressOf, AxisKind, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, DType, Evaluate, Expr,
+    FLOAT64, INT64, AddressOf, AxisKind, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, DType, Expr,
     Range, Stmt, Var, allocate, intrinsics, math_ops, new_buffer, ops, seq, serial_loop,
 )  # fmt: skip
 from tir.kernels.scan import row_scanner
@@ -154,7 +154,7 @@ class _Nests:
         places = [elements.whole(index, point) if is_direct else next(checked) for index, is_direct in kinds]
         address, new = tuple(addressing.address(point, places)), elements.whole(source, point)
         if is_atomic:
-            update: Stmt = Evaluate(ops.call(intrinsics.ATOMIC_ADD, AddressOf(array, address), new))
+            update: Stmt = ops.execute(intrinsics.ATOMIC_ADD, AddressOf(array, address), new)
         else:
             new = FORMULAS[addressing.combine](BufferLoad(array, address), new) if addressing.combine else new
             update = BufferStore(array, new, address)

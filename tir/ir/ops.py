@@ -15,6 +15,7 @@ from tir.ir.expr import (
     FloorDiv, FloorMod, IntImm, Let, Max, Min, Mod, Mul, Not, Or, Ramp, Shuffle, StringImm, Sub, Var, require_bool,
 )  # fmt: skip
 from tir.ir.intrinsics import INTRINSICS, REINTERPRET, Intrinsic
+from tir.ir.stmt import Evaluate
 
 Operand: TypeAlias = Expr | BufferRegion | bool | int | float
 Immediate: TypeAlias = IntImm | FloatImm
@@ -42,6 +43,11 @@ def constant_value(expr: Expr | None) -> int | None:
     if isinstance(expr, Broadcast):
         expr = expr.value
     return expr.value if isinstance(expr, IntImm) else None
+
+
+def is_zero_bits(expr: Expr) -> bool:
+    """Whether it is the constant 0 or +0.0, as cleared memory holds."""
+    return isinstance(expr, IntImm | FloatImm) and repr(float(expr.value)) == "0.0"
 
 
 def _literal_type(value: float) -> DType:
@@ -438,6 +444,11 @@ def call(op: Intrinsic, *args: Operand | str, dtype: DType = VOID) -> Call:
     """A call of an intrinsic, with the operands as they are."""
     exprs = tuple(as_expr(arg) for arg in args)
     return Call(op.result_type([expr.dtype for expr in exprs], dtype), op, exprs)
+
+
+def execute(op: Intrinsic, *args: Operand | str) -> Evaluate:
+    """A call for its effect alone."""
+    return Evaluate(call(op, *args))
 
 
 @preserves_weak_type

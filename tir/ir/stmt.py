@@ -1,7 +1,7 @@
 """Statements."""
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field
 from typing import ClassVar
 
@@ -15,6 +15,11 @@ from tir.ir.target import Target
 
 class Stmt(Node):
     __slots__ = ()
+
+    def map_bodies(self, transform: Callable[["Seq"], "Stmt"]) -> "Stmt":
+        children = {name: getattr(self, name) for name, _, _ in self.child_fields}
+        bodies = {name: seq(transform(each)) for name, each in children.items() if isinstance(each, Seq)}
+        return self.replace(**bodies) if bodies else self
 
 
 @node

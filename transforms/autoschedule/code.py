@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from tir.arith.algebra import delinearize
 from tir.ir import (
-    INT32, INT64, Bind, Buffer, BufferStore, Cast, DType, DeviceRegion, Evaluate, Expr, For, ForKind, If, LaunchThread,
+    INT32, INT64, Bind, Buffer, BufferStore, Cast, DType, DeviceRegion, Expr, For, ForKind, If, LaunchThread,
     Seq, Stmt, ThreadAxis, Var, allocate, intrinsics, new_buffer, ops, rewrite, seq, serial_loop,
 )  # fmt: skip
 from tir.ir.function import RULE
@@ -91,7 +91,7 @@ class Code:
         return self.nested(seq if ops.constant_value(condition) == 1 else lambda body: If(condition, body))
 
     def barrier(self) -> None:
-        self.emit(Evaluate(ops.call(intrinsics.BARRIER, "shared")))
+        self.emit(ops.execute(intrinsics.BARRIER, "shared"))
 
     def kernel(self, rule: str, attrs: Mapping[str, Attribute] | None = None) -> AbstractContextManager[None]:
         """Attributes that are false or empty are left out."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tir.ir import (
-    INT32, AddressOf, Buffer, BufferLoad, BufferStore, DType, Evaluate, Expr, ForKind, If, Var, ops, ptx, seq,
+    INT32, AddressOf, Buffer, BufferLoad, BufferStore, DType, Expr, ForKind, If, Var, ops, ptx, seq,
     substitute,
 )  # fmt: skip
 from tir.transforms.autoschedule.code import Code, long, safe_delinearize
@@ -219,7 +219,7 @@ class Tile:
                 with self._items(BOTH, is_guarded=True) as positions:
                     (element,) = self.at(positions, [load.place])
                     assert isinstance(element, BufferLoad)
-                    self.code.emit(Evaluate(ops.call(ptx.PREFETCH_L2, AddressOf(element.buffer, element.indices))))
+                    self.code.emit(ops.execute(ptx.PREFETCH_L2, AddressOf(element.buffer, element.indices)))
 
     def _load(self, load: Load, target: Source, outer: Positions) -> None:
         with self._lanes(outer, True, self._kind_for(load)) as positions:

@@ -8,10 +8,9 @@ from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.tile_semantics import Nest
 from tir.arith import Analyzer
 from tir.ir import (
-    FLOAT32, INT32, AddressOf, Buffer, BufferLoad, BufferRegion, DType, Evaluate, Expr, For, If, Stmt, Var, allocate,
+    FLOAT32, INT32, AddressOf, Buffer, BufferLoad, BufferRegion, DType, Expr, For, If, Stmt, Var, allocate,
     mma, ops, ptx, seq, tiles,
 )  # fmt: skip
-from tir.ir.intrinsics import Intrinsic
 from tir.ir.layout import SWIZZLE_ROWS, Digit, Layout
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import Gemm, is_fragment
@@ -155,10 +154,6 @@ def wgmma_swizzles(
     return widths
 
 
-def _call(op: Intrinsic, *args: ops.Operand | str) -> Stmt:
-    return Evaluate(ops.call(op, *args))
-
-
 def lower_wgmma(
     gemm: Gemm, known: Tiles, warp: Expr, registers: Callable[[Buffer], Buffer], register_limit: int
 ) -> Stmt:
@@ -186,10 +181,10 @@ def lower_wgmma(
         else:
             a = descriptor(gemm.a_at(top + row, at), not gemm.transpose_a)
         b = descriptor(gemm.b_at(at, left + column), gemm.transpose_b)
-        return _call(ptx.WGMMA, sums, a, b, columns, ops.logical_or(ops.logical_not(gemm.clear), step > 0))
+        return ops.execute(ptx.WGMMA, sums, a, b, columns, ops.logical_or(ops.logical_not(gemm.clear), step > 0))
 
     instructions = unrolled((k // depth, m // layer_rows, share // columns), instruction)
-    return seq(_call(ptx.WGMMA_FENCE), instructions, _call(ptx.WGMMA_COMMIT))
+    return seq(ops.execute(ptx.WGMMA_FENCE), instructions, ops.execute(ptx.WGMMA_COMMIT))
 
 
 def lower_mma(gemm: Gemm, known: Tiles, loops: LoopLowerer) -> Stmt:
@@ -218,7 +213,7 @@ def lower_mma(gemm: Gemm, known: Tiles, loops: LoopLowerer) -> Stmt:
         def instruction(layer: Expr, part: Expr) -> Stmt:
             row, column = layer * layer_rows, part * 8
             operands = address(a, row, at if a is gemm.a.buffer else 0), address(b, column, 0)
-            return _call(mma.MMA, address(gemm.c.buffer, row, column), *operands, form)
+            return ops.execute(mma.MMA, address(gemm.c.buffer, row, column), *operands, form)
 
         return seq(load_a, load_b, unrolled((m // layer_rows, n // partition.columns // 8), instruction))
 

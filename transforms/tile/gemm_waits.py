@@ -109,8 +109,7 @@ class _Planner:
             return stmt
         if isinstance(stmt, For) and not stmt.contains(Jump) and (overlapped := self._overlapped(stmt)):
             return overlapped
-        names = [name for name, _, _ in stmt.child_fields if isinstance(getattr(stmt, name), Seq)]
-        return stmt.replace(**{name: self.closed(getattr(stmt, name)) for name in names})
+        return stmt.map_bodies(self.closed)
 
     def _overlapped(self, loop: For) -> Stmt | None:
         """The loop with its last GEMMs still in flight when the next iteration starts."""

@@ -3,6 +3,8 @@
 A kernel that tells its threads apart is cut at its barriers, and each piece becomes a loop over the threads.
 """
 
+import functools
+
 from tir.analysis.jumps import loop_jumps
 from tir.analysis.tile_kernels import EffectFinder, GroupRewriter, TileKernel
 from tir.analysis.tile_semantics import Nest, expanded, guarded, serially, with_scope
@@ -55,9 +57,9 @@ def _without_returns(body: Seq) -> Seq:
             if isinstance(stmt, Return):
                 return seq(stmts.stmts[:position], BufferStore(flag, ops.as_expr(True), ()), [Break()] * is_in_loop)
             if stmt.contains(Return):
-                names = [name for name, _, _ in stmt.child_fields if isinstance(getattr(stmt, name), Seq)]
-                is_loop = isinstance(stmt, For | While)
-                stmt = stmt.replace(**{name: rewritten(getattr(stmt, name), is_in_loop or is_loop) for name in names})
+                stmt = stmt.map_bodies(
+                    functools.partial(rewritten, is_in_loop=is_in_loop or isinstance(stmt, For | While))
+                )
                 rest = rewritten(seq(stmts.stmts[position + 1 :]), is_in_loop)
                 return seq(stmts.stmts[:position], stmt, If(has_returned, seq([Break()] * is_in_loop), rest))
         return stmts

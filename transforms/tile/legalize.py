@@ -13,7 +13,7 @@ from tir.arith import Analyzer, simplify
 from tir.arith.algebra import delinearize
 from tir.ir import (
     INT32, AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, CheckArgument, DeclBuffer,
-    Evaluate, Expr, FloatImm, For, If, IntImm, IRModule, Jump, LaunchThread, Node, PrimFunc, Seq, Stmt, Var, allocate,
+    Evaluate, Expr, For, If, IntImm, IRModule, Jump, LaunchThread, Node, PrimFunc, Seq, Stmt, Var, allocate,
     indexing, intrinsics, ops, ptx, rewrite, seq, structural_equal, substitute, tiles, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import has_checks
@@ -192,7 +192,7 @@ def _with_valid_register_counts(kernel: TileKernel, gpu: Gpu) -> TileKernel:
         if not (isinstance(call := stmt.value, Call) and call.op is ptx.SETMAXNREG):
             return stmt
         direction = "inc" if (ops.constant_value(call.args[1]) or 0) > initial else "dec"
-        return Evaluate(ops.call(call.op, direction, call.args[1])) if is_valid else seq()
+        return ops.execute(call.op, direction, call.args[1]) if is_valid else seq()
 
     return kernel._replace(region=kernel.region.replace(attrs=attrs), body=rewrite(kernel.body, {Evaluate: directed}))
 
@@ -241,7 +241,7 @@ class _Expander(GroupRewriter):
         """A GEMM can ignore its accumulator for nothing, which saves clearing it."""
         stmts = list(body)
         for position, fill in enumerate(stmts):
-            if isinstance(fill, Fill) and _is_zero(fill.value) and is_fragment(fill.dst.buffer):
+            if isinstance(fill, Fill) and ops.is_zero_bits(fill.value) and is_fragment(fill.dst.buffer):
                 later = (at for at in range(position + 1, len(stmts)) if self._may_need(stmts[at], fill.dst.buffer))
                 user = stmts[at] if (at := next(later, position)) > position else None
                 is_operand = isinstance(user, Gemm) and fill.dst.buffer.data in (user.a.buffer.data, user.b.buffer.data)
@@ -294,7 +294,7 @@ class _Expander(GroupRewriter):
             case Copy() if is_bulk_copy(op):
                 return op
             case Copy(barrier=AddressOf()):
-                return seq(self.visit(op.plain()), Evaluate(ops.call(intrinsics.BARRIER, "shared")))
+                return seq(self.visit(op.plain()), ops.execute(intrinsics.BARRIER, "shared"))
             case Scan() if suits_warps(op, self.group):
                 return self.visit(scan_by_warps(op, self.rank, len(self.group)))
             case Reduce():
@@ -338,10 +338,6 @@ class _Expander(GroupRewriter):
                 after += [Copy(own, region).at(gemm)] * (name == "c")
                 gemm = gemm.replace(**{name: own})
         return seq([self.visit(each) for each in before], gemm, [self.visit(each) for each in after])
-
-
-def _is_zero(value: Expr) -> bool:
-    return isinstance(value, IntImm | FloatImm) and value.value == 0
 
 
 def _along_whole_fragments(nest: Nest, axis: int, analyzer: Analyzer) -> Nest:
@@ -402,7 +398,7 @@ def _alignment(pointer: Var, position: int, gpu: Gpu) -> list[Stmt]:
     expected = f'at an address that is a multiple of {gpu.vector_bytes}, unless the function is "{UNALIGNED}"'
     return [
         CheckArgument(is_aligned, position, expected).at(pointer),
-        Evaluate(ops.call(intrinsics.ASSUME, is_aligned)),
+        ops.execute(intrinsics.ASSUME, is_aligned),
     ]
 
 

@@ -28,7 +28,7 @@ def bodies_of(stmt: Stmt) -> tuple[Seq, ...]:
 
 
 def header_of(stmt: Stmt) -> Stmt:
-    return stmt.replace(**{name: Seq(()) for name, _, _ in stmt.child_fields if isinstance(getattr(stmt, name), Seq)})
+    return stmt.map_bodies(lambda _: Seq(()))
 
 
 class Liveness:

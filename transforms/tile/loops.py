@@ -294,7 +294,7 @@ class LoopLowerer:
                     return self._as_cp_async(seq(a.replace(value=ops.if_then_else(condition, a.value, b.value))), lane)
             case (BufferStore() as store,) if "cp_async" in self._gpu.features:
                 value, tests = store.value, list[Expr]()
-                while isinstance(value, Choice) and _is_zero(value.false_value):
+                while isinstance(value, Choice) and ops.is_zero_bits(value.false_value):
                     tests.append(value.condition)
                     value = value.true_value
                 size = (ops.constant_value(lane.stop) or 1) * store.buffer.dtype.bytes
@@ -306,7 +306,7 @@ class LoopLowerer:
                 if self._is_aligned(store.buffer, target, size) and self._is_aligned(value.buffer, source, size):
                     read = ops.if_then_else(ops.all_of(tests), size, 0)
                     addresses = AddressOf(store.buffer, target), AddressOf(value.buffer, source)
-                    return Evaluate(ops.call(mma.CP_ASYNC, *addresses, size, read)).at(store)
+                    return ops.execute(mma.CP_ASYNC, *addresses, size, read).at(store)
         return None
 
     def _as_matrix_moves(self, nest: Nest, layout: Layout, thread: Expr) -> Stmt | None:
@@ -368,13 +368,9 @@ class LoopLowerer:
             return self._at(nest._replace(body=seq(body)), layout, indices, of_first, register)
 
         addresses = AddressOf(access.buffer, row), AddressOf(values, (ops.const(0, INT32),))
-        move = Evaluate(ops.call(op, *addresses[:: 1 if is_store else -1], count, is_transposed)).at(store)
+        move = ops.execute(op, *addresses[:: 1 if is_store else -1], count, is_transposed).at(store)
         steps = [unrolled((count * word,), element), move][:: 1 if is_store else -1]
         return number.replace(body=seq(allocate(values), steps), annotations={UNROLL_LATE: True})
-
-
-def _is_zero(value: Expr) -> bool:
-    return isinstance(value, IntImm | FloatImm) and repr(float(value.value)) == "0.0"
 
 
 def _is_mask_value(side: Node) -> int:

@@ -68,10 +68,6 @@ def _lower(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Containe
     return seq(planner.tensor_maps, region)
 
 
-def _call(op: intrinsics.Intrinsic, *args: ops.Operand | str) -> Stmt:
-    return Evaluate(ops.call(op, *args))
-
-
 class _CopyChooser(GroupRewriter):
     """Leaves the copies that TMA is to make. The others become parallel loops."""
 
@@ -93,7 +89,7 @@ class _CopyChooser(GroupRewriter):
                 for each in copy.plain()
             ]
             # Whichever threads arrive at the barrier then do so for all.
-            return seq(stmts, [_call(intrinsics.BARRIER, "shared")] * (copy.barrier is not None))
+            return seq(stmts, [ops.execute(intrinsics.BARRIER, "shared")] * (copy.barrier is not None))
         if tma.is_load(copy):
             return copy
         starts = [each.start for each in copy.dst.ranges if self.analyzer.bounds(each.start).low < 0]
@@ -184,7 +180,7 @@ class _Lowerer(GroupRewriter):
                     and any(call.op is mma.CP_ASYNC for call in walk(new, Call))
                 )
                 needs_fence = (not self._fenced.isdisjoint(written) and not is_late) or self._completes_prefetches(old)
-                stmts += [new, *[_call(ptx.FENCE_PROXY_ASYNC).at(old)] * needs_fence]
+                stmts += [new, *[ops.execute(ptx.FENCE_PROXY_ASYNC).at(old)] * needs_fence]
         return seq(stmts)
 
     def _completes_prefetches(self, stmt: Stmt) -> bool:
@@ -251,7 +247,7 @@ class _Lowerer(GroupRewriter):
         return when(ops.equal(self.rank, 0), stmt)
 
     def _wait_for_stores(self, tiles: list[Var], is_complete: bool) -> Stmt:
-        wait = _call(ptx.TMA_WAIT_COMPLETE if is_complete else ptx.TMA_WAIT, 0)
+        wait = ops.execute(ptx.TMA_WAIT_COMPLETE if is_complete else ptx.TMA_WAIT, 0)
         return collective(self._in_first_thread(wait), "wait", reads=tiles)
 
     def visit_copy(self, copy: Copy) -> Stmt:
@@ -279,7 +275,9 @@ class _Lowerer(GroupRewriter):
         if not any(map(is_wgmma, walk(self.kernel.body, Gemm))):
             return seq()
         return collective(
-            _call(ptx.WGMMA_WAIT, wait.pending), "wait", reads=_shared(wait.annotations.get(PENDING, self._operands))
+            ops.execute(ptx.WGMMA_WAIT, wait.pending),
+            "wait",
+            reads=_shared(wait.annotations.get(PENDING, self._operands)),
         )
 
     def visit_reduce(self, reduction: Reduce) -> Stmt:

@@ -2,7 +2,7 @@
 
 from tir.analysis.tile_kernels import EffectFinder, TileKernel, rewrite_tile_kernels
 from tir.ir import (
-    INT32, Allocate, Bind, Call, Evaluate, Expr, For, If, Jump, PrimFunc, Rewriter, Seq, Stmt, Var, mma, ops, seq,
+    INT32, Allocate, Bind, Call, Expr, For, If, Jump, PrimFunc, Rewriter, Seq, Stmt, Var, mma, ops, seq,
     serial_loop, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.stmt import UNROLL_LATE
@@ -49,11 +49,11 @@ def bytes_with_stages(kernel: TileKernel, limit: int) -> int:
 
 
 def _commit() -> Stmt:
-    return Evaluate(ops.call(mma.CP_ASYNC_COMMIT))
+    return ops.execute(mma.CP_ASYNC_COMMIT)
 
 
 def _wait(pending: int) -> Stmt:
-    return Evaluate(ops.call(mma.CP_ASYNC_WAIT, pending))
+    return ops.execute(mma.CP_ASYNC_WAIT, pending)
 
 
 class _Pipeliner(Rewriter):

@@ -68,9 +68,8 @@ class Taint:
             if (new := replace(stmt)) is not None:
                 stmts.append(new)
             elif bodies_of(stmt) and not self.decides(stmt):
-                names = [name for name, _, _ in stmt.child_fields if isinstance(getattr(stmt, name), Seq)]
-                inner = {name: self.sliced(getattr(stmt, name), replace) for name in names}
-                stmts += [as_serial(stmt.replace(**inner))] * any(each.has_effect for each in inner.values())
+                sliced = stmt.map_bodies(lambda inner: self.sliced(inner, replace))
+                stmts += [as_serial(sliced)] * any(each.has_effect for each in bodies_of(sliced))
             elif self._is_clean(stmt):
                 stmts.append(stmt)
         return seq(stmts)

@@ -26,7 +26,6 @@ from tir.ir import (
     ops, ptx, rewrite, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.function import CLUSTER, MIN_BLOCKS, as_attribute
-from tir.ir.intrinsics import Intrinsic
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, Gemm, PermuteStorage, TileOp, is_parallel
 from tir.transforms.base import prim_func_pass
@@ -118,7 +117,7 @@ def _with_own_roles_apart(kernel: TileKernel, gpu: Gpu) -> TileKernel:
         map(is_parallel, walk(roles[0], For))
     ):
         return kernel
-    limits = _call(ptx.SETMAXNREG, "dec", budget.producer), _call(ptx.SETMAXNREG, "inc", budget.consumer)
+    limits = ops.execute(ptx.SETMAXNREG, "dec", budget.producer), ops.execute(ptx.SETMAXNREG, "inc", budget.consumer)
     split = If(is_producer, *(seq(limit, role) for limit, role in zip(limits, roles, strict=True))).at(kernel.region)
     region = kernel.region.replace(attrs={**kernel.region.attrs, MIN_BLOCKS: budget.blocks})
     return kernel._replace(region=region, body=seq(kernel.body.stmts[:start], split))
@@ -236,10 +235,6 @@ class _Simplified(Rewriter):
         return simplify(expr, self._analyzer)
 
 
-def _call(op: Intrinsic, *args: ops.Operand | str) -> Stmt:
-    return Evaluate(ops.call(op, *args))
-
-
 @dataclass(eq=False)
 class _Ring:
     """The stages of the tiles that are first and last used by the same statements."""
@@ -307,7 +302,10 @@ class _Writer:
         old, count, is_clustered = self._kernel, self._consumers, any(ring.blocks > 1 for ring in self._rings)
         roles = [self._producer(), self._consumer()]
         if budget and budget.producer and budget.consumer:
-            limits = [_call(ptx.SETMAXNREG, "dec", budget.producer), _call(ptx.SETMAXNREG, "inc", budget.consumer)]
+            limits = [
+                ops.execute(ptx.SETMAXNREG, "dec", budget.producer),
+                ops.execute(ptx.SETMAXNREG, "inc", budget.consumer),
+            ]
             roles = [seq(limit, role) for limit, role in zip(limits, roles, strict=True)]
         groups = range(count, count + WARPGROUP), range(count)
         memory = [
@@ -318,13 +316,13 @@ class _Writer:
             layouts,
             memory,
             If(self._thread == 0, seq(self._initialisations())),
-            _call(ptx.CLUSTER_SYNC) if is_clustered else _call(intrinsics.BARRIER, "shared"),
+            ops.execute(ptx.CLUSTER_SYNC) if is_clustered else ops.execute(intrinsics.BARRIER, "shared"),
             If(
                 self._thread >= count,
                 *(seq(thread_group(group, role)) for group, role in zip(groups, roles, strict=True)),
             ),
             # No block may end while another can still arrive at its barriers.
-            [_call(ptx.CLUSTER_SYNC)] * is_clustered,
+            [ops.execute(ptx.CLUSTER_SYNC)] * is_clustered,
         )
         attrs = {key: value for key, value in old.region.attrs.items() if key != CLUSTER or is_clustered}
         attrs |= {IS_SPECIALIZED: True, MIN_BLOCKS: budget.blocks if budget else 1}
@@ -336,7 +334,8 @@ class _Writer:
             counts = WARPGROUP if self.has_copying_threads else 1, self._consumers // WARP_SIZE * ring.blocks
             for barrier, count in zip((ring.full, ring.empty), counts, strict=True):
                 yield from (
-                    _call(ptx.MBARRIER_INIT, _at(barrier, ops.as_expr(stage)), count) for stage in range(ring.stages)
+                    ops.execute(ptx.MBARRIER_INIT, _at(barrier, ops.as_expr(stage)), count)
+                    for stage in range(ring.stages)
                 )
 
     def _producer(self) -> Stmt:
@@ -353,10 +352,10 @@ class _Writer:
                     in_stage(stmt.replace(barrier=full) if is_by_tma else annotated(stmt, ASYNC), ring.at(stage))
                 )
             if not all(each.stmt in self._plan.by_tma for each in ring.producers):
-                stmts.append(_call(mma.CP_ASYNC_ARRIVE, full, False))
-            wait = _call(ptx.MBARRIER_WAIT, _at(ring.empty, stage), phase ^ 1)
+                stmts.append(ops.execute(mma.CP_ASYNC_ARRIVE, full, False))
+            wait = ops.execute(ptx.MBARRIER_WAIT, _at(ring.empty, stage), phase ^ 1)
             fills[ring.producers[-1].stmt] = seq(
-                [each.at(ring.full) for each in seq(advance, wait, stmts, _call(ptx.MBARRIER_ARRIVE, full))]
+                [each.at(ring.full) for each in seq(advance, wait, stmts, ops.execute(ptx.MBARRIER_ARRIVE, full))]
             )
         code = seq([each.start() for each in positions.values()], self._plan.taint.sliced(self._kernel.body, fills.get))
         code, first = with_fresh_symbols(code), self._consumers
@@ -382,7 +381,7 @@ class _Writer:
                     advance, stage, phase = positions[ring].advance()
                     first, last = ring.producers[0].first_use, ring.producers[0].last_use
                     stmts[first : last + 1] = [in_stage(each, ring.at(stage)) for each in stmts[first : last + 1]]
-                    wait = _call(ptx.MBARRIER_WAIT, _at(ring.full, stage), phase).at(ring.full)
+                    wait = ops.execute(ptx.MBARRIER_WAIT, _at(ring.full, stage), phase).at(ring.full)
                     stmts[first] = seq(advance, wait, stmts[first])
                     stmts[last] = seq(stmts[last], writer._release(ring, stage))
                 return seq(stmts)
@@ -392,8 +391,12 @@ class _Writer:
     def _release(self, ring: _Ring, stage: Expr) -> Stmt:
         """One lane of each warp arrives, or one for each block."""
         lane, empty = self._thread % WARP_SIZE, _at(ring.empty, stage)
-        arrive = _call(ptx.MBARRIER_ARRIVE_IN, empty, lane) if ring.blocks > 1 else _call(ptx.MBARRIER_ARRIVE, empty)
-        stmts = [_call(intrinsics.BARRIER, "warp"), If(lane < ring.blocks, seq(arrive.at(ring.full)))]
+        arrive = (
+            ops.execute(ptx.MBARRIER_ARRIVE_IN, empty, lane)
+            if ring.blocks > 1
+            else ops.execute(ptx.MBARRIER_ARRIVE, empty)
+        )
+        stmts = [ops.execute(intrinsics.BARRIER, "warp"), If(lane < ring.blocks, seq(arrive.at(ring.full)))]
         return Attr(tuple(each.data for each in ring.tiles.values()), RELEASE, ring.stages, seq(stmts)).at(ring.full)
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    FLOAT32, INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, FloatImm, For, ForKind, If,
-    IntImm, Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, substitute, tiles,
+    FLOAT32, INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, For, ForKind, If,
+    Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.tiles import FRAGMENT, Gemm, assign
@@ -33,7 +33,7 @@ Factors = Sequence[tuple[Expr, Expr]]  # Those of each reduction, for the tensor
 def moved_load(graph: Graph, factor: Expr, work: Workspace) -> Load | None:
     """The load that a factor is, except for whole rows of zeros, as in the padding of an image."""
     meaning = graph.resolve(factor)
-    if isinstance(meaning, Choice) and _is_zero(graph.resolve(meaning.false_value)):
+    if isinstance(meaning, Choice) and ops.is_zero_bits(graph.resolve(meaning.false_value)):
         load = moved_load(graph, meaning.true_value, work)
         return load if load and innermost(graph, load, work) not in graph.axes_of(meaning.condition) else None
     return graph.loads.get(meaning) if isinstance(meaning, Var) else None
@@ -238,7 +238,3 @@ class _GemmWriter:
 
 def _reader(tile: Buffer, stride: int, is_k_major: bool) -> Callable[..., Expr]:
     return lambda row, k: BufferLoad(tile, (row, k // stride)[:: 1 if is_k_major else -1])
-
-
-def _is_zero(value: Expr) -> bool:
-    return isinstance(value, IntImm | FloatImm) and value.value == 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tir.ir import (
-    INT32, Add, AddressOf, Buffer, BufferLoad, Call, Evaluate, Expr, Let, Max, Min, Mul, Select, Stmt, ThreadAxis, Var,
+    INT32, Add, AddressOf, Buffer, BufferLoad, Call, Expr, Let, Max, Min, Mul, Select, Stmt, ThreadAxis, Var,
     indexing, ops, ptx, rewrite, seq, tiles,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
@@ -74,7 +74,7 @@ def write_persistent(
         code.threads("thread", ThreadAxis.THREAD_X, config.threads) as thread,
     ):
         if config.cluster > 1:
-            code.emit(Evaluate(ops.call(ptx.CLUSTER_SYNC)))  # A block may be stored to only once it has started.
+            code.emit(ops.execute(ptx.CLUSTER_SYNC))  # A block may be stored to only once it has started.
         own = values.span(rows, block // config.cluster, config.block_m)
         _Passes(graph, values, own, columns, block % config.cluster, thread, config, work).write()
 
@@ -217,8 +217,8 @@ class _Passes:
         partials = [code.let("partial", BufferLoad(each, (zero,))) for each in totals]
         with code.when(self._thread < size):
             for inbox, partial in zip(inboxes, partials, strict=True):
-                code.emit(Evaluate(ops.call(ptx.STORE_IN, AddressOf(inbox, (self._rank,)), self._thread, partial)))
-        code.emit(Evaluate(ops.call(ptx.CLUSTER_SYNC)))
+                code.emit(ops.execute(ptx.STORE_IN, AddressOf(inbox, (self._rank,)), self._thread, partial))
+        code.emit(ops.execute(ptx.CLUSTER_SYNC))
         for name, inbox, total in zip(names, inboxes, totals, strict=True):
             received: list[Expr] = [BufferLoad(inbox, (ops.as_expr(rank),)) for rank in range(size)]
             code.store(BufferLoad(total, (zero,)), functools.reduce(functools.partial(tiles.combine, name), received))

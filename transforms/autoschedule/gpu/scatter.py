@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tir.analysis.symbols import variables
 from tir.ir import (
-    BOOL, INT32, INT64, UINT32, Add, AddressOf, Buffer, BufferLoad, Call, Evaluate, Expr, ForKind, Max, Min, ThreadAxis,
+    BOOL, INT32, INT64, UINT32, Add, AddressOf, Buffer, BufferLoad, Call, Expr, ForKind, Max, Min, ThreadAxis,
     Var, While, intrinsics, ops, structural_equal, substitute, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX
@@ -119,7 +119,7 @@ def _one_thread_each(code: Code, count: Expr) -> Iterator[Expr]:
 
 def _emit_atomic(code: Code, name: str, place: BufferLoad, value: Expr) -> None:
     (op,) = (each for each in intrinsics.ATOMICS if each.name == f"atomic_{name}")
-    code.emit(Evaluate(ops.call(op, AddressOf(place.buffer, place.indices).at(place), value)).at(place))
+    code.emit(ops.execute(op, AddressOf(place.buffer, place.indices).at(place), value).at(place))
 
 
 def _element(buffer: Buffer, *indices: Expr | int) -> BufferLoad:
