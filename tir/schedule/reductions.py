@@ -167,8 +167,7 @@ def rfactor(program: ScheduledFunc, loop: For, factor_axis: int) -> tuple[Schedu
         body=_update(reducer, reduction.places, partials, block),
     )
     total = with_conditions(total, _first_iteration_conditions(program, block, reducing))
-    dropped = {each.var: each.start for each in reducing if each is not loop}
-    combining = nest([each for each in loops if each.var not in dropped], with_regions(total))
+    combining = nest([each for each in loops if each is loop or each not in reducing], with_regions(total))
     start = [*outer, *loops][0]
     edits: dict[Stmt, Callable[[Stmt], Stmt]] = {loops[0]: lambda _: combining}
     edits[start] = lambda changed: seq(nest(clones, first), changed if outer else combining)
