@@ -76,6 +76,7 @@ def measure(model: str, name: str, options: argparse.Namespace, is_first_call_on
     with torch.device(options.device):
         step = WORKLOADS[model](compiler(name, report), lambda full, tiny: tiny if options.tiny else full)
     torch.set_default_dtype(torch.float32)
+    torch.compiler.cudagraph_mark_step_begin()  # Its imports are no part of any backend's first call.
     samples: list[torch.Tensor] = []
     _, first = timed(lambda: samples.append(step().flatten()), 1, wait)
     if is_first_call_only:
