@@ -13,6 +13,7 @@ from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, starts_kernel
 from tir.analysis.symbols import defined_symbols, variables
 from tir.arith import Affine, Analyzer, is_index, simplify
 from tir.arith.affine import build, collect
+from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, INT32, INT64, AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferStore, Call, DeclBuffer,
     DeviceRegion, Division, Expr, For, ForKind, If, IntImm, Jump, LaunchThread, Node, PrimFunc, Ramp, Seq, Stmt, Var,
@@ -25,6 +26,7 @@ from tir.transforms.base import prim_func_pass
 from tir.transforms.lower_blocks import RowAlignment, lower_blocks
 
 _MAX_PROOFS = 64
+_MATRIX_ROW_BYTES = 16
 
 # Larger than this, a global buffer inside a loop would be taken from the heap again in every iteration.
 _MAX_BYTES_IN_LOOP = 32 * 1024
@@ -151,6 +153,7 @@ class _Compactor:
         compact = _with_aligned_strides(
             buffer.replace(shape=footprint.shape), allocation.annotations.get(ALIGNMENTS, ())
         )
+        _require_aligned_rows(compact, buffer, site.body)
         if compact is buffer and not site.path:
             return allocation, users
 
@@ -276,6 +279,19 @@ def _with_aligned_strides(buffer: Buffer, alignments: Sequence[RowAlignment]) ->
         strides.insert(0, ops.as_expr(stride))
         stride *= ops.constant_value(size) or 1
     return buffer.copy(strides=tuple(strides))
+
+
+def _require_aligned_rows(padded: Buffer, buffer: Buffer, uses: Seq) -> None:
+    """Nothing after this would notice, and the GPU would fault."""
+    row_bytes = [(ops.constant_value(stride) or 0) * padded.dtype.bytes for stride in padded.strides[:-1]]
+    if not (misaligned := [each for each in row_bytes if each % _MATRIX_ROW_BYTES]):
+        return
+    for call in walk(uses, Call):
+        if call.op is ptx.LDMATRIX and any(each.buffer is buffer for each in walk(call, AddressOf)):
+            message = (
+                f"ldmatrix needs 16-byte aligned rows, but those of `{buffer.name}` are {misaligned[-1]} bytes apart"
+            )
+            raise TirError(message, call, "give storage_align a factor and an offset that are multiples of 16 bytes")
 
 
 def _window(limits: list[tuple[Affine, Affine] | None], analyzer: Analyzer) -> tuple[Affine, int] | None:

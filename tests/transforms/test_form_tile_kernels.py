@@ -24,6 +24,13 @@ def test_a_scheduled_gemm_is_pipelined_and_right_at_uneven_sizes(target, schedul
     assert target == "cuda" or instruction in module.device_source
 
 
+def test_padding_that_misaligns_the_rows_of_a_wmma_load_is_refused():
+    sch = with_warps(linear(32, 32, 32), block_m=32, block_n=32, block_k=32, stages=1)
+    sch.storage_align("A_shared.dyn", 0, axis=-2, factor=16, offset=2)
+    with pytest.raises(tir.TirError, match="aligned rows, but those of `A_shared.dyn` are 68 bytes apart"):
+        tir.build(sch.mod, "cuda-sim")
+
+
 def test_the_benchmarks_gemm_keeps_its_fragments_in_registers():
     pytest.importorskip("cupy")
     source = tir.build(with_warps(linear(4096, 4096, 4096)).mod, "cuda-sim").device_source

@@ -417,7 +417,7 @@ class Block(Stmt):
     """A unit of computation that a schedule can move.
 
     If `predicate` is false, nothing happens. Otherwise `init` runs if every reduce axis is at the start of its
-    domain, and then `body`. `reads` and `writes` inform the reader; no pass relies on them.
+    domain, and then `body`. Passes rely on `reads` and `writes` only for what goes through a view's pointer.
     """
 
     name: Label[str]
