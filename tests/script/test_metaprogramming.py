@@ -278,3 +278,17 @@ def test_a_helper_may_make_the_sides_of_its_branches_before_it_enters_them():
 
     tir.interpret(main, a := np.array([25, -1], "int32"))
     assert a[1] == 1
+
+
+def test_an_index_map_of_script_serves_a_schedule():
+    @T.prim_func
+    def main(A: T.Buffer((2, 3), "int32")):
+        for i, j in T.grid(2, 3):
+            with T.block("number"):
+                row, column = T.axis.remap("SS", [i, j])
+                A[row, column] = row * 3 + column
+
+    sch = tir.Schedule(main)
+    sch.transform_layout("number", ("write", 0), T.index_map(lambda row, column: (column, row)))
+    tir.interpret(sch.mod, a := np.zeros((3, 2), "int32"))
+    assert a.tolist() == [[0, 3], [1, 4], [2, 5]]

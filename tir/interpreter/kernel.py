@@ -17,10 +17,11 @@ from tir.interpreter.ptx.tma import TensorMap
 from tir.interpreter.ptx.wgmma import WgmmaState
 from tir.interpreter.races import RaceDetector, WatchedLaunch
 from tir.interpreter.scheduler import Scheduler
+from tir.interpreter.spin_loops import loop_exit
 from tir.interpreter.statements import Services, StatementCompiler
 from tir.interpreter.threads import Threads
 from tir.interpreter.vector_clocks import VectorClocks
-from tir.ir import Allocate, Buffer, Call, IRModule, Stmt, indexing, intrinsics, ops, ptx, walk
+from tir.ir import Allocate, Buffer, Call, Stmt, While, indexing, intrinsics, ops, ptx, walk
 from tir.ir.function import MIN_BLOCKS, OWN_BARRIERS
 from tir.ir.node import Attributes
 from tir.ir.target import DEFAULT_GPU, WARP_SIZE
@@ -41,12 +42,13 @@ class SimulatedKernel:
     """Device code that is ready to run on any grid."""
 
     def __init__(self, services: Services, body: Stmt, attrs: Attributes, buffers: Sequence[Buffer] = ()) -> None:
-        compiler = StatementCompiler(services, on_device=True, is_kernel=True)
-        self._program = compiler.bytecode(body, buffers)
-        self._polls, self._is_checked = compiler.polls, services.is_checked
+        self._program = StatementCompiler(services, on_device=True, is_kernel=True).bytecode(body, buffers)
+        bodies = [body, *(services.module[name].body for name in reachable(services.module, callees(body)))]
+        self._polls = any(loop_exit(loop).may_wait for each in bodies for loop in walk(each, While))
+        self._is_checked = services.is_checked
         self._finds_races = services.finds_races or (services.is_checked and bool(attrs.get(OWN_BARRIERS)))
         self._cluster, self._blocks_per_sm = cluster_size(attrs, body), attrs.get(MIN_BLOCKS, 1)
-        calls = _calls(body, services.module)
+        calls = [call for each in bodies for call in walk(each, Call)]
         self._may_publish = any(is_atomic(call) or call.op is intrinsics.FENCE for call in calls)
         self._grid_barrier = next((call for call in calls if call.op is ptx.SYNC_GRID), None)
         self._has_wgmma = any(call.op is ptx.WGMMA for call in calls)
@@ -121,12 +123,6 @@ class SimulatedKernel:
             races.ordering.clocks, races.ordering.may_publish = threads.clocks, self._may_publish
         if self._has_wgmma:
             threads.state(WgmmaState)  # It watches the registers from the start.
-
-
-def _calls(body: Stmt, module: IRModule) -> list[Call]:
-    """Those of the functions that it calls too."""
-    bodies = [body, *(module[name].body for name in reachable(module, callees(body)))]
-    return [call for each in bodies for call in walk(each, Call)]
 
 
 def _resume(waiting: list[Scheduler]) -> list[Scheduler]:

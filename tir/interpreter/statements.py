@@ -94,7 +94,6 @@ class StatementCompiler(ExpressionCompiler):
         self._scopes: dict[Var, str] = {}  # Of what a kernel allocates.
         self._exits: list[LoopExit] = []  # Of the enclosing loops that may wait.
         self._swapped: set[Var] = set()
-        self.polls = False
 
     def bytecode(self, body: Stmt, buffers_first: Sequence[Buffer] = ()) -> Bytecode:
         self._body = body
@@ -350,7 +349,6 @@ class StatementCompiler(ExpressionCompiler):
         with self._loop_body(latch, done):
             self._statement(loop.body)
         self._exits = outer
-        self.polls |= is_polling
         self._add(Branch(head, is_polling=is_polling))
         self._place(done)
 

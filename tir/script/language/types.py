@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -242,10 +243,21 @@ def pinned(*symbols: Any) -> Any:
     return Pinned(symbols[0]) if len(symbols) == 1 else tuple(map(Pinned, symbols))
 
 
-def index_map(mapping: Callable[..., Any], *, inverse_index_map: Callable[..., Any] | None = None) -> dict[str, Any]:
-    """A map from indices to indices, for an attribute. It is kept as text."""
+class _IndexMapText(UserDict[str, str]):
+    """In an attribute it is its text. A schedule primitive can still call it."""
+
+    def __init__(self, mapping: Callable[..., Any], texts: Mapping[str, str]) -> None:
+        super().__init__(texts)
+        self.__wrapped__ = mapping  # For `inspect.signature`.
+
+    def __call__(self, *indices: Any, **named: Any) -> Any:
+        return self.__wrapped__(*indices, **named)
+
+
+def index_map(mapping: Callable[..., Any], *, inverse_index_map: Callable[..., Any] | None = None) -> Mapping[str, str]:
+    """A map from indices to indices, for `transform_layout` or for an attribute, which keeps it as text."""
     maps = {"index_map": mapping, "inverse": inverse_index_map}
-    return {key: _map_as_text(each) for key, each in maps.items() if each is not None}
+    return _IndexMapText(mapping, {key: _map_as_text(each) for key, each in maps.items() if each is not None})
 
 
 def _map_as_text(mapping: Callable[..., Any]) -> str:
