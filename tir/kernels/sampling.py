@@ -1,0 +1,153 @@
+"""Top-p sampling on the GPU, with no sort.
+
+A block takes a row, and rounds its probabilities to integer weights. One radix select on the scores finds the least
+that is in the nucleus, and a second on the columns finds where the weights in the nucleus pass the random number.
+"""
+# mypy: disable-error-code="arg-type, call-overload, no-any-return, return-value, valid-type"
+
+import math
+import operator
+from collections.abc import Callable
+
+from tir.errors import TirError, entry_point
+from tir.ir import Buffer, Expr, PrimFunc
+from tir.ir.target import WARP_SIZE
+from tir.kernels.sort_digits import BINS, Index, select, shifted
+from tir.kernels.sort_keys import Order
+from tir.kernels.sort_rows import ATTRIBUTES
+from tir.script import T
+
+_THREADS, _TILE_SIZE = 512, 8192
+_TOTAL_WEIGHT = 2.0**31  # A uint32 holds this and all that rounding adds to it.
+
+
+@entry_point
+def top_p_sampling(dtype: str, *, logits: bool = False, seeded: bool = False) -> PrimFunc:
+    """A function `(Scores, TopP, Uniform, Tokens)` for a GPU that draws one column from each row of a matrix.
+
+    The scores are probabilities up to a factor, or with `logits` their logarithms. A row's nucleus is its fewest
+    greatest scores whose probabilities reach its `TopP`, and all that tie with them. Its token is the first column at
+    which the nucleus's cumulative probability exceeds its `Uniform`, or -1 if no column has any. NaN counts as none.
+
+    `TopP` and `Uniform` are float32, and `Tokens` is int64. If it is `seeded`, the function is
+    `(Scores, TopP, seed, offset, Tokens)`, and a row's number is `T.rand(seed, offset + row)`.
+    """
+    order = Order(dtype, descending=True)
+    if not order.element.is_float:
+        raise TirError(f"the scores to sample from must be floats, not {dtype}")
+
+    @T.macro
+    def run(scores: Expr, top_p: Expr, uniform: Callable[[Expr], Expr], tokens: Expr, rows: Expr) -> None:
+        T.func_attr(ATTRIBUTES)
+        length, stride = T.int32(), T.int64()
+        Scores = T.match_buffer(scores, (rows, length), dtype, strides=(stride, 1))
+        TopP, Tokens = T.match_buffer(top_p, (rows,), "float32"), T.match_buffer(tokens, (rows,), "int64")
+        # Left alone, NVRTC would spill registers to fit two blocks.
+        with T.Kernel(rows, threads=_THREADS, attrs={"tir.min_blocks_per_sm": 1}) as row:
+            token = _draw(Scores, order, logits, TopP[row], uniform(row))
+            if T.get_thread_binding() == 0:
+                Tokens[row] = token
+
+    @T.prim_func
+    def from_numbers(scores: T.handle, top_p: T.handle, uniform: T.handle, tokens: T.handle) -> None:
+        rows = T.int64()
+        Uniform = T.match_buffer(uniform, (rows,), "float32")
+        run(scores, top_p, lambda row: Uniform[row], tokens, rows)
+
+    @T.prim_func
+    def from_seed(scores: T.handle, top_p: T.handle, seed: T.uint64, offset: T.int64, tokens: T.handle) -> None:
+        rows = T.int64()
+        run(scores, top_p, lambda row: T.rand(seed, offset + row), tokens, rows)
+
+    return (from_seed if seeded else from_numbers).with_attr("global_symbol", "main")
+
+
+@T.macro
+def _visit(
+    Scores: Buffer, visit: Callable[[Expr, Expr, Expr], None], start: Index = 0, stop: Expr | None = None
+) -> None:
+    """Call `visit(i, column, score)` for the tiles of the block's row from `start` to `stop`, with `i` in a tile."""
+    Tile, length = T.alloc_fragment(_TILE_SIZE, Scores.dtype), Scores.shape[1]
+    for tile in range(start // _TILE_SIZE, T.ceildiv(length if stop is None else stop, _TILE_SIZE)):
+        T.copy(Scores[T.get_block_binding(), tile * _TILE_SIZE], Tile)
+        for i in T.Parallel(_TILE_SIZE):
+            if tile * _TILE_SIZE + i < length:
+                visit(i, tile * _TILE_SIZE + i, Tile[i])
+
+
+@T.macro
+def _reduced(Scores: Buffer, term: Callable[[Expr], Expr], op: str) -> Expr:
+    dtype, combine = Scores.dtype.compute_type, {"max": T.fmax, "sum": operator.add}[op]
+    Parts, Whole = T.alloc_fragment(_TILE_SIZE, dtype), T.alloc_fragment(1, dtype)
+    T.fill(Parts, -math.inf if op == "max" else 0)
+
+    def update(i: Expr, column: Expr, score: Expr) -> None:
+        Parts[i] = combine(Parts[i], term(T.Cast(dtype, score)))
+
+    _visit(Scores, update)
+    T.reduce(Parts, Whole, op)
+    return Whole[0]
+
+
+@T.macro
+def _weights_in_bins(
+    Scores: Buffer,
+    bin_of: Callable[[Expr, Expr], Expr],
+    weight_of: Callable[[Expr], Expr],
+    start: Index = 0,
+    stop: Expr | None = None,
+) -> Expr:
+    """Each lane has bins of its own, in a bank of its own, since neighbours mostly fall in the same few."""
+    thread = T.get_thread_binding()
+    Bins = T.alloc_shared((BINS, WARP_SIZE), "uint32")
+    T.clear(Bins)
+
+    def add(i: Expr, column: Expr, score: Expr) -> None:
+        own = bin_of(column, score)
+        if own < BINS:
+            T.atomic_add(Bins[T.int32(own), thread % WARP_SIZE], weight_of(score))
+
+    _visit(Scores, add, start, stop)
+    weight = T.uint32(0)
+    if thread < BINS:
+        for lane in T.unroll(WARP_SIZE):
+            weight += Bins[thread, (thread + lane) % WARP_SIZE]
+    return weight
+
+
+def _quota(part_of: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """It is computed in float64, which holds every uint32, and is valid even for a NaN."""
+    return lambda total: T.uint32(T.fmin(T.fmax(part_of(T.float64(total)), 1.0), T.float64(total)))
+
+
+@T.macro
+def _draw(Scores: Buffer, order: Order, logits: bool, top_p: Expr, uniform: Expr) -> Expr:
+    length, token = Scores.shape[1], T.int32(-1)
+    best = _reduced(Scores, lambda x: x, "max")
+
+    def odds(x: Expr) -> Expr:
+        """Against the best score, which may be infinite."""
+        return T.Select(x == best, 1.0, T.fmax(T.exp(x - best) if logits else x / best, 0.0))
+
+    if T.tvm_thread_invariant(best > (-math.inf if logits else 0)):
+        unit = _TOTAL_WEIGHT / _reduced(Scores, odds, "sum")
+
+        def weight(score: Expr) -> Expr:
+            return T.uint32(T.round(odds(T.Cast(best.dtype, score)) * unit))
+
+        def by_score(low: Expr, shift: Expr) -> Expr:
+            return _weights_in_bins(Scores, lambda _, score: shifted(order.key(score) - low, shift), weight)
+
+        _, last = select(by_score, order.dtype, order.bits, _quota(lambda total: T.ceil(top_p * total)))
+
+        def by_column(low: Expr, shift: Expr) -> Expr:
+            def bin_of(column: Expr, score: Expr) -> Expr:
+                return T.Select(order.key(score) <= last, shifted(T.uint32(column) - low, shift), BINS)
+
+            stop = T.int32(T.min(T.int64(low) + (T.int64(BINS) << shift), length))
+            return _weights_in_bins(Scores, bin_of, weight, T.int32(low), stop)
+
+        bits = T.max(T.int32(T.ceil_log2(length)), 1)
+        column, _ = select(by_column, "uint32", bits, _quota(lambda total: uniform * total + 1), stops_early=False)
+        token = T.int32(column)
+    return token

@@ -1,0 +1,81 @@
+"""The first k of each sorted row on the GPU, as a tournament that reads the rows once.
+
+A block holds a tile in registers, finds its k-th key by a radix select, and passes on k candidates. The candidates of
+a row are the next round's row, until they are few enough for one block to sort.
+"""
+# mypy: disable-error-code="return-value"
+
+from tir.errors import entry_point
+from tir.ir import Expr, PrimFunc
+from tir.kernels.sort import sort_long_rows, sort_short_rows
+from tir.kernels.sort_digits import BINS, THREADS, Index, position, rank, reordered, select, shifted
+from tir.kernels.sort_keys import Order
+from tir.kernels.sort_rows import (
+    ITEMS, Rows, column_reader, function, load_keys, occupancy, pass_on, tile_window, with_scratch,
+)  # fmt: skip
+from tir.script import T
+
+
+@entry_point
+def top_k(dtype: str, largest: bool = True, *, items: int = ITEMS) -> PrimFunc:
+    """A function `(A, Values, Indices)` for a GPU that gives the first columns of what `sort` would.
+
+    It takes `k` from the results, which are (rows, k). Of equal elements, those in the earlier columns are chosen.
+    """
+    return function(select_rows, Order(dtype, largest), items, is_whole=False)
+
+
+@T.macro
+def select_rows(s: Rows) -> None:
+    length, half = T.meta_var(s.A.shape[1]), s.tile_size // 2
+    if s.k > half and length > s.tile_size:  # A round would not even halve the row.
+        sort_long_rows(s)
+    elif _needs_round(s, length):
+        _play_tournament(with_scratch(s, _candidates(s, length)))
+    else:
+        sort_short_rows(s, 0, length)
+
+
+def _needs_round(s: Rows, length: Expr) -> Expr:
+    return T.And(length > s.tile_size // 2, length - s.k > s.k)
+
+
+@T.macro
+def _play_tournament(s: Rows) -> None:
+    step, left = 0, s.A.shape[1]
+    while _needs_round(s, left):
+        _play_round(s, step, left)
+        step, left = step + 1, _candidates(s, left)
+    sort_short_rows(s, step, left)
+
+
+def _candidates(s: Rows, length: Expr) -> Expr:
+    return length // s.tile_size * s.k + T.min(length % s.tile_size, s.k)
+
+
+@T.macro
+def _play_round(s: Rows, step: Index, length: Expr) -> None:
+    tiles = T.ceildiv(length, s.tile_size)
+    with T.Kernel(s.A.shape[0] * tiles, threads=THREADS, attrs=occupancy(s)) as block:
+        thread, row, tile = T.get_thread_binding(), T.int32(block) // tiles, T.int32(block) % tiles
+        window = tile_window(s, row, tile, length)
+        Keys = load_keys(s, step, window)
+
+        def tally(low: Expr, shift: Expr) -> Expr:
+            """The keys outside the range go to one more bin, which is cheaper than a branch for each."""
+            Counts = T.alloc_shared(BINS + 1, "uint32")
+            T.clear(Counts)
+            for item in T.unroll(s.items):
+                T.atomic_add(Counts[T.int32(T.min(shifted(Keys[item] - low, shift), BINS))], 1)
+            return Counts[thread]
+
+        low, high = select(tally, s.order.dtype, s.order.bits, lambda _: T.uint32(s.k))
+        # A stable partition into winners, ties and losers takes the earliest ties, and keeps equal keys in order.
+        Origins, Ranks = T.alloc_local(s.items, "int32"), T.alloc_local(s.items, "int32")
+        rank(lambda item: T.int32(Keys[item] >= low) + T.int32(Keys[item] > high), Ranks, s.items, bits=2)
+        for item in T.unroll(s.items):
+            Origins[item] = position(item, s.items)
+        SortedKeys, SortedOrigins = reordered(Keys, Ranks), reordered(Origins, Ranks)
+        column = column_reader(s, step, window)
+        for at in T.Parallel(T.min(s.k, window.columns)):
+            pass_on(s, step, row, tile * s.k + at, SortedKeys[at], column(0, SortedOrigins[at]))
