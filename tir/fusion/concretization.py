@@ -16,12 +16,13 @@ from tir.fusion.graph import OpNode, postorder
 from tir.fusion.inputs import array_value
 from tir.fusion.ops.attention import Settings, decomposed, operands_of
 from tir.fusion.sizes import ONE, Size, Symbols, number
+from tir.fusion.sorting import sorted_along
 from tir.fusion.strides import reshape_groups
 from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
 from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
 from tir.ir.target import Gpu
 
-_REDUCTIONS = ("reduce", "scan", "attention", "attention_gradient")
+_REDUCTIONS = ("reduce", "scan", "sort", "attention", "attention_gradient")
 
 _POLYNOMIAL: dict[str, Callable[..., Size]] = {
     "add": operator.add,
@@ -254,6 +255,10 @@ class Concretizer(Values):
         if arg.extents[axis] == 1:
             return arg
         return self.make("scan", arg.dtype, arg.shape, (arg,), (combine, (axis,)), arg.order)
+
+    def _sort(self, node: OpNode, arg: Value) -> Value:
+        self._results[node] = sorted_along(self, arg, self._sizes(node)[0], node.detail, self._gpu is not None)
+        return self._results[node][0]
 
     def _attention(self, node: OpNode, query: Value, key: Value, value: Value, *rest: Value) -> Value:
         dropout_p, is_causal, scale = (self._scalars.number(self.bound[each]) for each in node.sizes)

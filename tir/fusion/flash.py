@@ -4,16 +4,15 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tir.arith import simplify
 from tir.fusion.elements import Elements
 from tir.fusion.errors import require
 from tir.fusion.graph import postorder
+from tir.fusion.kernel_calls import KernelCall, called, strided_layout
 from tir.fusion.ops.attention import BLOCK_LISTS, Options, Settings
-from tir.fusion.parameters import ALIGNMENT, Lowered, Parameters
-from tir.fusion.segmenter import SegmentedGroup
+from tir.fusion.parameters import ALIGNMENT, Parameters
 from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
 from tir.ir import (
     FLOAT32, INT32, INT64, Assert, Buffer, BufferLoad, DeclBuffer, Expr, Let, Var, indexing, new_buffer, ops, rewrite,
@@ -33,12 +32,6 @@ _FUSED_SCALES = (1e-30, 1e30)
 _FEW_QUERIES, _TILE_OF_QUERIES = 16, 64
 _MAX_WRITTEN_OUT = 1 << 14  # Nodes.
 _INLINED = ("logits", "derivative", "mask_mod")
-
-
-@dataclass(frozen=True, eq=False)
-class KernelCall:
-    lowered: Lowered  # Its first parameters take the results, which `arguments` leaves out.
-    results: tuple[Value, ...]  # Values with their types, shapes and orders.
 
 
 def has_kernel(dtype: str, head_size: int, value_size: int) -> bool:
@@ -61,27 +54,14 @@ def flash(
         return None
     call = _Call(values, gpu, given, members)
     a = call.problem(options, settings)
-    kernel = call.backward(a, options) if "grad_output" in given else call.forward(a)
-    like, operands = kernel.results[0], [each for each in kernel.lowered.arguments if isinstance(each, Value)]
-    return _results(values, values.make("attention", like.dtype, like.shape, operands, kernel, like.order))
-
-
-def _results(values: Values, first: Value) -> list[Value]:
-    others = enumerate(first.detail.results[1:], 1)
-    return [first, *(values.make("result", each.dtype, each.shape, (first,), at, each.order) for at, each in others)]
-
-
-def attention_call(group: SegmentedGroup, values: Values) -> Lowered:
-    first = group.members[0]
-    lowered: Lowered = first.detail.lowered
-    return lowered._replace(arguments=[*_results(values, first), *lowered.arguments])
+    return called(values, call.backward(a, options) if "grad_output" in given else call.forward(a))
 
 
 def _inlined(given: Mapping[str, Value]) -> list[Value] | None:
     """The elementwise work on the scores and their positions. None if a function does more with the scores."""
     scores, roots = "scores" in given and unexpanded(given["scores"]), [given[x] for x in _INLINED if x in given]
     on_scores, on_positions = {scores}, set[Value]()
-    for value in postorder(roots, lambda each: () if each is scores or each.op == "attention" else each.operands):
+    for value in postorder(roots, lambda each: () if each is scores or each.op == "kernel" else each.operands):
         if not on_scores.isdisjoint(value.operands):
             if value.op not in ("map", "expand"):
                 return None
@@ -221,7 +201,7 @@ class _Call:
         facts = [Assert(address_of(var) % ALIGNMENT == 0, "a plan's arrays are aligned") for var in aligned]
         func = func.replace(body=seq(facts, [DeclBuffer(each) for each in self._views.values()], func.body))
         lowered = others._replace(func=func, arguments=arguments)
-        return KernelCall(lowered, tuple(self._outputs.values()))
+        return KernelCall("attention", lowered, tuple(self._outputs.values()))
 
 
 def _written_out(let: Let) -> Expr:
@@ -251,8 +231,7 @@ def _rows_last(value: Value) -> list[int]:
 
 def _aligned(values: Values, operand: Value) -> Value:
     """A view of an array, with contiguous rows at aligned addresses."""
-    base = view_base(operand)
-    layout = None if base.is_inlined else values.layout(operand, base)
+    base, layout = view_base(operand), strided_layout(values, operand)
     if layout and layout.strides[3] == 1 and not (base.op == "input" and base.detail.address):
         steps = [layout.offset, *(layout.strides[axis] for axis in operand.nonunit_axes if axis != 3)]
         if all(each >= 0 and each % ALIGNED_ELEMENTS == 0 for each in steps):
@@ -261,5 +240,5 @@ def _aligned(values: Values, operand: Value) -> Value:
 
 
 def _compact(values: Values, vector: Value) -> Value:
-    layout = None if view_base(vector).is_inlined else values.layout(vector, view_base(vector))
+    layout = strided_layout(values, vector)
     return vector if layout and layout.strides == (1,) else values.copy(vector)

@@ -33,8 +33,8 @@ def updated_in_place(groups: list[SegmentedGroup], roots: Sequence[Value], value
         for value in successive_values(update):
             at = group_of[value]
             others = [each for each in readers[occupant] if each != at]
-            # An attention kernel was chosen for the layout and the alignment that the value would have had.
-            keeps_layout = any(groups[each].scheduler == "attention" for each in (at, *readers[value]))
+            # A library kernel was chosen for the layout and the alignment that the value would have had.
+            keeps_layout = any(groups[each].is_kernel_call for each in (at, *readers[value]))
             if (
                 value.home is None
                 and value not in returned

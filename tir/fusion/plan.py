@@ -16,10 +16,10 @@ from tir.errors import entry_point
 from tir.fusion import arrays
 from tir.fusion.arrays import Placement, TensorMeta
 from tir.fusion.concretization import Concretizer
-from tir.fusion.flash import attention_call
 from tir.fusion.graph import FusionGraph
 from tir.fusion.in_place import updated_in_place
 from tir.fusion.inputs import symbolic_inputs
+from tir.fusion.kernel_calls import lowered_call
 from tir.fusion.kernels import BuildOptions, compiled
 from tir.fusion.lowering import lower
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
@@ -163,8 +163,8 @@ class _PlanBuilder:
         return ExecutionPlan(segments, self._guards.reader(), self._binder(), {}, check, self._instructions, results)
 
     def _lowered(self, group: SegmentedGroup) -> Lowered:
-        if group.scheduler == "attention":
-            return attention_call(group, self._concretizer)
+        if group.is_kernel_call:
+            return lowered_call(self._concretizer, group.members[0])
         return lower(group, self._concretizer.symbols, self._placement.target.is_gpu)
 
     def _lifetimes(self, lowered: Sequence[Lowered], is_donated: bool) -> dict[Value, Lifetime]:

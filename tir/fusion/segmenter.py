@@ -27,6 +27,10 @@ class SegmentedGroup(NamedTuple):
     members: list[Value]  # Each after those that it reads.
     stored: list[Value]
 
+    @property
+    def is_kernel_call(self) -> bool:
+        return self.members[0].op == "kernel"
+
 
 class Read(NamedTuple):
     """An operand, as the value that is computed or loaded, and the views of that from the inside out."""
@@ -49,7 +53,7 @@ class _RowMapping(NamedTuple):
 @dataclass(eq=False)
 class _FusionGroup:
     level: int
-    kind: str = "map"  # Or the op that sets its loops: reduce, matmul, scan, attention, scatter or update.
+    kind: str = "map"  # Or the op that sets its loops: reduce, matmul, scan, kernel, scatter or update.
     members: list[Value] = field(default_factory=list)
     domain: tuple[Hashable, ...] = ()  # The sizes of a reduction's operand, without those of 1.
     directions: dict[frozenset[int], bool] = field(default_factory=dict)  # What is reduced, and if that is innermost.
@@ -57,8 +61,10 @@ class _FusionGroup:
 
     @property
     def scheduler(self) -> str:
+        if self.kind == "kernel":
+            return str(self.members[0].detail.scheduler)
         if self.kind != "reduce":
-            return self.kind if self.kind in ("matmul", "scan", "attention") else "pointwise"
+            return self.kind if self.kind in ("matmul", "scan") else "pointwise"
         if len(self.directions) > 1:
             return "inner_outer_persistent"
         if not self.is_persistent:
@@ -242,7 +248,7 @@ class _Segmenter:
         return tuple(self._symbols.identity(value.shape[axis]) for axis in chosen if value.extents[axis] != 1)
 
     def _singleton(self, value: Value, level: int) -> _FusionGroup:
-        sets_loops = value.op in ("reduce", "matmul", "scan", "attention", "update") or value in self._scatters
+        sets_loops = value.op in ("reduce", "matmul", "scan", "kernel", "update") or value in self._scatters
         group = _FusionGroup(level, value.op if sets_loops else "map", [value])
         if value.op == "reduce":
             (operand,) = value.operands
@@ -318,7 +324,7 @@ def _rows_of_result(value: Value) -> _RowMapping:
 
 
 def _can_merge(groups: Sequence[_FusionGroup]) -> bool:
-    if sum(len(group.members) for group in groups) > _MAX_MEMBERS or any(each.kind == "attention" for each in groups):
+    if sum(len(group.members) for group in groups) > _MAX_MEMBERS or any(each.kind == "kernel" for each in groups):
         return False
     leaders = [group for group in groups if group.kind != "map"]
     if len(leaders) < 2:

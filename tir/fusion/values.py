@@ -31,7 +31,7 @@ class Value:
     | cat | the axis |
     | gather, scatter | an `Addressing`. The operands are the array, for a scatter what it stores, and the indices |
     | reduce, matmul, scan | the formula that combines, and the axes. A matmul sums its two operands' product |
-    | attention, result | its `KernelCall`; the position of a further result of that kernel, which is the operand |
+    | kernel, result | its `KernelCall`; the position of a further result of that kernel, which is the operand |
     | update | the input that is written |
     """
 

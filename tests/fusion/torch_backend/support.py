@@ -28,9 +28,9 @@ def check(function, *args, tolerance=1e-4, **options):
     return report
 
 
-def check_training(model, *args, run=None, tolerance=1e-4):
+def check_training(model, *args, run=None, tolerance=1e-4, **options):
     """Compares the result, and the gradients of the parameters and the inputs. Gives the report."""
-    ours, report = compiled(run or model)
+    ours, report = compiled(run or model, **options)
     leaves = [*model.parameters(), *(arg for arg in args if arg.requires_grad)]
     result, expected = ours(*args), (run or model)(*args)
     assert_same(result, expected, tolerance)

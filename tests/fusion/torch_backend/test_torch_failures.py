@@ -24,7 +24,7 @@ def test_whatever_stage_fails_pytorch_takes_over(monkeypatch, recwarn, stage):
     from tir.fusion import executor, kernels
 
     def function(x, weight):
-        rows = (x @ weight).view(-1, 2).sort().values
+        rows = (x @ weight).view(-1, 2).logcumsumexp(1)
         return (rows.t() * torch.full_like(rows.t(), 2)).reshape(x.shape[0], -1).softmax(1).square()
 
     monkeypatch.setattr(executor, "_plans_of", functools.cache(executor._plans_of.__wrapped__))

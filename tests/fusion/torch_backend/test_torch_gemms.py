@@ -8,19 +8,6 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    """The options under which a test's tensors get the GPU's rules and kernels."""
-    from tir.fusion.torch_backend.translation import OpContext
-
-    if torch.cuda.is_available():
-        with torch.device("cuda"):
-            yield {}
-    else:
-        monkeypatch.setattr(OpContext, "is_on_gpu", True)
-        yield {"target": "cuda-sim"}
-
-
 def integers(*shape, dtype=torch.float32):
     return torch.randint(-3, 4, shape).to(dtype)
 

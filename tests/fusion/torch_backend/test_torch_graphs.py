@@ -105,12 +105,12 @@ def test_an_index_out_of_range_is_an_error():
 
 def test_the_report_names_what_stays_in_pytorch_and_why(device):
     x = torch.randn(4, 6, device=device)
-    report = check(lambda x: (x.sin().t().sort().values + 1).to(torch.uint16), x)
+    report = check(lambda x: (x.sin().t().logcumsumexp(1) + 1).to(torch.uint16), x)
     assert report.share == 0.5
     assert str(report).splitlines() == [
         "tir compiled 50% of the ops",
         "inference: 2 of 4 ops in 2 fusions",
-        "  in PyTorch: 1 x aten.sort.default: tir has no rule for it",
+        "  in PyTorch: 1 x aten.logcumsumexp.default: tir has no rule for it",
         "  in PyTorch: 1 x aten._to_copy.default: a fusion does not support the dtype torch.uint16",
     ]
 

@@ -73,9 +73,9 @@ def test_a_moving_position_needs_one_plan(monkeypatch):
 
 def test_a_write_waits_for_the_ops_of_pytorch_that_read_the_old_value(device):
     def function(x, y):
-        doubled, kept = x * 2, x.t().sort().values
+        doubled, kept = x * 2, x.t().logcumsumexp(1)
         x.copy_(doubled)
-        y.add_(x.sort().values)
+        y.add_(x.logcumsumexp(1))
         return kept + y.t(), doubled
 
     ours = [torch.randn(4, 4, device=device) for _ in range(2)]

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tir.fusion.torch_backend import (  # noqa: F401 (they fill the table of rules)
-    convolution, gemms, indexing, mutations, pooling, random, rules, special,
+    convolution, gemms, indexing, mutations, pooling, random, rules, sorting, special,
 )  # fmt: skip
 from tir.fusion.torch_backend.attention import forget_unused_state
 from tir.fusion.torch_backend.flex_attention import attach_functions
