@@ -1,16 +1,17 @@
 """Attention, its gradient and decoding, each as a function of its own."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from tir.errors import TirError, did_you_mean, entry_point
-from tir.ir import FLOAT32, FLOAT64, INT32, INT64, Buffer, Expr, PrimFunc, Target, Var, new_buffer, ops
+from tir.ir import FLOAT32, FLOAT64, INT32, INT64, Buffer, Expr, PrimFunc, Target, Var, new_buffer, ops, walk
 from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
 from tir.kernels.attention_calls import ALIGNED_ELEMENTS, heads_buffer, launch_backward, launch_forward
-from tir.kernels.attention_problem import Attention, Dropout, checked_cap, checked_window, soft_capped
+from tir.kernels.attention_problem import ANYWHERE, Attention, Dropout, checked_cap, checked_window, soft_capped
 from tir.kernels.host_code import function
 from tir.runtime.cuda import current_arch
 from tir.script.names import name_symbol
@@ -134,12 +135,22 @@ class _Options:
                 raise TirError(f"there is no attention kernel for {self.dtype!r} with heads of {size!r}", hint=hint)
         before, after = checked_window(self.window)
         self.window, self.softcap = (before, 0 if self.causal else after), checked_cap(self.softcap)
-        for name in ("score", "score_derivative", "bias", "mask"):
-            if not (getattr(self, name) is None or callable(getattr(self, name))):
-                hint = "to read a tensor, list its T.Buffer in `arrays`, and index that in the function"
-                raise TirError(f"`{name}` must be a function that builds an expression", hint=hint)
         if not (isinstance(self.arrays, list | tuple) and all(isinstance(each, Buffer) for each in self.arrays)):
             raise TirError("`arrays` must be a list of T.Buffer")
+        for name in ("score", "score_derivative", "bias", "mask"):
+            if getattr(self, name) is not None:
+                self._check_function(name, [Var("score", FLOAT32)] * name.startswith("score") + list(ANYWHERE))
+
+    def _check_function(self, name: str, params: list[Var]) -> None:
+        """It is tried here, since in the template its faults would show the template's lines."""
+        given, hint = getattr(self, name), "to read a tensor, list its T.Buffer in `arrays`, and index that"
+        try:
+            inspect.signature(given).bind(*params)
+        except TypeError:
+            names = ", ".join(each.name for each in params)
+            raise TirError(f"`{name}` must be a function of ({names}) that builds an expression", hint=hint) from None
+        if not set(walk(ops.as_expr(given(*params)), Buffer)) <= set(self.arrays):
+            raise TirError(f"`{name}` reads a buffer that is not a parameter", hint=hint)
 
 
 class _Call:

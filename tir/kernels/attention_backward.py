@@ -123,7 +123,8 @@ def backward(
     def key_gradients(Statistics: Buffer, QuerySums: Any) -> None:
         """The score matrix is transposed here, so that it is the left operand of the GEMMs that follow."""
         slots, group = a.slots(keys, tile_n), a.group
-        attrs = KERNEL_ATTRS | {SMALL_PRODUCER: True}  # Two accumulators and two tiles of scores need every register.
+        # Beside two accumulators of this size, the two tiles of scores need every register.
+        attrs = KERNEL_ATTRS | {SMALL_PRODUCER: tile_n * (size + value_size) >= 128 * threads}
         with T.Kernel(batches * key_heads * slots, threads=threads, attrs=attrs) as block:
             batch, key_head, slot = place(block, batches, key_heads, slots)
             sequence, first = locate(a, batch, slot, tile_n, a.KeyStarts)

@@ -11,7 +11,7 @@ from tir.kernels.attention_problem import ANYWHERE, DROPOUT_COLUMNS, Attention, 
 # What a thread's fragments may take of the 240 registers that it has beside a producer. Without wgmma it has 255, but
 # the operands of a GEMM and the addresses of the copies go through them too.
 _WITH_WGMMA, _WITH_MMA = 208, 192
-_FUNCTION_REGISTERS = 32  # There is room for one of a score function, a tensor of masks and dropout. Two take these.
+_CROWDED = 32  # How many fewer, beside much other work.
 SMALLEST_BLOCK = 64  # The sides of the blocks of `BlockLists` are multiples of this, so that some tiling divides them.
 _WARP_ROWS = 16
 _SMALL_BYTES = 2048  # Of barriers, of the scratch of reductions, and what the driver keeps.
@@ -36,20 +36,27 @@ def widths(a: Attention) -> tuple[int, int]:
     return size, value_size
 
 
+def _registers(a: Attention, gpu: Gpu, threads: int) -> int:
+    """What a thread's fragments may take. `ptxas -v` shows where other work makes them spill."""
+    reads_masks = any(each.contains(BufferLoad) for each in a.mask_terms(ANYWHERE))
+    is_crowded = bool(a.score) + reads_masks + bool(a.dropout) > 1
+    if "wgmma" in gpu.features:
+        return _WITH_WGMMA - _CROWDED * is_crowded
+    # The addresses of the copies are in registers here, and with fewer threads each has more of them.
+    return _WITH_MMA - _CROWDED * (2 if threads < 256 else is_crowded or reads_masks)
+
+
 def _first_fitting(
     a: Attention, gpu: Gpu, tilings: Iterable[Tiling], lists: BlockLists | None,
     footprint: Callable[[Tiling], tuple[int, int]],
 ) -> Tiling | None:  # fmt: skip
     """`footprint` gives the bytes that a block's fragments take, and those of its shared tiles."""
-    registers = _WITH_WGMMA if "wgmma" in gpu.features else _WITH_MMA
-    reads_masks = any(each.contains(BufferLoad) for each in a.mask_terms(ANYWHERE))
-    registers -= _FUNCTION_REGISTERS * (bool(a.score) + reads_masks + bool(a.dropout) > 1)
     for each in tilings:
         in_registers, in_shared = footprint(each)
         divides = lists is None or lists.rows % each.rows == lists.columns % each.columns == 0
         divides &= a.dropout is None or each.columns % DROPOUT_COLUMNS == 0
         fits = (in_shared + _SMALL_BYTES) * each.blocks <= gpu.max_shared_bytes
-        if divides and fits and in_registers <= 4 * registers * each.threads:
+        if divides and fits and in_registers <= 4 * each.threads * _registers(a, gpu, each.threads):
             return each
     return None
 
