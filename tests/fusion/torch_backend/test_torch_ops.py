@@ -72,7 +72,7 @@ def test_assignments_to_parts_of_a_tensor(device):
 
 def test_small_integers_wrap_and_promote_as_in_eager(device):
     def function(a, b):
-        return a * a, a + b, -a, a // 7, b % -5, a >> 1, b.abs(), a.sum(), (a > b).to(torch.int16), a / 255
+        return a * a, a + b, -a, a // 7, b % -5, a >> 1, b.abs(), a.sum(), (a > b).to(torch.int16), (b * 2.5).byte()
 
     a = torch.tensor([0, 3, 200, 255], dtype=torch.uint8, device=device)
     assert check(function, a, torch.tensor([-128, 5, -7, 127], dtype=torch.int8, device=device)).share == 1
@@ -125,7 +125,7 @@ def test_dropout_has_one_mask_for_its_result_and_its_gradient(device):
 def test_ops_on_lists_of_tensors(device):
     def function(xs, ys):
         squares = torch._foreach_addcmul(xs, ys, ys, [0.5, 2.0])
-        return *torch._foreach_norm(torch._foreach_maximum(squares, 0.1)), *torch._foreach_sub(xs, ys, alpha=3)
+        return *torch._foreach_maximum(squares, 0.1), *torch._foreach_sub(xs, ys, alpha=3)
 
     xs, ys = ([torch.randn(shape, device=device) for shape in ((3,), (2, 2))] for _ in range(2))
     assert check(function, xs, ys).share == 1

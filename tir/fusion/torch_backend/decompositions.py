@@ -52,14 +52,10 @@ _ROUNDED_ONCE = """addmv dist linalg_cross logaddexp logaddexp2 native_dropout_b
     nll_loss_forward renorm""".split()
 _HALVES = (torch.float16, torch.bfloat16)
 
-# Each is the op of the same name on every tensor of a list.
+# Each is the op of the same name on every tensor of a list. Reductions stay, since each tensor would need its launches.
 _FOREACH = """abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac
-    lerp lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh
-    trunc"""
-_FOREACH_RENAMED = {
-    "maximum": torch.clamp_min, "minimum": torch.clamp_max, "norm": torch.linalg.vector_norm, "zero": torch.zeros_like,
-    "copy": aten.copy.default,
-}  # fmt: skip
+    lerp lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc"""
+_FOREACH_RENAMED = {"maximum": torch.clamp_min, "minimum": torch.clamp_max, "zero": torch.zeros_like, "copy": aten.copy}
 
 _OWN: dict[str, Decomposition] = {}
 
@@ -81,7 +77,7 @@ def decompositions() -> dict[Any, Decomposition]:
         table |= dict.fromkeys(_overloads(f"_foreach_{name}"), functools.partial(_for_each, function))
     for name in ("addcdiv", "addcmul"):  # These take a tensor with a factor for each entry of the lists.
         del table[getattr(aten, f"_foreach_{name}").Tensor]
-    for op in (op for name in _ROUNDED_ONCE for op in _overloads(name)):
+    for op in (op for name in _ROUNDED_ONCE for op in _overloads(name) if op in table):
         table[op] = functools.partial(_in_float32, table[op])
     return {op: functools.partial(_if_supported, function) for op, function in table.items()} | DECOMPOSITIONS
 
@@ -121,8 +117,6 @@ def _for_each(function: Decomposition, *args: Any, **options: Any) -> list[Tenso
     calls = zip(*(each if isinstance(each, list | tuple) else [each] * count for each in args), strict=True)
     if function in (torch.addcdiv, torch.addcmul):
         return [function(*each[:3], value=each[3] if len(each) > 3 else 1) for each in calls]
-    if function is torch.linalg.vector_norm:
-        return [function(*each[:2], dtype=each[2] if len(each) > 2 else None) for each in calls]
     return [function(*each, **options) for each in calls]
 
 

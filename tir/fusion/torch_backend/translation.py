@@ -32,6 +32,7 @@ OWN_RULE = "tir.rule"  # In the `meta` of a node that does not take its op's rul
 
 WRITE = torch.ops.aten.copy_.default  # Of a graph's input.
 SLOWER = "PyTorch's kernel is much faster"
+_SMALL_INTEGERS = (DataType.Int16, DataType.Int8, DataType.UInt8)
 
 
 class OpKind(enum.Enum):
@@ -111,9 +112,9 @@ class OpContext:
 
     def as_type(self, arg: Any, dtype: DataType) -> Any:
         """A tensor or a number, converted."""
-        if type(arg) is int and dtype in (DataType.Int32, DataType.Int16, DataType.Int8, DataType.UInt8):
+        if type(arg) is int and dtype in (DataType.Int32, *_SMALL_INTEGERS):
             return self.translation.fd.define_scalar(arg, dtype)  # This refuses one that does not fit.
-        return self.ops.cast(self.tensor(arg) if is_tensor(arg) else self.translation.number(arg), dtype)
+        return self.translation.cast(self.tensor(arg) if is_tensor(arg) else self.translation.number(arg), dtype)
 
     def promoted(self, arg: Any) -> Any:
         """An operand of arithmetic. As in eager, a tensor takes the result's type, but a number is not rounded."""
@@ -223,7 +224,11 @@ class Translation:
 
     def _rounded(self, result: Tensor, node: Node) -> Any:
         dtype = data_type(example(node).dtype)
-        return result if result.dtype() is dtype else self.fd.ops.cast(result, dtype)
+        return result if result.dtype() is dtype else self.cast(result, dtype)
+
+    def cast(self, value: Any, dtype: DataType) -> Any:
+        """A fusion's cast of a float saturates, while PyTorch's wraps around in a small integer type."""
+        return self.fd.ops.cast(self.fd.ops.cast(value, DataType.Int) if dtype in _SMALL_INTEGERS else value, dtype)
 
     def _as_matrices(self, node: Node) -> dict[Node, Tensor]:
         """ATen reshapes a matmul's result to the batch's shape. An epilogue fuses only if it comes before that."""
