@@ -249,3 +249,10 @@ def test_attention_takes_a_bias_and_a_mask_by_place_or_by_name():
 def test_a_tensor_with_no_axes_reduces_to_itself():
     results = run(lambda ops, x: [ops.sum(ops.max(x), [0]), *ops.var_mean(ops.max(x), [-1], 0)], normal(3))
     assert_close(results, [normal(3).max(), 0, normal(3).max()])
+
+
+def test_a_sum_of_a_c_function_still_gets_a_parallel_reduction():
+    x = np.linspace(0, 2, 256, dtype="float32")
+    fd = define(lambda ops, x: ops.sum(ops.erfcx(x)), x)
+    assert_close(fd.execute([x], target="cuda-sim"), [sum(math.exp(each**2) * math.erfc(each) for each in x)])
+    assert "reduction" in fd.last_segments()[0].module.rules.values()

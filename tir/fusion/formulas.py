@@ -88,13 +88,14 @@ def _ordered_bits(let: LetBinder, dtype: DType, x: Expr) -> Expr:
     return flipped if dtype.is_integer else ops.reinterpret(dtype, flipped)
 
 
+C_FUNCTIONS = ("erfinv", "erfcinv", "erfcx", "j0", "j1", "y0", "y1")
 DIVISIONS = ("div", "fmod", "mod", "remainder")
 
 FORMULAS: dict[str, Callable[..., Expr]] = {
     # An op is the IR's math op of the same name, unless it has another formula below.
     **{name: functools.partial(elementwise, name) for name in math_ops.FUNCTIONS},
     **{name: _rounding(name) for name in ("ceil", "floor", "round", "trunc")},
-    **{name: _from_c(name) for name in ("erfinv", "erfcinv", "erfcx", "j0", "j1", "y0", "y1")},
+    **{name: _from_c(name) for name in C_FUNCTIONS},
     **{name: getattr(ops, name) for name in ("add", "sub", "mul", "logical_not")},
     "copy": lambda x: x,
     "neg": ops.negate,

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from tir.analysis.symbols import variables
 from tir.arith.algebra import delinearize
 from tir.fusion.elements import FIRST, Elements, Index
-from tir.fusion.formulas import FORMULAS, identity
+from tir.fusion.formulas import C_FUNCTIONS, FORMULAS, identity
 from tir.fusion.graph import postorder
 from tir.fusion.parameters import Lowered, Parameters
 from tir.fusion.segmenter import SegmentedGroup
@@ -48,7 +48,9 @@ def _materialized(group: SegmentedGroup) -> set[Value]:
     for value in group.stored:
         readings[value].add(("stored", value))
     for value in reversed(values):
-        if value in members and (value.op in ("reduce", "matmul", "scatter") or len(readings[value]) > 1):
+        # No schedule rule takes a nest that calls a C function, so such a call must not be inlined into a reduction.
+        is_call = value.op == "map" and value.detail in C_FUNCTIONS
+        if value in members and (value.op in ("reduce", "matmul", "scatter") or is_call or len(readings[value]) > 1):
             chosen.add(value)
             readings[value] = {value}
         for position, operand in enumerate(value.operands if value.is_inlined or value in members else ()):

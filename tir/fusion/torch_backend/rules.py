@@ -55,6 +55,7 @@ for _side, _operator in (("left", "__lshift__"), ("right", "__rshift__")):
     rule(OpKind.POINTWISE, f"{_name}.Tensor {_name}.Tensor_Scalar {_operator}.Tensor {_operator}.Scalar")(
         _arithmetic(_name)
     )
+rule(OpKind.POINTWISE, "true_divide.Tensor true_divide.Scalar")(_arithmetic("div"))
 rule(OpKind.POINTWISE, "sgn")(_arithmetic("sign"))
 rule(OpKind.POINTWISE, "lerp.Tensor lerp.Scalar")(_arithmetic("lerp"))
 
@@ -139,7 +140,6 @@ def _converted(call: OpContext, arg: Node, dtype: Any = None, **options: Any) ->
 
 
 @rule(OpKind.RESHAPE, "view _unsafe_view alias detach unsqueeze squeeze squeeze.dim squeeze.dims")
-@rule(OpKind.RESHAPE, "prims::view_of prims::collapse_view prims::split_dim")
 def _reshape(call: OpContext, arg: Node, *shape: Any) -> Any:
     return call.ops.reshape(call.tensor(arg), call.shape)
 

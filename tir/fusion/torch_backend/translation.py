@@ -189,6 +189,11 @@ class Translation:
             source, axis = self._context.symbols[size]
             return self.value(source) if axis is None else self.value(source).size(axis)
         require(not size.is_Symbol, "a size depends on the data")
+        if size.is_Float:
+            return float(size)
+        # Upsampling by a factor computes its sizes in floats.
+        if converted := {"ToFloat": DataType.Double, "TruncToInt": DataType.Int}.get(type(size).__name__):
+            return ops.cast(self.size(size.args[0]), converted)
         combine = {
             **dict.fromkeys(("Mod", "PythonMod"), ops.remainder),
             **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: (a - ops.remainder(a, b)) / b),
