@@ -181,8 +181,8 @@ def test_a_computed_cpu_scalar_is_refused_by_its_position():
         (lambda ops, x: ops.stride_order(x, np.arange(2)), "stride_order: stride_order must be a list"),
         (lambda ops, x: x * x.fd.define_scalar(10**400, DataType.Double), "define_scalar: the integer is too large"),
         (
-            lambda ops, x: x.fd.from_pytorch(np.ones(2, "int8")),
-            "from_pytorch: a fusion does not support the dtype int8",
+            lambda ops, x: x.fd.from_pytorch(np.ones(2, "uint16")),
+            "from_pytorch: a fusion does not support the dtype uint16",
         ),
         (lambda ops, x: ops.exp(x, x), "exp: too many positional arguments"),
         (lambda ops, x: ops.exp(np.ones(3)), "exp: expected a Tensor, a Scalar or a number"),
