@@ -16,7 +16,7 @@ GROUPS = list(zip([0, *OFFSETS[:-1]], OFFSETS, strict=True))
 @pytest.mark.parametrize("target", TARGETS)
 def test_groups_of_rows(target):
     a, b = integers(157, 72), integers(4, 24, 72)
-    run = Runner(target).build(grouped_gemm("float16", transpose_b=True), is_verified=False)
+    run = Runner(target).build(grouped_gemm("float16", transpose_b=True, target=target), is_verified=False)
     run(a, b, OFFSETS, c := np.ones((157, 24), "float16"))
     expected = [product(a[start:end], each.T) for (start, end), each in zip(GROUPS, b, strict=True)]
     np.testing.assert_array_equal(c, np.concatenate([*expected, np.zeros((7, 24))]))
@@ -28,7 +28,7 @@ def test_groups_of_rows(target):
 def test_groups_along_k_do_not_see_each_others_infinities(target):
     a, b = integers(157, 16), integers(157, 24)
     a[150:] = b[150:] = np.inf
-    run = Runner(target).build(grouped_gemm("float16", "k", transpose_a=True), is_verified=False)
+    run = Runner(target).build(grouped_gemm("float16", "k", transpose_a=True, target=target), is_verified=False)
     run(a, b, OFFSETS, c := np.ones((4, 16, 24), "float16"))
     np.testing.assert_array_equal(c, [product(a[start:end].T, b[start:end]) for start, end in GROUPS])
 

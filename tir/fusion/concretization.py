@@ -13,6 +13,7 @@ from tir.fusion.errors import FusionError, require
 from tir.fusion.flash import flash
 from tir.fusion.formulas import DIVISIONS, formula, identity
 from tir.fusion.graph import OpNode, postorder
+from tir.fusion.grouped import grouped_product
 from tir.fusion.inputs import array_value
 from tir.fusion.ops.attention import Settings, decomposed, operands_of
 from tir.fusion.sizes import ONE, Size, Symbols, number
@@ -22,7 +23,7 @@ from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
 from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
 from tir.ir.target import Gpu
 
-_REDUCTIONS = ("reduce", "scan", "sort", "attention", "attention_gradient")
+_REDUCTIONS = ("reduce", "scan", "sort", "grouped_mm", "attention", "attention_gradient")
 
 _POLYNOMIAL: dict[str, Callable[..., Size]] = {
     "add": operator.add,
@@ -259,6 +260,9 @@ class Concretizer(Values):
     def _sort(self, node: OpNode, arg: Value) -> Value:
         self._results[node] = sorted_along(self, arg, self._sizes(node)[0], node.detail, self._gpu is not None)
         return self._results[node][0]
+
+    def _grouped_mm(self, node: OpNode, a: Value, b: Value, ends: Value) -> Value:
+        return grouped_product(self, a, b, ends, self._gpu)
 
     def _attention(self, node: OpNode, query: Value, key: Value, value: Value, *rest: Value) -> Value:
         dropout_p, is_causal, scale = (self._scalars.number(self.bound[each]) for each in node.sizes)

@@ -10,7 +10,7 @@ from tir.arith import simplify
 from tir.fusion.elements import Elements
 from tir.fusion.errors import require
 from tir.fusion.graph import postorder
-from tir.fusion.kernel_calls import KernelCall, called, strided_layout
+from tir.fusion.kernel_calls import KernelCall, called, compact, is_misaligned_input, strided_layout
 from tir.fusion.ops.attention import BLOCK_LISTS, Options, Settings
 from tir.fusion.parameters import ALIGNMENT, Parameters
 from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
@@ -155,8 +155,8 @@ class _Call:
             a = a._replace(dropout=Dropout(ops.like(dropout_p, 1) - dropout_p, seed, offset))
         if "key_starts" in given:
             starts = [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")]
-            self._inputs |= {starts[0]: _compact(values, given["query_starts"])}
-            self._inputs |= {starts[1]: _compact(values, given["key_starts"])}
+            self._inputs |= {starts[0]: compact(values, given["query_starts"])}
+            self._inputs |= {starts[1]: compact(values, given["key_starts"])}
             a = a._replace(QueryStarts=starts[0], KeyStarts=starts[1])
         if options.block_size:
             (rows, columns), lists = options.block_size, [self._function(name) for name in BLOCK_LISTS]
@@ -232,13 +232,8 @@ def _rows_last(value: Value) -> list[int]:
 def _aligned(values: Values, operand: Value) -> Value:
     """A view of an array, with contiguous rows at aligned addresses."""
     base, layout = view_base(operand), strided_layout(values, operand)
-    if layout and layout.strides[3] == 1 and not (base.op == "input" and base.detail.address):
+    if layout and layout.strides[3] == 1 and not is_misaligned_input(base):
         steps = [layout.offset, *(layout.strides[axis] for axis in operand.nonunit_axes if axis != 3)]
         if all(each >= 0 and each % ALIGNED_ELEMENTS == 0 for each in steps):
             return operand
     return values.copy(operand, _rows_last(operand))
-
-
-def _compact(values: Values, vector: Value) -> Value:
-    layout = strided_layout(values, vector)
-    return vector if layout and layout.strides == (1,) else values.copy(vector)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tir.fusion.parameters import Lowered
+from tir.fusion.parameters import ALIGNMENT, Lowered
+from tir.fusion.strides import dense_strides
 from tir.fusion.values import StridedLayout, Value, Values, view_base
 
 
@@ -33,3 +34,16 @@ def strided_layout(values: Values, operand: Value) -> StridedLayout | None:
     """How a kernel would be given it. None if it is no strided view of an array, and so has to be copied."""
     base = view_base(operand)
     return None if base.is_inlined else values.layout(operand, base)
+
+
+def is_misaligned_input(value: Value) -> bool:
+    return value.op == "input" and bool(value.detail.address)
+
+
+def compact(values: Values, operand: Value) -> Value:
+    """It, or a copy of it, in row-major order at an aligned address."""
+    base, layout, axes = view_base(operand), strided_layout(values, operand), range(operand.rank)
+    is_aligned = layout and layout.offset * operand.dtype.bytes % ALIGNMENT == 0 and not is_misaligned_input(base)
+    if layout and is_aligned and layout.strides == dense_strides(operand.extents, axes):
+        return operand
+    return values.copy(operand, axes)

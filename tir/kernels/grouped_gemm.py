@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from tir.errors import TirError, entry_point
-from tir.ir import PrimFunc, Target
+from tir.ir import PrimFunc, Target, Var
 from tir.ir.target import DEFAULT_GPU, Gpu
+from tir.runtime.cuda import current_arch
 from tir.script import T
 
 
@@ -39,7 +40,7 @@ def _end(Offsets: Any, group: Any, start: Any, length: Any) -> Any:
 
 
 @T.macro
-def launch_by_rows(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
+def _along_m(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
     """`C[rows of g] = A[rows of g] @ B[g]`. Each group starts a tile of its own, and rows past the last get zeros."""
     (M, N), groups, tile = C.shape, Offsets.shape[0], _tiling(gpu)
     K = A.shape[0 if transposes[0] else 1]
@@ -65,7 +66,7 @@ def launch_by_rows(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: G
 
 
 @T.macro
-def launch_by_depth(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
+def _along_k(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
     """`C[g] = A[:, k of g] @ B[k of g]`, which is the gradient of the other's weights."""
     (groups, M, N), tile = C.shape, _tiling(gpu)
     K = A.shape[0 if transposes[0] else 1]
@@ -98,25 +99,29 @@ def _masked(Matrix: Any, first: Any, k: Any, count: Any, side: int, depth: int, 
 
 @entry_point
 def grouped_gemm(
-    dtype: str, along: str = "m", *, transpose_a: bool = False, transpose_b: bool = False, arch: str | None = None
+    dtype: str, along: str = "m", *, transpose_a: bool = False, transpose_b: bool = False, target: Any = "cuda"
 ) -> PrimFunc:
     """A function `(A, B, Offsets, C)` of any sizes. The int32 `Offsets` has the end of each group.
 
     With `along="m"`, A is (M, K), B is (groups, K, N) and C is (M, N). With "k", B is (K, N) and C is (groups, M, N).
-    A transposed operand is passed with its last two axes swapped. The tiles suit `arch`, which is sm_90a by default.
+    A transposed operand is passed with its last two axes swapped. The tile sizes are for `target`.
     """
     if along not in ("m", "k"):
         raise TirError(f'the groups lie along "m" or "k", not {along!r}')
-    gpu = DEFAULT_GPU if arch is None else Target("cuda", {"arch": arch}).gpu
-    launch = launch_by_rows if along == "m" else launch_by_depth
-    M, N, K, groups = T.int32(), T.int32(), T.int32(), T.int32()
-    a, b = _swapped(M, K, transpose_a), _swapped(K, N, transpose_b)
-    shapes = (a, (groups, *b), (M, N)) if along == "m" else (a, b, (groups, M, N))
+    gpu = Target.of(target).resolved(current_arch).gpu or DEFAULT_GPU
+    return grouped_function(dtype, along == "m", (transpose_a, transpose_b), gpu)
+
+
+def grouped_function(dtype: str, is_along_m: bool, transposes: tuple[bool, bool], gpu: Gpu) -> PrimFunc:
+    launch = _along_m if is_along_m else _along_k
+    M, N, K, groups = (Var(name, is_size=True) for name in ("M", "N", "K", "groups"))
+    a, b = _swapped(M, K, transposes[0]), _swapped(K, N, transposes[1])
+    shapes = (a, (groups, *b), (M, N)) if is_along_m else (a, b, (groups, M, N))
 
     @T.prim_func
     def main(left: T.handle, right: T.handle, offsets: T.handle, out: T.handle) -> None:  # type: ignore[valid-type]
         A, B = T.match_buffer(left, shapes[0], dtype), T.match_buffer(right, shapes[1], dtype)
         Offsets, C = T.match_buffer(offsets, (groups,), "int32"), T.match_buffer(out, shapes[2], dtype)
-        launch(A, B, Offsets, C, (transpose_a, transpose_b), gpu)
+        launch(A, B, Offsets, C, transposes, gpu)
 
     return main

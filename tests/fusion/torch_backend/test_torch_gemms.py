@@ -76,3 +76,13 @@ def test_a_convolution_with_its_channels_first_stays_in_pytorch(gpu):
         F.conv2d, integers(1, 8, 5, 5, dtype=torch.float16), integers(8, 8, 3, 3, dtype=torch.float16), **gpu
     )
     assert "channels_last" in report.fallbacks[0].reason
+
+
+def test_a_grouped_gemm_and_its_gradients(gpu):
+    leaves = [integers(*shape, dtype=torch.bfloat16).requires_grad_() for shape in ((48, 16), (3, 24, 16))]
+    ends = torch.tensor([16, 16, 48], dtype=torch.int32)
+    ours, report = compiled(lambda x, w: torch._grouped_mm(x, w.mT, ends).relu(), **gpu)
+    x, w = leaves
+    results = ours(x, w), torch.cat([x[:16] @ w[0].T, x[16:] @ w[2].T]).relu()
+    torch.testing.assert_close(*([each, torch.autograd.grad(each.sum(), leaves)] for each in results))
+    assert not report.fallbacks

@@ -9,6 +9,7 @@ from tir.fusion.ops.elementwise import add, converted, div, mul, rsqrt, sub, wid
 from tir.fusion.ops.operands import Operand, describe, flag, op, scalar, tensor, with_same_sizes
 from tir.fusion.ops.reductions import moments, reduced
 from tir.fusion.ops.shapes import arranged, placed, squeeze
+from tir.ir import BFLOAT16, FLOAT16, INT32
 
 
 class WithUpdates(NamedTuple):
@@ -49,6 +50,21 @@ def matmul(arg1: OpNode, arg2: OpNode) -> OpNode:
 def with_tf32(arg: OpNode) -> OpNode:
     """A Float `matmul`, whose operands a GPU may cut to TF32."""
     return OpNode("with_tf32", tensor(arg).dtype, arg.rank, (arg,))
+
+
+@op
+def grouped_mm(mat1: OpNode, mat2: OpNode, offsets: OpNode) -> OpNode:
+    """`offsets` has the end of each group: of the rows of a 2D `mat1`, of the columns of a 2D `mat2`, or of K."""
+    ranks = tensor(mat1, "mat1").ndim, tensor(mat2, "mat2").ndim
+    require(ranks in ((2, 3), (3, 2), (2, 2)), "one operand must have two axes, and the other two or three")
+    require_same_dtype(mat1, mat2)
+    require(mat1.dtype in (FLOAT16, BFLOAT16), f"the operands must be Half or BFloat16, not {dtype_label(mat1.dtype)}")
+    require(tensor(offsets, "the offsets").ndim == 1, f"the offsets must be a vector, not {describe(offsets)}")
+    require(offsets.dtype == INT32, f"the offsets must be Int32, not {dtype_label(offsets.dtype)}")
+    if ranks == (3, 2):
+        return transposed(grouped_mm(transposed(mat2), transposed(mat1), offsets))
+    ends = with_same_sizes(offsets, mat2, (0, 0)) if ranks == (2, 3) else offsets
+    return OpNode("grouped_mm", mat1.dtype, 5 - ranks[1], (with_same_sizes(mat1, mat2, (-1, -2)), mat2, ends))
 
 
 @op

@@ -1,4 +1,4 @@
-"""The rules for GEMMs: plain, of bytes, and of float8 with scales."""
+"""The rules for GEMMs: plain, of bytes, of float8 with scales, and grouped."""
 
 import math
 from typing import Any
@@ -66,6 +66,15 @@ def _scaled_mm(
         )
         result = ops.sum(terms * scales[0] * scales[1], [2])
     return result if bias is None else result + ops.cast(call.tensor(bias), DataType.Float)
+
+
+@rule(OpKind.OTHER, "_grouped_mm")
+def _grouped_mm(
+    call: OpContext, a: Node, b: Node, offs: Node | None = None, bias: Node | None = None, out_dtype: Any = None
+) -> Any:
+    call.require_gpu()
+    require(bias is None and out_dtype in (None, example(a).dtype), "it has a bias, or a result of another type")
+    return _product(call, a, b) if offs is None else call.ops.grouped_mm(*map(call.tensor, (a, b, offs)))
 
 
 def _block_of(positions: Any, length: Any, scales: Any) -> Any:
