@@ -83,6 +83,11 @@ def test_the_derivatives_of_lgamma(device):
     assert check(lambda x: (x.digamma(), x.polygamma(2), x.polygamma(5)), x, tolerance=1e-11).share == 1
 
 
+def test_a_histogram_leaves_out_what_is_outside_its_range(device):
+    x = torch.tensor([-1.0, 0, 0.99, 1, 3.5, 7, 7.01, float("nan"), float("inf"), 6], device=device)
+    assert not check(lambda x: torch.histc(x, 8, 0, 7), x).fallbacks
+
+
 def test_empty_tensors(device):
     def function(x, none, index):
         joined = torch.cat([none, x]).index_add(0, index, none)

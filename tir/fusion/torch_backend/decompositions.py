@@ -182,6 +182,18 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     return torch.where(mask, source.reshape(-1)[positions].view(x.shape), x).contiguous()
 
 
+@_decomposes("histc")
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """A router counts its tokens with it. Without a range, it would have to read that of the data back."""
+    if not (bins > 0 and -math.inf < min < max < math.inf) or x.dtype in _HALVES:
+        return NotImplemented
+    values = x.reshape(-1) if x.is_floating_point() else x.reshape(-1).long()
+    is_counted, scaled = (values >= min) & (values <= max), (values - min) * bins
+    positions = scaled / (max - min) if x.is_floating_point() else scaled // (max - min)
+    index = torch.where(is_counted, positions, 0).long().clamp(0, bins - 1)
+    return aten._unsafe_index_put(x.new_zeros(bins, dtype=torch.int64), [index], is_counted.long(), True).to(x.dtype)
+
+
 @_decomposes("hardshrink_backward softshrink_backward")
 def _shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
     return torch.where(x.abs() <= bound, 0, grad)
