@@ -143,12 +143,12 @@ def test_linear_and_its_activation_are_one_segment(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_second_of_two_products_combines_them(target):
+def test_two_products_are_combined_in_an_epilogue(target):
     x, gate, up = (normal(16, 16, dtype="float16", seed=seed) for seed in range(3))
     fd = define(lambda ops, x, gate, up: ops.relu(ops.linear(x, gate)) * ops.linear(x, up), x, gate, up)
     wide = x.astype(float)
     assert_close(execute(fd, [x, gate, up], target), [np.maximum(wide @ gate.T, 0) * (wide @ up.T)], 4e-3)
-    assert schedulers(fd) == ["matmul", "matmul"]
+    assert schedulers(fd) == ["matmul"] * (2 if target == "llvm" else 1)
 
 
 @pytest.mark.parametrize("target", TARGETS)
