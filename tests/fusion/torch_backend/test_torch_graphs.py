@@ -115,6 +115,17 @@ def test_the_report_names_what_stays_in_pytorch_and_why(device):
     ]
 
 
+def test_the_report_divides_the_time_of_the_second_run(device):
+    x = torch.randn(4, 6, device=device, requires_grad=True)
+    ours, report = compiled(lambda x: x.sin().logcumsumexp(1) + 1)
+    first = torch.autograd.grad(ours(x).sum(), x)
+    assert report.time_share is None
+    torch.testing.assert_close(torch.autograd.grad(ours(x).sum(), x), first)
+    assert set(report.times) == {"tir", *(each.op for each in report.fallbacks)}
+    assert report.time_share == report.times["tir"] / sum(report.times.values()) < 1
+    assert f"{report.time_share:.0%} in tir" in str(report).splitlines()[-1]
+
+
 def test_random_ops_draw_what_eager_draws_if_asked(device):
     from torch._inductor import config
 

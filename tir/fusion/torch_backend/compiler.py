@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -20,6 +21,7 @@ from tir.fusion.torch_backend.metadata import main_device, origin_of
 from tir.fusion.torch_backend.mutations import hoist_writes, written_positions
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
+from tir.fusion.torch_backend.timing import TimedRun
 from tir.fusion.torch_backend.translation import IS_RECOMPUTED, Fusion
 from tir.transforms.targets import TargetLike, resolve_target
 
@@ -53,7 +55,7 @@ def backend(
     require(isinstance(report, Report), f"the option `report` must be a Report, not a {type(report).__name__}")
     if target is not None:
         resolve_target(target)
-    compiler = functools.partial(_compile, report, target, _MODES[mode])
+    compiler = functools.partial(_compile, report, "report" in options, target, _MODES[mode])
     try:
         return aot_autograd(
             inference_compiler=functools.partial(compiler, "inference"),
@@ -88,12 +90,12 @@ def _fall_back_entirely(entry: GraphReport, graph: Graph, reason: str) -> None:
 
 
 def _compile(
-    report: Report, target: TargetLike | None, mode: _Mode, kind: str, module: GraphModule, inputs: Any
+    report: Report, is_timed: bool, target: TargetLike | None, mode: _Mode, kind: str, module: GraphModule, inputs: Any
 ) -> Any:
     report.graphs.append(entry := GraphReport(kind, [], [], []))
     # A size varies from call to call in serving, where a build would stall a request.
     options = ("all_sizes",) * (kind == "inference") + ("autotune",) * mode.is_tuned
-    run = _CompiledGraph(module, entry, target, options)
+    run = _CompiledGraph(module, entry, target, options, is_timed)
     # In training, copying out the saved activations would cost more than the launches.
     if mode.is_replayed and kind == "inference" and can_replay(module.graph):
         return Replayer(run, main_device(module.graph), written_positions(module.graph))
@@ -104,17 +106,34 @@ class _CompiledGraph:
     """A function that empties its list of arguments, so that each saved tensor can be freed after its last use."""
 
     def __init__(
-        self, module: GraphModule, entry: GraphReport, target: TargetLike | None, options: tuple[str, ...]
+        self,
+        module: GraphModule,
+        entry: GraphReport,
+        target: TargetLike | None,
+        options: tuple[str, ...],
+        is_timed: bool,
     ) -> None:
         self._module, self._entry, self._target, self._options = module, entry, target, options
         self._boxed_call = True  # On the instance, from which Dynamo's wrapper copies it.
         self._refusals_left, self._is_stale = _MAX_REFUSALS, False
         self._run = self._partitioned(hoist_writes)
+        self._is_timed, self._has_run = is_timed, False
 
     def __call__(self, arguments: list[Any]) -> Any:
-        results = self._run(arguments)
+        # The first run builds the kernels, so its times say nothing.
+        results = self._timed(arguments) if self._is_timed and self._has_run else self._run.forward(arguments)
+        self._has_run = True
         if self._is_stale:
             self._run, self._is_stale = self._partitioned(), False
+        return results
+
+    def _timed(self, arguments: list[Any]) -> Any:
+        device = main_device(self._module.graph)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._run.forward(arguments)
+        run = TimedRun(self._run, {each.op for each in self._entry.fallbacks}, device)
+        results = run.run(arguments)
+        self._entry.laps, self._is_timed = run.laps, False
         return results
 
     def _refuse(self, nodes: Sequence[Node], reason: str) -> None:
@@ -125,7 +144,7 @@ class _CompiledGraph:
         self._refusals_left, self._is_stale = self._refusals_left - 1, True
         self._entry.record_failure([], reason)
 
-    def _partitioned(self, prepare: Callable[[Graph], None] = lambda graph: None) -> Callable[[list[Any]], Any]:
+    def _partitioned(self, prepare: Callable[[Graph], None] = lambda graph: None) -> GraphModule:
         graph, entry = self._module.graph, self._entry
         try:
             prepare(graph)
@@ -141,7 +160,7 @@ class _CompiledGraph:
         runners = {x.definition: FusionRunner(x, self._target, self._options, prefix, self._refuse) for x in fusions}
         return self._boxed(partition.order, runners)
 
-    def _boxed(self, order: Sequence[Node | Fusion], runners: Mapping[Any, FusionRunner]) -> Callable[[list[Any]], Any]:
+    def _boxed(self, order: Sequence[Node | Fusion], runners: Mapping[Any, FusionRunner]) -> GraphModule:
         graph = Graph()
         arguments = graph.placeholder("arguments")
         placeholders = self._module.graph.find_nodes(op="placeholder")
@@ -156,5 +175,4 @@ class _CompiledGraph:
                     copies[output] = graph.call_function(operator.getitem, (results, at))
             elif item.op != "placeholder":
                 copies[item] = graph.node_copy(item, copies.__getitem__)
-        run: Callable[[list[Any]], Any] = GraphModule(self._module, graph).forward
-        return run
+        return GraphModule(self._module, graph)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,11 @@ from tir.fusion.definition import FusionDefinition
 class Fallback(NamedTuple):
     op: str
     reason: str
+
+
+class Lap(NamedTuple):
+    op: str | None  # None for a fusion.
+    seconds: Callable[[], float]
 
 
 def failure_reason(error: Exception, event: str = "its graph failed in tir") -> str:
@@ -28,6 +33,7 @@ class GraphReport:
     compiled: list[str]
     fallbacks: list[Fallback]
     fusions: list[FusionDefinition]
+    laps: list[Lap] = field(default_factory=list, repr=False)  # Of one run.
 
     def record_failure(self, ops: Sequence[str], reason: str, fusion: FusionDefinition | None = None) -> None:
         """These ops run in PyTorch after all."""
@@ -63,5 +69,22 @@ class Report:
         compiled = sum(len(graph.compiled) for graph in self.graphs)
         return compiled / max(compiled + len(self.fallbacks), 1)
 
+    @property
+    def times(self) -> dict[str, float]:
+        """The seconds in "tir" and in each op of PyTorch, longest first, over the second run of each graph."""
+        totals: dict[str, float] = {}
+        for op, seconds in (lap for graph in self.graphs for lap in graph.laps):
+            totals[op or "tir"] = totals.get(op or "tir", 0) + seconds()
+        return dict(sorted(totals.items(), key=lambda each: -each[1]))
+
+    @property
+    def time_share(self) -> float | None:
+        """Of the time, from 0 to 1. None until a graph has run twice."""
+        times = self.times
+        return times.get("tir", 0) / total if (total := sum(times.values())) else None
+
     def __str__(self) -> str:
-        return "\n".join([f"tir compiled {self.share:.0%} of the ops", *map(str, self.graphs)])
+        lines, times = [f"tir compiled {self.share:.0%} of the ops", *map(str, self.graphs)], self.times
+        if total := sum(times.values()):
+            lines.append("time: " + ", ".join(f"{seconds / total:.0%} in {op}" for op, seconds in times.items()))
+        return "\n".join(lines)
