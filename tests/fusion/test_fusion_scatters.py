@@ -76,3 +76,17 @@ def test_a_where_guards_every_index_of_a_gather():
 
     x = normal(3, 3)
     assert_close(run(function, x, np.array([2, 7])), [[x[2, 2], -1]], 0)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gather_of_few_normalized_elements_computes_and_checks_only_those(axis):
+    def fusion(ops, x, index):
+        scaled = x * 0.5
+        return ops.take_along_axis(scaled / ops.sum(scaled, [axis], keepdim=True), index, axis)
+
+    x = np.abs(normal(40, 40))
+    index = np.expand_dims(np.arange(40)[::-1], axis).copy()
+    fd = define(fusion, x, index)
+    assert_close(execute(fd, [x, index]), [np.take_along_axis(x / x.sum(axis, keepdims=True), index, axis)])
+    with pytest.raises(FusionError, match="out of bounds"):
+        execute(fd, [x, index + 1])

@@ -19,7 +19,7 @@ from tir.fusion.ops.attention import Settings, decomposed, operands_of
 from tir.fusion.sizes import ONE, Size, Symbols, number
 from tir.fusion.sorting import sorted_along
 from tir.fusion.strides import reshape_groups
-from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
+from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
 from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
 from tir.ir.target import Gpu
 
@@ -42,6 +42,7 @@ _EXACT: dict[str, Callable[..., int]] = {
 }
 # A size may be computed in float32, as in `n * reciprocal(m)`.
 _ROUNDING = 1e-6
+_SPARSE_GATHER = 16  # Elements of the array for each that is read.
 
 
 class Concretizer(Values):
@@ -70,7 +71,8 @@ class Concretizer(Values):
                 if math.prod(max(extent, 1) for extent in value.extents) * value.dtype.bytes > INT64.highest:
                     raise FusionError(f"the shape {list(value.extents)} is too large for any array")
             self.bound[node] = value
-            if node.may_fail and (source := view_base(value)).op != "empty":
+            # A scatter of nothing is just its operand.
+            if node.may_fail and (source := view_base(value)).op == node.op:
                 source.origin = source.origin or node.origin
 
     def _sizes(self, node: OpNode) -> list[Size]:
@@ -143,7 +145,8 @@ class Concretizer(Values):
             for axis in range(node.ndim)
         ]
         extents = self.symbols.extents(shape)
-        for arg in aligned if node in self._after_reductions else ():
+        is_narrowing = node.detail == "cast" and node.dtype.bits < args[0].dtype.bits
+        for arg in aligned if is_narrowing or node in self._after_reductions else ():
             if arg.op == "reshape" and arg.extents == extents and self._is_normalization(arg.operands[0]):
                 return self._before_reshape(node, aligned, shape, arg.operands[0].shape)
         return self.map(node.detail, node.dtype, aligned, shape)
@@ -159,7 +162,8 @@ class Concretizer(Values):
     def _before_reshape(self, node: OpNode, args: Sequence[Value], shape: Sequence[Size], old: Sequence[Size]) -> Value:
         """The map in the shape of the normalization before it, so that it joins that kernel, as in a group norm."""
         for ours, theirs in reshape_groups(self.symbols.extents(shape), self.symbols.extents(old)):
-            if len(ours) > 1:  # A weight's index is then a quotient, which is cheap only with a constant divisor.
+            # A weight's index is then a quotient, which is cheap only with a constant divisor.
+            if len(ours) > 1 and len(args) > 1:
                 for size in [*(shape[axis] for axis in ours[1:]), *(old[axis] for axis in theirs[1:])]:
                     self.symbols.fix(size)
         moved = [shape_rules.reshaped(self, self.expand(arg, shape), old) if arg.rank else arg for arg in args]
@@ -208,7 +212,25 @@ class Concretizer(Values):
         return shape_rules.concatenated(self, args, node.detail)
 
     def _gather(self, node: OpNode, arg: Value, *indices: Value) -> Value:
-        return shape_rules.gathered(self, arg, indices, node.detail)
+        whole = shape_rules.gathered(self, arg, indices, node.detail)
+        indexed = [axis for axis, position in enumerate(node.detail.axes) if position is None]
+        maps = _normalizing_maps(arg, indexed)
+        if not maps or numel(whole) * _SPARSE_GATHER > numel(arg):
+            return whole
+
+        def picked(value: Value) -> Value:
+            """A loss needs one log-probability of each row, so the others are never computed or stored."""
+            if not value.rank:
+                return value
+            if value in maps:
+                result = self.map(value.detail, value.dtype, [picked(each) for each in value.operands], whole.shape)
+                view_base(result).allows_fma &= value.allows_fma
+            else:
+                result = shape_rules.gathered(self, self.expand(value, arg.shape), indices, node.detail)
+                result.origin = result.origin or (node.origin if node.may_fail else None)
+            return result
+
+        return picked(arg)
 
     def _scatter(self, node: OpNode, arg: Value, source: Value, *indices: Value) -> Value:
         return shape_rules.scattered(self, arg, source, indices, node.detail)
@@ -284,6 +306,24 @@ class Concretizer(Values):
 
     def _part(self, node: OpNode, whole: Value) -> Value:
         return self._results[node.operands[0]][int(node.detail)]
+
+
+def _normalizing_maps(value: Value, axes: Sequence[int]) -> list[Value]:
+    """The chain of maps that makes it from one array that varies along the axes, if they apply a statistic of that."""
+    chain: list[Value] = []
+    length = 0
+    while value.op == "map" and value.dtype.is_float and value.detail != "copy":
+        varying = [each for each in value.operands if each.rank and any(each.extents[axis] != 1 for axis in axes)]
+        if len(varying) != 1:
+            break
+        others = (view_base(each) for each in value.operands if each is not varying[0])
+        has_statistic = any(each.op in ("reduce", "map") and not each.is_uniform for each in others)
+        chain.append(value)
+        # Below the statistics, it goes on as far as the array gets no wider.
+        if has_statistic or (length and length == len(chain) - 1 and varying[0].dtype.bits <= value.dtype.bits):
+            length = len(chain)
+        value = varying[0]
+    return chain[:length]
 
 
 def _is_matmul(terms: Value, axes: Sequence[int]) -> bool:

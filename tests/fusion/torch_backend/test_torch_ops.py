@@ -88,6 +88,24 @@ def test_a_histogram_leaves_out_what_is_outside_its_range(device):
     assert not check(lambda x: torch.histc(x, 8, 0, 7), x).fallbacks
 
 
+def test_a_loss_stores_nothing_as_large_as_its_logits_but_their_gradient(device):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.float().flatten(0, 1), labels)
+
+    logits = torch.randn(2, 3, 101, device=device, dtype=torch.bfloat16, requires_grad=True)
+    labels = torch.tensor([0, 100, -100, 7, 7, 50], device=device)
+    ours, report = compiled(loss)
+    results = ours(logits, labels), loss(logits, labels)
+    torch.testing.assert_close(*([each, torch.autograd.grad(each, logits)] for each in results))
+    buffers = [
+        x for fusion in report.fusions for each in fusion.last_segments() if each.func for x in each.func.buffers
+    ]
+    assert [str(each.dtype) for each in buffers if each.shape and int(each.shape[-1]) == 101] == ["bfloat16"] * 4
+    if device == "cpu":
+        with pytest.raises(RuntimeError, match="out of range"):
+            ours(logits, labels + 1 + 100 * (labels < 0))
+
+
 def test_empty_tensors(device):
     def function(x, none, index):
         joined = torch.cat([none, x]).index_add(0, index, none)

@@ -74,6 +74,7 @@ def backend(
 
 
 def _forward_and_backward(joint: GraphModule, *args: Any, **options: Any) -> Any:
+    _free_saved_results(joint)
     modules = min_cut_rematerialization_partition(joint, *args, **options)
     forward, backward = (
         {node.name: node for node in each.graph.nodes if node.op == "call_function"} for each in modules
@@ -81,6 +82,16 @@ def _forward_and_backward(joint: GraphModule, *args: Any, **options: Any) -> Any
     for name in forward.keys() & backward.keys():
         forward[name].meta[IS_RECOMPUTED] = backward[name].meta[IS_RECOMPUTED] = True
     return modules
+
+
+def _free_saved_results(joint: GraphModule) -> None:
+    """The partitioner saves whatever an op that it cannot fuse reads. These two would keep a whole log-softmax."""
+    aten = torch.ops.aten
+    for node in joint.graph.find_nodes(op="call_function", target=aten.zeros_like.default):
+        node.target, node.args = aten.full_like.default, (*node.args, 0)
+    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.target = aten.alias.default
+    joint.recompile()
 
 
 def _fall_back_entirely(entry: GraphReport, graph: Graph, reason: str) -> None:
