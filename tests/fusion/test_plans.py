@@ -233,3 +233,23 @@ def test_the_second_gemv_of_an_mlp_does_not_store_its_terms():
     fd = define(lambda ops, x, up, down: ops.matmul(ops.tanh(ops.matmul(x, up)), down), x, up, down)
     assert_close(fd.execute([x, up, down]), [np.tanh(x @ up) @ down], 1e-4)
     assert schedulers(fd) == ["reduction", "reduction"]
+
+
+def test_a_scatter_does_not_overwrite_what_another_input_is_to_get():
+    with FusionDefinition() as fd:
+        a, b, at = fd.define_tensor([-1]), fd.define_tensor([-1]), fd.define_tensor([-1], dtype=DataType.Int)
+        first = fd.ops.index_put(a, [at], fd.ops.cast(at, DataType.Float))
+        fd.add_output(fd.ops.index_put(first, [at + 1], b), alias_input=a)
+        fd.add_output(first, alias_input=b)
+    fd.execute(inputs := [np.full(3, 9, "float32"), np.array([4, 5, 6], "float32"), np.array([0, 1, 1])])
+    assert [each.tolist() for each in inputs[:2]] == [[0, 4, 6], [0, 1, 9]]
+
+
+def test_a_slice_whose_step_is_an_input_has_a_plan_for_each_step(monkeypatch):
+    with FusionDefinition() as fd:
+        x, step = fd.define_tensor([-1]), fd.define_scalar(DataType.Int)
+        fd.add_output(-fd.ops.slice(x, [1], [x.size(0)], [step]))
+    plans = counted(monkeypatch, executor, "make_plan")
+    for size, step in ((20, 3), (31, 3), (31, 4), (17, 4)):
+        assert_close(fd.execute([normal(size), step], _enable_options=["all_sizes"]), [-normal(size)[1::step]])
+    assert len(plans) == 2

@@ -27,7 +27,7 @@ def updated_in_place(groups: list[SegmentedGroup], roots: Sequence[Value], value
     order = networkx.DiGraph()
     order.add_nodes_from(range(len(groups)))
     order.add_edges_from((at, reader) for source, at in group_of.items() for reader in readers[source] if reader != at)
-    returned = set(roots)
+    returned, written = set(roots), {update.operands[0] for update in updates}
     for update in updates:
         array = occupant = update.detail
         for value in successive_values(update):
@@ -38,6 +38,7 @@ def updated_in_place(groups: list[SegmentedGroup], roots: Sequence[Value], value
             if (
                 value.home is None
                 and value not in returned
+                and occupant not in written  # Another input's update reads it, at the end of the run.
                 and _may_overwrite(groups[at], value, occupant)
                 and (not keeps_layout or _is_laid_out_as(array, value, values))
                 and not any(networkx.has_path(order, at, each) for each in others)

@@ -5,7 +5,6 @@ of memory allows, mostly one. What depends on the sizes is worked out once for e
 """
 
 import array
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -110,14 +109,8 @@ def make_plan(
     graph: FusionGraph, given: Sequence[Any], placement: Placement, options: BuildOptions, is_donated: bool
 ) -> ExecutionPlan:
     """`given` is as `read_inputs` gives it. A plan for donated inputs drops each after the stage that last reads it."""
-
-    def planned(guards: Guards) -> ExecutionPlan:
-        return _PlanBuilder(graph, symbolic_inputs(graph, given, guards), guards, placement, options).plan(is_donated)
-
-    # A step that cannot take a SymInt only costs a plan for each size. Any other error comes again.
-    with contextlib.suppress(Exception):
-        return planned(Guards())
-    return planned(Guards(has_symbols=False))
+    guards = Guards()
+    return _PlanBuilder(graph, symbolic_inputs(graph, given, guards), guards, placement, options).plan(is_donated)
 
 
 class _PlanBuilder:

@@ -77,7 +77,8 @@ def sliced(values: Values, arg: Value, bounds: Sequence[Size]) -> Value:
         require(step > 0, f"the strides must be positive, not {step}")
         start, end = _position(symbols, start, length), _position(symbols, end, length)
         span = max(0, symbols.value(end - start))
-        ranges.append((start, min(step, max(extent, 2))))  # A longer step would only make the view's stride overflow.
+        # A kernel has the step as a constant. One beyond the axis would only make the view's stride overflow.
+        ranges.append((start, int(min(step, max(extent, 2)))))
         is_run = step == 1 and span > 1
         if is_run and span == extent:
             shape.append(length)

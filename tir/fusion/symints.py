@@ -21,8 +21,7 @@ class Guards:
     Every atom is a variable of that program, and none is negative.
     """
 
-    def __init__(self, has_symbols: bool = True) -> None:
-        self._has_symbols = has_symbols
+    def __init__(self) -> None:
         self._sources: dict[str, Atom] = {}  # By the Python expression that reads each from `inputs`.
         self._by_hint: dict[int, int] = {}
         self._defined: dict[str, int] = {}
@@ -31,7 +30,7 @@ class Guards:
 
     def size(self, source: str, value: int) -> int:
         """A size that the expression `source` reads. Sizes of one value are one symbol, which each call must verify."""
-        if value < MIN_SYMBOLIC or not self._has_symbols:
+        if value < MIN_SYMBOLIC:
             return value
         if value not in self._by_hint:
             self._sources[source] = atom = Atom(len(self._minimums))
