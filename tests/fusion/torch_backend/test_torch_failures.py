@@ -119,3 +119,10 @@ def test_the_backward_pass_frees_a_saved_tensor_after_the_last_kernel_that_reads
     alive.clear()
     loss.backward()
     assert alive[-1] <= alive[0] - 3
+
+
+def test_a_batch_of_gradients_costs_later_calls_no_op():
+    (ours, report), x = compiled(lambda x: x.sin() * 2), torch.randn(3, requires_grad=True)
+    (jacobian,) = torch.autograd.grad(ours(x), x, torch.eye(3), is_grads_batched=True)
+    assert_same(jacobian, torch.diag(x.cos() * 2))
+    assert report.share == 1

@@ -174,3 +174,15 @@ def test_float8_tensors_go_in_and_come_out(device):
 
     x = torch.linspace(-6, 6, 64, device=device).reshape(8, 8)
     assert check(function, x, x.to(torch.float8_e5m2), tolerance=0).share == 1
+
+
+def test_a_graph_may_be_retained_at_any_call():
+    def function(x, weight):
+        return ((x @ weight).tanh() @ weight).sum()
+
+    (ours, _), x, weight = compiled(function), torch.randn(3, 4), torch.randn(4, 4, requires_grad=True)
+    expected = torch.autograd.grad(function(x, weight), weight)
+    assert_same(torch.autograd.grad(ours(x, weight), weight), expected)
+    loss = ours(x, weight)
+    for _ in range(2):
+        assert_same(torch.autograd.grad(loss, weight, retain_graph=True), expected)

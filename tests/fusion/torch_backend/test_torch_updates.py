@@ -107,3 +107,18 @@ def test_batch_norm_updates_its_statistics_in_training(device):
         (each(x) * x).sum().backward()
     torch.testing.assert_close([ours.state_dict(), ours.weight.grad], [theirs.state_dict(), theirs.weight.grad])
     assert report.share == 1
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_gradient_sees_the_value_from_before_a_write(device, needs_gradient):
+    def function(state, weight):
+        loss = (state.clone().sin() * weight).sum()
+        state.mul_(2)
+        return loss
+
+    def gradient(run):
+        weight = torch.full((3,), 0.5, device=device, requires_grad=True)
+        state = torch.arange(3.0, device=device) * (weight if needs_gradient else 1)
+        return *torch.autograd.grad(run(state, weight), weight), state
+
+    assert_same(gradient(compiled(function)[0]), gradient(function))

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from tir.errors import did_you_mean
@@ -18,7 +19,7 @@ from tir.fusion.torch_backend.cuda_graphs import Replayer, can_replay
 from tir.fusion.torch_backend.decompositions import decompositions
 from tir.fusion.torch_backend.launcher import FusionRunner
 from tir.fusion.torch_backend.metadata import main_device, origin_of
-from tir.fusion.torch_backend.mutations import hoist_writes, written_positions
+from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, written_positions
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
 from tir.fusion.torch_backend.timing import TimedRun
@@ -81,6 +82,8 @@ def _forward_and_backward(joint: GraphModule, *args: Any, **options: Any) -> Any
     )
     for name in forward.keys() & backward.keys():
         forward[name].meta[IS_RECOMPUTED] = backward[name].meta[IS_RECOMPUTED] = True
+    save_old_values(joint.graph, modules[0].graph, modules[1].graph, options["num_fwd_outputs"])
+    modules[0].recompile()
     return modules
 
 
@@ -104,6 +107,9 @@ def _compile(
     report: Report, is_timed: bool, target: TargetLike | None, mode: _Mode, kind: str, module: GraphModule, inputs: Any
 ) -> Any:
     report.graphs.append(entry := GraphReport(kind, [], [], []))
+    if kind == "forward" and (context := TracingContext.try_get()) and context.fw_metadata.bw_donated_idxs:
+        # No saved tensor is ever overwritten. Unless it is told so, AOTAutograd may refuse `retain_graph`.
+        context.fw_metadata.bw_donated_idxs.clear()
     # A size varies from call to call in serving, where a build would stall a request.
     options = ("all_sizes",) * (kind == "inference") + ("autotune",) * mode.is_tuned
     run = _CompiledGraph(module, entry, target, options, is_timed)

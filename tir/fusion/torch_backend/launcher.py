@@ -16,6 +16,7 @@ from tir.fusion.strides import order_of_ranks
 from tir.fusion.torch_backend.metadata import Extent, example, extent, is_tensor, shape_of, stride_order
 from tir.fusion.torch_backend.report import failure_reason
 from tir.fusion.torch_backend.translation import WRITE, Fusion
+from tir.runtime.torch_tensors import why_unreadable
 from tir.transforms.targets import TargetLike
 
 
@@ -52,6 +53,8 @@ class FusionRunner:
         if any(each is None for each in inputs) or (has_launched and self._written):  # The old inputs are gone.
             raise error
         results = _run_eagerly(fusion, inputs)  # If the fault is in the inputs, this raises PyTorch's own error.
+        if any(why_unreadable(each) for each in inputs if isinstance(each, torch.Tensor)):
+            return results  # No op is at fault for a gradient that `vmap` has wrapped, so the next call is compiled.
         if any(map(_differs_from_trace, inputs, fusion.inputs)):
             nodes, reason = fusion.nodes, "an op of PyTorch gave another shape than it was traced with"
         else:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.fx import Graph, Node
 
 from tir.fusion.torch_backend.indexing import clamped_index
@@ -49,13 +50,12 @@ def hoist_writes(graph: Graph) -> None:
     """Move each write to just after its value and the last reader of the old one. Later readers then read the input."""
     position = {node: at for at, node in enumerate(graph.nodes)}
     sharing: dict[int, list[Node]] = {}
-    for node in filter(is_tensor, graph.nodes):
-        if example(node).layout is torch.strided:
-            sharing.setdefault(_storage(node), []).append(node)
+    for node in filter(_is_strided, graph.nodes):
+        sharing.setdefault(_storage(node), []).append(node)
     device, (output,) = main_device(graph), graph.find_nodes(op="output")
     for write in graph.find_nodes(op="call_function", target=WRITE):
         target, source = write.args[:2]
-        if not all(is_tensor(each) and example(each).layout is torch.strided for each in (target, source)):
+        if not (_is_strided(target) and _is_strided(source)):
             continue
         if target.op != "placeholder" or example(target).device != device:
             continue
@@ -72,6 +72,32 @@ def hoist_writes(graph: Graph) -> None:
         for node in _first_operands(source):
             if node.target in _ASSIGNMENTS:
                 node.meta[OWN_RULE] = Rule(OpKind.SCATTER, _assignment)
+
+
+def save_old_values(joint: Graph, forward: Graph, backward: Graph, output_count: int) -> None:
+    """Save a copy of an input that the forward pass writes, where the backward graph needs its old value.
+
+    The partitioner takes any input for one that it can recompute from, though it is overwritten by then.
+    """
+    writes, later_writes = (each.find_nodes(op="call_function", target=WRITE) for each in (forward, backward))
+    inputs, output = forward.find_nodes(op="placeholder"), forward.output_node()
+    # AOTAutograd itself writes an input that needs a gradient, after the graph.
+    described = joint.output_node().meta.get("desc") or ()
+    outside = [each.mutated_input for each in described if isinstance(each, InputMutationAOTOutput)]
+    targets = [*(write.args[0] for write in writes), *(each for each in inputs if each.meta.get("desc") in outside)]
+    written = {_storage(each) for each in targets if _is_strided(each)}
+    shared = {write.args[0].name for write in later_writes}  # The backward graph needs these inputs themselves.
+    results = list(output.args[0])
+    for at, saved in enumerate(results[output_count:], output_count):
+        if _is_strided(saved) and _storage(saved) in written and saved not in writes and saved.name not in shared:
+            with forward.inserting_after(inputs[-1] if saved in inputs else saved), example(saved).fake_mode:
+                results[at] = forward.call_function(aten.clone.default, (saved,))
+                results[at].meta = saved.meta | {"val": example(saved).detach().clone()}
+    output.args = (tuple(results),)
+
+
+def _is_strided(arg: Any) -> bool:
+    return is_tensor(arg) and example(arg).layout is torch.strided
 
 
 def _storage(node: Node) -> int:
