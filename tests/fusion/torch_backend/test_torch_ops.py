@@ -140,7 +140,7 @@ def test_random_ops_follow_the_seed_and_have_their_distributions(device):
 def test_dropout_has_one_mask_for_its_result_and_its_gradient(device):
     (ours, report), x = compiled(lambda x: F.dropout(x, 0.25)), torch.ones(4096, device=device, requires_grad=True)
     result = ours(x)
-    assert result.count_nonzero() / 4096 == pytest.approx(0.75, abs=0.03)
+    assert result.count_nonzero().item() / 4096 == pytest.approx(0.75, abs=0.03)
     assert_same(torch.autograd.grad(result.sum(), x)[0], result.detach())
     assert report.share == 1
 

@@ -14,6 +14,7 @@ from tir.fusion.torch_backend import (  # noqa: F401 (they fill the table of rul
     convolution, gemms, indexing, mutations, pooling, random, rules, sorting, special,
 )  # fmt: skip
 from tir.fusion.torch_backend.attention import forget_unused_state
+from tir.fusion.torch_backend.constants import move_constants
 from tir.fusion.torch_backend.flex_attention import attach_functions
 from tir.fusion.torch_backend.metadata import example, getitems_of, is_tensor, main_device, symbol_sources
 from tir.fusion.torch_backend.translation import (
@@ -32,6 +33,7 @@ class Partition:
         self.fallbacks: dict[Node, str] = {}
         self._members: set[Node] = set()
         self._repeated: set[Node] = set()
+        move_constants(graph)
         forget_unused_state(graph)
         attach_functions(graph)
         self._classify(graph)
