@@ -6,17 +6,21 @@ from tests.fusion.torch_backend.support import assert_same, compiled, torch
 from tir.fusion.errors import FusionError
 
 
+@pytest.fixture
+def replays(monkeypatch):
+    """A list that grows with each replay of a CUDA graph."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    return replays
+
+
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
-def test_a_later_call_leaves_earlier_results_alone(monkeypatch, device, mode):
+def test_a_later_call_leaves_earlier_results_alone(replays, device, mode):
     def step(x, weight, total):
         total += x.sum()
         scores = (x @ weight).softmax(-1)
         return scores, scores[1:].t()
 
-    replays = []
-    if device == "cuda":
-        replay = torch.cuda.CUDAGraph.replay
-        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     (function, report), weights = compiled(step, mode=mode), torch.randn(2, 8, 8, device=device)
     ours, theirs = (torch.zeros((), device=device) for _ in range(2))
     calls = [(x, weights[at // 4]) for at, x in enumerate(torch.randn(6, 4, 8, device=device))]
@@ -26,6 +30,33 @@ def test_a_later_call_leaves_earlier_results_alone(monkeypatch, device, mode):
         assert view.data_ptr() == scores[1].data_ptr()
     assert_same(ours, theirs)
     assert report.share == 1 and len(replays) == 5 * (device == "cuda")
+
+
+def test_indices_constants_and_expanded_inputs_are_replayed(replays, device):
+    def function(x, index):
+        y = x[index] * torch.tensor(3.0).sqrt().to(x)
+        y[y > 1] = 0.5
+        return y
+
+    ours, report = compiled(function, mode="reduce-overhead")
+    for row in torch.randn(3, 8, device=device):
+        inputs = row.expand(4, 8), torch.randint(4, (5,), device=device)
+        assert_same(ours(*inputs), function(*inputs))
+    assert report.share == 1 and len(replays) == 2 * (device == "cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
+def test_a_capture_that_fails_leaves_pytorch_as_it_was():
+    @torch.library.custom_op("tir_tests::waits", mutates_args=())
+    def waits(x: torch.Tensor) -> torch.Tensor:
+        return x * x[0].item()
+
+    waits.register_fake(torch.empty_like)
+    (ours, _), x = compiled(lambda x: waits(x + 1) + 1, mode="reduce-overhead"), torch.ones(4, device="cuda")
+    with pytest.warns(RuntimeWarning, match="its capture failed"):
+        assert [ours(x).tolist() for _ in range(3)] == [[5] * 4] * 3
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert x.cauchy_().shape == (4,)  # A generator that is still in the capture would raise.
 
 
 def test_a_replayed_graph_would_repeat_its_random_values_and_so_is_not_replayed(device):
@@ -38,3 +69,17 @@ def test_an_unknown_mode_is_refused():
 
     with pytest.raises(FusionError, match="no mode 'fast'"):
         backend(torch.fx.symbolic_trace(lambda x: x + 1), [torch.ones(3)], mode="fast")
+
+
+@pytest.mark.parametrize("dtype, expected", [(torch.int64, True), (torch.bool, False)])
+def test_of_indices_only_a_mask_needs_the_host(dtype, expected):
+    from torch._subclasses import FakeTensorMode
+
+    from tir.fusion.torch_backend.cuda_graphs import can_replay
+
+    graph = torch.fx.Graph()
+    x, index = graph.placeholder("x"), graph.placeholder("index")
+    graph.call_function(torch.ops.aten.index.Tensor, (x, [None, index]))
+    with FakeTensorMode():
+        x.meta["val"], index.meta["val"] = torch.empty(4, 4, device="cuda"), torch.empty(4, dtype=dtype, device="cuda")
+    assert can_replay(graph) == expected

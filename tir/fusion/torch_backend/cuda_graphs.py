@@ -5,19 +5,20 @@ as a weight or a KV cache, is used where it lies. Any other is copied in, and th
 later call never overwrites an earlier result.
 """
 
+import contextlib
 import warnings
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from tir import forks
 from tir.fusion.torch_backend.metadata import example, is_tensor
 
 _MAX_CAPTURES = 16  # Each keeps the memory of a run.
 _MAX_FIRST_CALLS = 1024
-_WAITS_FOR_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_NEEDS_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 Addresses = dict[int, int]  # Of the tensors among the arguments, by their positions.
 
@@ -25,8 +26,13 @@ Addresses = dict[int, int]  # Of the tensors among the arguments, by their posit
 def can_replay(graph: Graph) -> bool:
     """A CUDA graph repeats no work of the host."""
     devices = {example(node).device for node in graph.nodes if is_tensor(node)}
-    waits = any(_WAITS_FOR_DATA.intersection(getattr(node.target, "tags", ())) for node in graph.nodes)
-    return len(devices) == 1 and devices.pop().type == "cuda" and not waits
+    return len(devices) == 1 and devices.pop().type == "cuda" and not any(map(_needs_host, graph.nodes))
+
+
+def _needs_host(node: Node) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:  # Its tag is true only of masks.
+        return any(example(index).dtype in (torch.bool, torch.uint8) for index in node.args[1] if index is not None)
+    return not _NEEDS_HOST.isdisjoint(getattr(node.target, "tags", ()))
 
 
 class _Capture(NamedTuple):
@@ -58,7 +64,7 @@ class Replayer:
                 capture = self._captured(key, arguments) if key in self._first_calls and self._captures_left else None
             if capture is not None:
                 for position, buffer in capture.copied.items():
-                    buffer.copy_(arguments[position])
+                    buffer.copy_(_unexpanded(arguments[position]))
                 capture.graph.replay()
                 return _copies(capture.results)
         return self._first_call(key, arguments) if self._captures_left else self._run(arguments)
@@ -81,19 +87,34 @@ class Replayer:
         addresses = _addresses(arguments)
         in_place = {at: each for at, each in addresses.items() if at in self._written or earlier.get(at) == each}
         self._captures_left -= 1
-        graph = torch.cuda.CUDAGraph()
         try:
             copied = {at: _buffer_for(arguments[at]) for at in addresses if at not in in_place}
-            with torch.cuda.device(self._device):
-                stream = torch.cuda.Stream()
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    results = self._run([copied.get(at, each) for at, each in enumerate(arguments)])
+            with _capturing(self._device) as graph:
+                results = self._run([copied[at].expand_as(x) if at in copied else x for at, x in enumerate(arguments)])
         except RuntimeError as error:
             self._captures_left = 0
             warnings.warn(f"a graph runs without CUDA graphs, since its capture failed: {error}", RuntimeWarning, 1)
             return None
         self._captures[key] = _Capture(graph, in_place, copied, results)
         return self._captures[key]
+
+
+@contextlib.contextmanager
+def _capturing(device: torch.device) -> Iterator[Any]:
+    """If an op waits for the GPU, CUDA ends the capture, but PyTorch's stream, allocator and generator stay in it."""
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+        graph, pool, stream = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        try:
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                yield graph
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):  # After any other failure, PyTorch has done this itself.
+                torch._C._cuda_endAllocateToPool(device.index, pool)
+                torch._C._cuda_releasePool(device.index, pool)
+            # Only a capture that succeeds releases the generator.
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+                torch.ones(1, device=device)
+            raise
 
 
 def _addresses(values: Sequence[Any]) -> Addresses:
@@ -108,9 +129,13 @@ def _storages(values: Sequence[Any]) -> dict[int, Any]:
 def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
     """A later call may write it outside inference mode."""
     with torch.inference_mode(False):
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(
-            tensor
-        )
+        return tensor.new_empty_strided(_unexpanded(tensor).shape, tensor.stride())
+
+
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch copies nothing into a tensor that repeats its elements."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if each else 1) for each in strides)] if 0 in strides else tensor
 
 
 def _copies(results: Sequence[Any]) -> list[Any]:
