@@ -15,10 +15,10 @@ from tir.arith import Analyzer, simplify
 from tir.arith.constraints import ZERO, Constraints, may_be_taken_exact
 from tir.arith.elimination import AnyOf, Formula
 from tir.ir import (
-    INT32, INT64, AddressOf, AllReduce, Bind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, Call, CheckArgument,
-    Choice, DeclBuffer, DeviceRegion, Division, Evaluate, Expr, FunctionCall, IntImm, IRModule, Let, MatchBuffer, Node,
-    PrimFunc, Ramp, Rewriter, Select, Stmt, Storage, Target, Var, indexing, intrinsics, ops, ptx, rewrite, seq,
-    substitute, walk,
+    INT32, INT64, Add, AddressOf, AllReduce, Assert, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion,
+    BufferStore, Call, CheckArgument, Choice, DeclBuffer, DeviceRegion, Division, Evaluate, Expr, FloorDiv,
+    FunctionCall, IntImm, IRModule, Let, MatchBuffer, Mul, Node, PrimFunc, Ramp, Rewriter, Select, Stmt, Storage,
+    Target, Var, indexing, intrinsics, ops, ptx, rewrite, seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.checks import CHECK_DIVISOR, CHECK_INDEX, without_checks
 from tir.ir.function import IN_BOUNDS, PACKED_PARAMS
@@ -65,13 +65,16 @@ def with_checks(func: PrimFunc, target: Target | None, is_entry: bool, module: I
 
 @prim_func_pass
 def InsertViewChecks(func: PrimFunc, mod: IRModule) -> PrimFunc:
-    """Holds each view of a region to its own shape, before it dissolves into the buffer that it views."""
+    """Holds each view of a region to its own shape, and each padded domain to its type, before both dissolve."""
     return _with_view_checks(func, func.target, is_only_called_from_python(func, mod))
 
 
 def _with_view_checks(func: PrimFunc, target: Target | None, is_entry: bool) -> PrimFunc:
-    is_trusted = func.attrs.get(IN_BOUNDS) is True or (target and not target.has_checks)
-    return func if is_trusted or not func.contains(MatchBuffer) else _ViewInserter(func, is_entry).function(func)
+    if func.attrs.get(IN_BOUNDS) is True or (target and not target.has_checks):
+        return func
+    if rounded := [axis for axis in walk(func, BlockAxis) if axis.domain.extent.contains(FloorDiv)]:
+        func = func.replace(body=seq(_DomainInserter(func, is_entry, checks_divisors=False).checks(rounded), func.body))
+    return _ViewInserter(func, is_entry).function(func) if func.contains(MatchBuffer) else func
 
 
 def sealed(func: PrimFunc) -> PrimFunc:
@@ -382,6 +385,24 @@ class _ViewInserter(_Inserter):
     def _access(self, old: Access, count: Expr) -> Access:
         is_chosen = old.buffer in self._chosen and count is _ONE
         return super()._access(old, count) if is_chosen else self.visit_children(old)
+
+
+class _DomainInserter(_Inserter):
+    def checks(self, axes: Sequence[BlockAxis]) -> list[Stmt]:
+        """If rounding a size up overflows, the loops over it are empty, and no access is left to fail a check."""
+        checks: list[Stmt] = []
+        for axis in axes:
+            for part in walk(axis.domain.extent, Add, Mul):
+                if part.dtype is not INT32 or not isinstance(part.b, IntImm) or not self._is_parameter(part):
+                    continue
+                exact = type(part)(ops.cast(INT64, part.a), ops.cast(INT64, part.b))
+                if self.analyzer.bounds(exact).high > INT32.highest:
+                    problem = f"the extent of `{axis.var}` would overflow int32: make its sizes int64"
+                    if self._is_entry:
+                        self._check_at_call(exact > INT32.highest, problem, axis, ())
+                    else:
+                        checks.append(Assert(exact <= INT32.highest, problem).at(axis))
+        return [*self._at_call.values(), *checks]
 
 
 def _lane_by_lane(vector: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -15,6 +15,7 @@ from tests.schedule.workloads import arguments, chain, conv2d, function, gemv, m
 from tir.interpreter.faults import MemoryFault
 from tir.ir import For, ForKind, rewrite, walk
 from tir.ir.function import UNFINISHED
+from tir.script import T
 
 SIZES = {"n": 5, "m": 6, "r": 7}
 AXES = ["blockIdx.x", "blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.x", "threadIdx.y", "vthread.x"]
@@ -55,6 +56,49 @@ def reshapes():
     return function({"A": "4, 6", "E": "5, 4"}, stages, {"B": "4, 6", "C": "24", "D": "5, 5"})
 
 
+def interior(n, m):
+    """Its loops begin at 1, it has two consumers of one buffer, and a reduction that does not begin at its identity."""
+    inner = """\
+for i in T.serial(1, {0}):
+    for j in T.serial(1, {1}):
+        with T.block("{2}"):
+            vi, vj = T.axis.spatial((1, {0}), i), T.axis.{3}((1, {1}), j)
+            {4}
+            {5}"""
+    stages = [
+        inner.format(n, m, "B", "spatial", "", "B[vi, vj] = A[vi, vj] * 2.0"),
+        inner.format(n, m, "S", "reduce", "with T.init(): S[vi] = 7.0", "S[vi] += B[vi, vj] * A[vi, vj - 1]"),
+        inner.format(n, m, "C", "spatial", "", "C[vi, vj] = T.if_then_else(vj > 1, B[vi, vj] - S[vi], 9.0)"),
+    ]
+    return function({"A": f"{n}, {m}", "C": f"{n}, {m}"}, stages, {"B": f"{n}, {m}", "S": f"{n}"})
+
+
+def pair_intrinsic(source, target):
+    """The name of one that copies two elements between these scopes, backwards and through a pointer."""
+
+    @T.prim_func
+    def desc(A: T.Buffer((2,), scope=source), B: T.Buffer((2,), scope=target)):
+        for i in range(2):
+            B[i] = A[i]
+
+    @T.prim_func
+    def impl(A: T.Buffer((2,), scope=source), B: T.Buffer((2,), scope=target)):
+        Target = T.decl_buffer((2,), data=B.data, scope=target)
+        for i in range(2):
+            Target[1 - i] = A[1 - i]
+
+    tir.TensorIntrin.register(name := f"pair_from_{source}_to_{target}", desc, impl, override=True)
+    return name
+
+
+def tensorizing(sch, block, loop):
+    """The step that replaces a pair of iterations, after a split that makes one."""
+    scopes = [regions[0].buffer.scope() for regions in (sch.get(block).reads, sch.get(block).writes) if regions]
+    with contextlib.suppress(tir.ScheduleError):
+        loop = sch.split(loop, [None, 2], disable_predication=True)[1]
+    return "tensorize", loop, pair_intrinsic(scopes[0], scopes[-1])
+
+
 def program(rng):
     n, m, r = (rng.choice([name, name, 1, 3, 4, 6, 8, 8]) for name in "nmr")
     makers = [
@@ -64,6 +108,7 @@ def program(rng):
         lambda: conv2d(n, m),
         lambda: chain(n, m),
         lambda: overwriting(n, m),
+        lambda: interior(n, m),
         reshapes,
         tiled,
         lambda: stencils(*(2 if size == 1 else size for size in (n, m))),
@@ -97,6 +142,12 @@ def step(rng, sch, is_gpu):
         lambda *i: (i[0] * axes[1].domain.extent + i[1], *i[2:]) if len(i) > 1 else i,
     ]
     beside = sch.get_loops(rng.choice(blocks(sch)))
+    if sch.get(block).name.endswith(("_local", "_shared", "_global", "_reindex")) and rng.random() < 0.15:
+        return tensorizing(sch, block, loops[-1])
+    if rng.random() < 0.04:
+        return "split", loop, sch.sample_perfect_tile(loop, rng.choice([2, 3]))
+    if rng.random() < 0.04:
+        return "compute_at", block, sch.sample_compute_location(block)
     choices = [
         (1, "reindex", block, rng.choice([("read", 0), ("read", 1), ("write", 0)])),
         (1, f"reindex_cache_{rng.choice(['read', 'write'])}", block, 0, scope, lambda *i: i[: len(i) - at % 2][::-1]),
@@ -116,6 +167,7 @@ def step(rng, sch, is_gpu):
         (1, "reverse_compute_inline", block),
         (2, "cache_read", block, rng.randrange(2), scope),
         (2, "cache_write", block, 0, scope),
+        (0.5, "cache_inplace", block, 0, scope),
         (2, "rfactor", loops[max(at, rng.randrange(len(loops)))], rng.choice([0, -1])),
         (2, "decompose_reduction", block, loop),
         (1, "set_scope", block, 0, scope),
@@ -131,8 +183,9 @@ def step(rng, sch, is_gpu):
 def check(seed):
     """Schedule a program at random and run it. Gives the names of the steps that were accepted."""
     rng = random.Random(seed)
+    sizes = {name: rng.choice([size, size, size, 0, 1]) for name, size in SIZES.items()}
     func, is_gpu = program(rng), rng.random() < 0.5
-    sch, taken = tir.Schedule(func, debug_mask="all"), []
+    sch, taken = tir.Schedule(func, seed=seed, debug_mask="all"), []
     for _ in range(rng.randrange(6, 24)):
         name, *args = step(rng, sch, is_gpu)
         before = sch.mod["main"]
@@ -146,19 +199,19 @@ def check(seed):
         tir.assert_structural_equal(replayed.mod, sch.mod)
     if is_gpu:
         _make_kernels(sch)
-    expected = arguments(func, SIZES)
+    expected = arguments(func, sizes)
     tir.interpret(func, *expected)
     try:
-        actual = arguments(func, SIZES)
+        actual = arguments(func, sizes)
         try:
             _runner(rng, sch.mod["main"])(*actual)
         except MemoryFault as fault:
             # A tile is a box, so it may take in elements that nothing has written, and that nothing goes on to use.
             if "before anything has written it" not in fault.message:
                 raise
-            if not any(name in ("cache_read", "compute_at") for name, *_ in taken):
+            if not any(name in ("cache_read", "cache_inplace", "compute_at") for name, *_ in taken):
                 raise
-            actual = arguments(func, SIZES)
+            actual = arguments(func, sizes)
             tir.build(_serial(sch.mod["main"]), "llvm")(*actual)
             taken.append(("unchecked",))
         for a, b in zip(actual, expected, strict=True):

@@ -191,3 +191,14 @@ def test_a_build_refuses_local_memory_that_another_thread_would_have_to_read():
         tir.build(sch.mod, "cuda-sim")
     sch.set_scope("C", 0, "shared")
     tir.build(sch.mod, "cuda-sim")
+
+
+def test_what_the_first_block_of_a_grid_writes_cannot_be_read_by_all_of_them():
+    stages = [stage("B", "B[vi] = A[vi] + 1.0", i=2), stage("C", "C[vi] = B[1 - vi]", i=2)]
+    sch = tir.Schedule(function({"A": "2", "B": "2", "C": "2"}, stages))
+    copy = sch.cache_write("C", 0, "local")
+    outer = sch.blockize(["B", "C", copy])
+    sch.bind(sch.add_unit_loop(outer), "blockIdx.y")
+    sch.bind(sch.get_loops(copy)[-1], "blockIdx.x")
+    with pytest.raises(tir.ScheduleError, match="one element of `B`, in global memory, at different blockIdx.x"):
+        tir.build(sch.mod, "cuda-sim")

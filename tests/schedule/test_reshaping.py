@@ -50,6 +50,19 @@ def test_reindex_refuses_a_read_that_only_its_condition_keeps_in_bounds():
     assert_refused(sch, "read under a condition", sch.reindex, "pad", "A")
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "T.float32(vi < 2 and A[vi + 2] > 0.0)",
+        "T.if_then_else(vi < 2, A[T.int32(X[vi + 1]) % 4], 0.0)",
+        "T.if_then_else(n > 0, A[vi // n % 4], 0.0)",
+    ],
+)
+def test_reindex_refuses_whatever_else_a_condition_keeps_safe(value):
+    sch = scheduled(function({"A": "4", "X": "n", "B": "3"}, [stage("B", f"B[vi] = {value}", i=3)]))
+    assert_refused(sch, "read under a condition", sch.reindex, "B", "A")
+
+
 def test_reindex_refuses_two_elements_of_one_buffer():
     sch = scheduled(function({"A": "5", "B": "4"}, [stage("B", "B[vi] = A[vi] + A[vi + 1]", i=4)]))
     assert_refused(sch, "more than one element of `A`", sch.reindex, "B", "A")
@@ -120,12 +133,52 @@ def test_padding_is_never_a_divisor_of_integers():
     assert_refused(sch, "divide an integer by the padding", sch.pad_einsum, "B", [4])
 
 
-def test_a_size_that_padding_takes_past_int32_is_refused_by_the_call():
-    sch = scheduled(function({"A": "n, m", "B": "n, m"}, [stage("B", "B[vi, vj] = A[vi, vj]", i="n", j="m")]))
-    sch.pad_einsum("B", [32, 1])
-    empty = np.zeros((2**31 - 5, 0), "float32")
-    with pytest.raises(tir.TirError):
-        tir.build(sch.mod, "llvm")(empty, empty)
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ("12 // d", "divide an integer by the padding"),
+        ("W[d - 1]", r"take `W\[d - 1\]` out of bounds"),
+        ("T.if_then_else(d == 0, W[0], 1.0)", r"take `W\[0\]` out of bounds"),
+    ],
+)
+def test_padding_reaches_no_divisor_and_no_index_through_a_let_or_a_branch(value, reason):
+    sch = scheduled(function({"A": "3", "W": "n", "B": "3"}, [stage("B", f"d = T.int32(A[vi]); B[vi] = {value}", i=3)]))
+    assert_refused(sch, reason, sch.pad_einsum, "B", [4])
+
+
+def test_a_padded_copy_does_not_read_the_first_column_of_an_array_that_has_none():
+    sch = scheduled(func := function({"A": "3, n", "B": "3, n"}, [stage("B", "B[vi, vj] = A[vi, 0]", i=3, j="n")]))
+    sch.pad_einsum("B", [4, 1])
+    assert_keeps_results(RUN, func, sch, {"n": 0}, {"n": 2})
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda sch: sch.pad_einsum("B", [2, 1]),
+        lambda sch: sch.reindex("B", "A"),
+        lambda sch: sch.reindex_cache_write("B", 0, "global", lambda i, j: (j, i)),
+        lambda sch: sch.transform_layout(sch.cache_read("B", 0, "global"), ("write", 0), lambda i, j: (2 * i, j)),
+    ],
+)
+def test_a_copy_for_a_loop_of_negative_extent_is_empty(step):
+    func = function({"A": "n, m", "B": "n, m"}, [stage("B", "B[vi, vj] = A[vi, vj] + 1.0", i="n - 3", j="m - 2")])
+    step(sch := scheduled(func))
+    assert_keeps_results(RUN, func, sch, {"n": 0, "m": 3}, {"n": 4, "m": 1}, {"n": 4, "m": 3})
+
+
+@pytest.mark.parametrize("is_inlined", [False, True])
+def test_a_size_that_padding_takes_past_int32_is_refused_by_the_call(is_inlined):
+    func = function({"A": "n, m", "B": "n, m"}, [stage("B", "B[vi, vj] = A[vi, vj]", i="n", j="m")])
+    (sch := scheduled(func)).pad_einsum("B", [32, 1])
+    if is_inlined:
+        sch.compute_inline("A_pad")
+        sch.reverse_compute_inline("B_pad")
+    module, empty = tir.build(sch.mod, "llvm"), np.zeros((2**31 - 31, 0), "float32")
+    with pytest.raises(tir.TirError, match="would overflow int32"):
+        module(empty, empty)
+    module(a := np.ones((3, 2), "float32"), b := np.zeros_like(a))
+    assert (a == b).all()
 
 
 @pytest.mark.parametrize("is_tiled", [False, True])
@@ -138,6 +191,23 @@ def test_padding_is_written_apart_from_the_copy(is_tiled):
     assert (extents(sch, fill)[-1], extents(sch, "pad")[-1]) == ("6", "4")
     assert_keeps_results(RUN, func, sch, {"n": 3}, {"n": 0})
     assert not sch.can_decompose_padding("conv", sch.get_loops("conv")[0])
+
+
+def test_padding_is_not_written_ahead_of_a_predicate_that_reads_memory():
+    update = "T.where(M[i] > 0.0); B[vi] = T.if_then_else(vi > 1, A[vi], 0.0)"
+    stages = [stage("M", "M[vi] = -1.0", i=4), stage("B", update, i=4)]
+    sch = scheduled(function({"A": "4", "M": "4", "B": "4"}, stages))
+    loop = sch.merge(sch.get_loops("M")[0], sch.get_loops("B")[0])
+    assert_refused(sch, "read memory", sch.decompose_padding, "B", loop)
+
+
+def test_a_block_updates_a_copy_in_place(cpu):
+    func = function({"A": "n, 3"}, [stage("A", "for j in range(2): A[vi, j + 1] += A[vi, j]", i="n")])
+    fill, back = (sch := scheduled(func)).cache_inplace("A", 0, "local")
+    assert extents(sch, fill) == extents(sch, back) == ["n", "1", "3"]
+    assert [region.buffer.name for region in sch.get("A").writes] == ["A_local"]
+    sch.parallel(sch.get_loops("A")[0])
+    assert_keeps_results(cpu, func, sch, {"n": 4})
 
 
 def test_merged_loops_run_both_bodies():

@@ -67,6 +67,7 @@ def test_a_tail_of_whole_tiles_guards_the_new_block_and_any_other_is_refused():
 def test_neighbouring_nests_become_one_block():
     sch = tir.Schedule(func := chain(2, 3), debug_mask="all")
     assert_refused(sch, "follow each other", sch.blockize, ["B", "D"])
+    assert_refused(sch, "root block", sch.blockize, ["root"])
     assert len(sch.get_child_blocks(sch.blockize(["B", "C"]))) == 2
     assert_keeps_results(Runner("interpret"), func, sch)
 
@@ -127,6 +128,48 @@ def test_buffers_shrink_though_an_intrinsic_takes_pointers_into_them(target):
     sizes = scratch_sizes(sch, "cuda")
     assert (sizes["A_shared"], sizes["B_local"]) == (9, 4)
     assert_keeps_results(Runner(target), func, sch)
+
+
+@T.prim_func
+def double(A: T.Buffer((2, 2)), B: T.Buffer((2, 2))):
+    for i, j in T.grid(2, 2):
+        B[i, j] = A[i, j] * 2.0
+
+
+def doubling(width, impl):
+    tir.TensorIntrin.register("double", double, impl, override=True)
+    shapes = dict.fromkeys("AB", f"4, {width}")
+    sch = tir.Schedule(func := function(shapes, [stage("B", "B[vi, vj] = A[vi, vj] * 2.0", i=4, j=2)]))
+    return func, sch, sch.split(sch.get_loops("B")[0], [None, 2])
+
+
+@pytest.mark.parametrize("strides", [None, (2, 1)])
+def test_a_tile_has_the_strides_that_a_pointer_into_it_counts_on(strides):
+    @T.prim_func
+    def flat(a: T.handle, B: T.Buffer((2, 2))):
+        A = T.match_buffer(a, (2, 2), strides=strides)
+        Source = T.decl_buffer((4,), data=A.data)
+        for i in range(4):
+            B[i // 2, i % 2] = Source[i] * 2.0
+
+    for width in (3, "n"):
+        _, sch, (_, inner) = doubling(width, flat)
+        assert_refused(sch, f"axis 0 of `A` to be 2, and in `A` it is {width}", sch.tensorize, inner, "double")
+    func, sch, (_, inner) = doubling(2, flat)
+    sch.tensorize(inner, "double")
+    assert_keeps_results(Runner("interpret"), func, sch)
+
+
+def test_the_threads_that_an_intrinsic_launches_cannot_each_have_a_tile():
+    @T.prim_func
+    def by_threads(A: T.Buffer((2, 2)), B: T.Buffer((2, 2))):
+        j = T.launch_thread("threadIdx.x", 2)
+        for i in range(2):
+            B[i, j] = A[i, j] * 2.0
+
+    _, sch, (outer, inner) = doubling(2, by_threads)
+    sch.tensorize(inner, "double")
+    assert_refused(sch, "needs all the threads along threadIdx.x", sch.bind, outer, "threadIdx.x")
 
 
 def test_an_intrinsic_brings_the_source_that_it_imports():

@@ -103,3 +103,21 @@ def test_tune_searches_the_samples_of_a_schedule():
     assert sorted(decision[1] for trial in tuned.trials for decision in trial.trace.decisions.values()) == [1, 2, 3]
     tuned.trace.apply_to_schedule(again := tir.Schedule(func))
     tir.assert_structural_equal(again.mod, tuned.program)
+
+
+def test_a_product_of_factors_does_not_replay_on_a_symbolic_extent():
+    sch = tir.Schedule(matmul(8, 2, 2))
+    a, b, c = sch.sample_perfect_tile(loop := sch.get_loops("C")[0], 3)
+    sch.split(loop, [a * b, c])
+    with pytest.raises(tir.ScheduleError, match="whose extent is symbolic"):
+        sch.trace.apply_to_schedule(tir.Schedule(matmul("n", 2, 2)))
+
+
+def test_a_removed_handle_alone_stops_working():
+    sch = tir.Schedule(matmul(2, 2, 2))
+    first, second, number = sch.get_block("C"), sch.get_block("C"), sch.sample_categorical([4], [1])
+    for removed in (first, number):
+        sch.remove_rv(removed)
+        with pytest.raises(tir.ScheduleError):
+            sch.get(removed)
+    assert (sch.get(second).name, sch.func_working_on) == ("C", "main")

@@ -186,6 +186,8 @@ def blockize(program: ScheduledFunc, loop: For, keeps_units: bool) -> tuple[Sche
 def blockize_blocks(program: ScheduledFunc, blocks: Sequence[Block], keeps_units: bool) -> tuple[ScheduledFunc, Block]:
     """One block around neighbouring nests, which must agree on the tile that the loops around them choose."""
     refuse: Refusal = Refusal("make one block of " + " and ".join(f"`{block.name}`" for block in blocks), blocks[0])
+    for block in blocks:
+        program.scope(block)  # It refuses the root.
     shared = common_path(*(program.path(block)[:-1] for block in blocks))
     holder, paths = shared[-1], [program.path(block)[len(shared) :] for block in blocks]
     if not isinstance(holder, For | Block) or not all(path[0] in holder.body.stmts for path in paths):

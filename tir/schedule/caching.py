@@ -10,8 +10,9 @@ from tir.analysis.symbols import defined_symbols, free_symbols, variables
 from tir.arith import simplify
 from tir.arith.algebra import Window
 from tir.ir import (
-    AddressOf, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, Node, Range, Stmt,
-    Symbol, Var, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
+    AddressOf, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, Jump, Node, Range,
+    Stmt, Symbol, Var, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
+    with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
 from tir.schedule.coverage import (
@@ -192,6 +193,34 @@ def _read_stage(
     axes, to, source = _transfer(cache, axes)
     copy = copy_block(BlockName(f"{buffer.name}_{scope}", Coverage.ON_DEMAND), axes, to, source, block)
     return cache, copy, over_tile(program, copy, Box(windows, tile.limits), (), keeps_unit_loops=True)
+
+
+def cache_inplace(
+    program: ScheduledFunc, block: Block, buffer: Buffer, scope: str
+) -> tuple[ScheduledFunc, list[Block]]:
+    """Have a block update a copy of `buffer`, which is filled just before each of its runs and written back after."""
+    refuse: Refusal = Refusal(f"cache `{buffer.name}` in place for `{block.name}`", block)
+    outer, holder = program.scope(block), program.path(block)[-2]
+    sites = [site for site in program.sites_of(buffer.data) if block in site.path]
+    if not any(site.access.is_write for site in sites):
+        refuse("the block does not write it, or it is a view", "use cache_read")
+    if block.init is not None or block.contains(Jump) or not isinstance(holder, For | Block):
+        refuse("it has an init or a jump, or is inside an `if`", "for a reduction, use cache_write")
+    is_direct = all(_is_direct(site, buffer) and all(each.is_pure for each in site.access.indices) for site in sites)
+    if not (is_direct or is_compact(buffer)):
+        refuse("it is not compact, and is also reached through a view, a pointer or a vector")
+    touched = [program.seen_from(outer, site) for site in sites] if is_direct else []
+    cache, fill, before = _read_stage(program, block, buffer, scope, touched, defined_symbols(block), None)
+
+    def reversed_copy(copy: Block) -> Stmt:
+        (store,) = walk(copy, BufferStore)
+        assert isinstance(store.value, BufferLoad)
+        back = copy_block(BlockName(copy.name), copy.axes, store.value, BufferLoad(store.buffer, store.indices), block)
+        return back.replace(predicate=copy.predicate)
+
+    after = with_fresh_symbols(rewrite(seq(before), {Block: reversed_copy}))
+    result = program.edited({block: seq(before, cache.used_by(block), after)})
+    return checked(program, result.with_allocation(allocate(cache.buffer), holder), refuse), [fill, *walk(after, Block)]
 
 
 def _unfinished_loop(program: ScheduledFunc, block: Block, holder: For | Block) -> For | None:

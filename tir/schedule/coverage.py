@@ -7,7 +7,7 @@ from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra, Window, as_digit
 from tir.arith.polynomial import Atom, Polynomial
-from tir.ir import AxisKind, Block, Expr, FloorDiv, For, Range, Var, structural_equal
+from tir.ir import AxisKind, Block, Expr, FloorDiv, For, Range, Var, ops, structural_equal
 from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, is_unit, name_of
 
 
@@ -180,6 +180,12 @@ def reduces_anything(program: ScheduledFunc, block: Block) -> list[Expr]:
     if block.init is not None:
         return []
     return are_positive(program, [axis.domain.extent for axis in axes_of(block, AxisKind.REDUCE)])
+
+
+def as_size(program: ScheduledFunc, extent: Expr) -> Expr:
+    """For the shape of a new buffer. A loop of negative extent is only empty, but such an allocation fails."""
+    algebra = program.algebra
+    return extent if algebra.is_not_negative(algebra.poly(extent)) else ops.maximum(extent, 0)
 
 
 def are_positive(program: ScheduledFunc, extents: Sequence[Expr]) -> list[Expr]:

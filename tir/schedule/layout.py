@@ -12,6 +12,7 @@ from tir.ir import (
     INT32, INT64, Block, Buffer, BufferLoad, BufferStore, Expr, Node, PrimFunc, Var, indexing, ops, rewrite, substitute,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
+from tir.schedule.coverage import as_size
 from tir.schedule.index_map import IndexMap, call_with_indices, map_box
 from tir.schedule.inversion import Inverse, tidied
 from tir.schedule.padded_layouts import with_gaps_filled
@@ -85,6 +86,11 @@ def transform_layout(
         refuse("the index map is not known to be injective", hint)
     if buffer in program.func.buffers:
         _require_sizes_told(program.func, buffer, new, refuse)
+    else:
+        kept = set(map(algebra.poly, buffer.shape))
+        new = new.copy(
+            shape=tuple(size if algebra.poly(size) in kept else as_size(program, size) for size in new.shape)
+        )
     result = program
     old_count, new_count = (algebra.poly(ops.product(each.shape, INT64)) for each in (buffer, new))
     if pad_value is not None and new_count != old_count and any(site.access.is_write for site in sites):

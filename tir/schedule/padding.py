@@ -1,23 +1,23 @@
 """Padding a block's domain to whole tiles, and taking a block that pads apart."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tir.analysis.blocks import axis_values, conditions, with_conditions
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
-    Add, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Cast, Choice, Division, Expr, FloatImm, For,
-    ForKind, IntImm, Max, Min, Mul, Range, Stmt, Sub, Var, allocate, new_buffer, ops, seq, structural_equal, substitute,
-    walk, with_fresh_symbols,
+    Add, AxisKind, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Cast, Choice, Division, Expr, FloatImm, For,
+    ForKind, IntImm, Let, Max, Min, Mul, Range, Stmt, Sub, Var, allocate, new_buffer, ops, seq, structural_equal,
+    substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.blockize import with_tidy_indices
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import constant_guards, coverage, reduces_anything
+from tir.schedule.coverage import are_positive, as_size, constant_guards, coverage, reduces_anything
 from tir.schedule.dependences import comes_first, conflicting, hidden_effect
 from tir.schedule.outputs import outputs
-from tir.schedule.reindexing import algebra_inside, copy_block, only_element, with_element
+from tir.schedule.reindexing import algebra_inside, conditional_parts, copy_block, may_fault, only_element, with_element
 from tir.schedule.scheduled_func import (
     BlockName, Coverage, Refusal, ScheduledFunc, is_unit, nest, successor_name, with_regions,
 )  # fmt: skip
@@ -84,20 +84,41 @@ def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> 
     axes = tuple(
         axis.replace(domain=axis.domain.replace(extent=padded.get(axis.var, axis.domain.extent))) for axis in block.axes
     )
-    loops = [loop.replace(stop=stops[loop.var]) for loop in own.values()]
-    result = program.edited({next(iter(own.values())): seq(before, nest(loops, new.replace(axes=axes)), after)})
+    new, loops = new.replace(axes=axes), [loop.replace(stop=stops[loop.var]) for loop in own.values()]
+    _require_no_faults(program, new, set(padded), caches, refuse)
+    result = program.edited({next(iter(own.values())): seq(before, nest(loops, new), after)})
     for cache in caches:
         result = result.with_allocation(allocate(cache), program.scope(block))
     return checked(program, result, refuse)
 
 
-def _require_harmless(block: Block, padded: Container[Var], refuse: Refusal) -> None:
-    """The new points must not trap, and must leave the results of the old ones as they are."""
-    for division in walk(block.body, Division):
-        if division.own_effects() and (
-            division.b.contains(BufferLoad) or any(var in padded for var in variables(division.b))
-        ):
-            refuse("it may divide an integer by the padding", at=division)
+def _require_no_faults(
+    program: ScheduledFunc, block: Block, padded: set[Var], caches: Sequence[Buffer], refuse: Refusal
+) -> None:
+    """At a new point of the padded block, an index or a divisor must be safe, or one that an old point has too."""
+    changed, work = set(padded), seq(block.init or (), block.body)
+    lets: list[Bind | Let] = [*walk(work, Bind), *walk(work, Let)]
+    results = {store.buffer for store in walk(work, BufferStore)}
+
+    def may_change(expr: Expr) -> bool:
+        return bool(variables(expr) & changed) or any(load.buffer in results for load in walk(expr, BufferLoad))
+
+    for _ in lets:
+        changed |= {let.var for let in lets if may_change(let.value)}
+    algebra, skipped = algebra_inside(program, block), conditional_parts(block)
+    for part in walk(work, Expr):
+        if isinstance(part, Division):
+            operands, fault = [part.b], "it may divide an integer by the padding"
+        elif isinstance(part, BufferLoad) and part.buffer not in {*caches, *results}:
+            operands, fault = list(part.indices), f"the padding may take `{part}` out of bounds"
+        else:
+            continue
+        if (part in skipped or any(map(may_change, operands))) and may_fault(algebra, part):
+            refuse(fault, at=part)
+
+
+def _require_harmless(block: Block, padded: Mapping[Var, Expr], refuse: Refusal) -> None:
+    """The new points must leave the results of the old ones as they are."""
     for axis in block.axes:
         if axis.kind is AxisKind.SPATIAL and axis.var in padded:
             for store in walk(block, BufferStore):
@@ -160,9 +181,11 @@ def _padded_copy(
         shape.append(padded.get(index, extent) if isinstance(index, Var) else extent)
         axes.append(spatial_axis(at, Range(ops.like(extent, 0), extent if is_write else shape[-1])))
         inside += [axes[-1].var < extent] * (shape[-1] is not extent)
+        inside += [] if is_axis else are_positive(program, [index + 1, size - index])
         indices.append(index if is_axis else ops.like(index, 0))
         position.append(axes[-1].var if is_axis else axes[-1].var + index)
-    cache = new_buffer(f"{buffer.name}_pad", buffer.dtype, shape, buffer.scope()).at(buffer)
+    sizes = [as_size(program, each) for each in shape]
+    cache = new_buffer(f"{buffer.name}_pad", buffer.dtype, sizes, buffer.scope()).at(buffer)
     own, other = BufferLoad(cache, tuple(axis.var for axis in axes)), element.replace(indices=tuple(position))
     name, parts = BlockName(cache.name, Coverage.WHOLE), constant_guards(program, block)
     if is_write:
@@ -194,6 +217,10 @@ def decompose_padding(program: ScheduledFunc, block: Block, loop: For) -> tuple[
         refuse("the loop holds a branch around it, or side effects other than buffer stores")
     if not choice.condition.is_pure or any(axis.kind is not AxisKind.SPATIAL for axis in block.axes):
         refuse("its condition must depend on spatial axes alone")
+    if not all(
+        each.is_pure for each in (*axis_values(block).values(), *conditions(block), *(each.extent for each in inner))
+    ):
+        refuse("its bindings, its predicate or the bounds of its loops read memory")
     _require_unseen(program, block, store.buffer, loop, refuse)
 
     values, units = axis_values(block), {each.var: each.start for each in around if is_unit(each) and each not in inner}

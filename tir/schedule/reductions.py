@@ -12,7 +12,7 @@ from tir.ir import (
     Reducer, Seq, Stmt, Var, allocate, indexing, new_buffer, ops, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, reduces_anything, require_regular, runs_once
+from tir.schedule.coverage import are_positive, as_size, reduces_anything, require_regular, runs_once
 from tir.schedule.dependences import carrying_loops, conflicting, hidden_effect
 from tir.schedule.outputs import outputs
 from tir.schedule.scheduled_func import (
@@ -226,8 +226,7 @@ def _partial_place(
 ) -> BufferLoad:
     """Like `place`, in a new buffer that has one more axis for the iterations of `loop`."""
     at, shape = factor_axis % (len(place.indices) + 1), place.buffer.shape
-    may_be_negative = program.algebra.interval(program.algebra.poly(loop.extent))[0] < 0
-    count = ops.maximum(loop.extent, 0) if may_be_negative else loop.extent
+    count = as_size(program, loop.extent)
     buffer = new_buffer(f"{place.buffer.name}_rf", place.dtype, (*shape[:at], count, *shape[at:]), place.buffer.scope())
     return BufferLoad(buffer.at(place), (*place.indices[:at], factor.var - loop.start, *place.indices[at:])).at(place)
 

@@ -8,12 +8,12 @@ from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra
 from tir.ir import (
-    AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Conditional, Expr, For, ForKind, If,
-    Node, Stmt, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
+    And, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Conditional, Division, Expr, For,
+    ForKind, If, Node, Or, Stmt, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
     with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, constant_guards, reduces_anything, require_regular
+from tir.schedule.coverage import are_positive, as_size, constant_guards, reduces_anything, require_regular
 from tir.schedule.dependences import hidden_effect
 from tir.schedule.index_map import map_box
 from tir.schedule.outputs import outputs
@@ -29,6 +29,23 @@ def algebra_inside(program: ScheduledFunc, block: Block) -> IndexAlgebra:
     for axis in block.axes:
         algebra.declare_range(axis.var, axis.domain.start, axis.domain.extent)
     return algebra
+
+
+def may_fault(algebra: IndexAlgebra, part: Expr) -> bool:
+    """Whether it may leave its buffer or divide an integer by zero, somewhere in the domain that `algebra` knows."""
+    if isinstance(part, Division):
+        return bool(part.own_effects()) and not algebra.is_not_negative(algebra.poly(part.b) - 1)
+    if not isinstance(part, BufferLoad):
+        return False
+    pairs = zip(map(algebra.poly, part.indices), map(algebra.poly, part.buffer.shape), strict=True)
+    return not all(
+        algebra.is_not_negative(index) and algebra.is_not_negative(size - index - 1) for index, size in pairs
+    )
+
+
+def conditional_parts(block: Block) -> set[Node]:
+    """What a point of the block may skip: all that is inside a branch or a short circuit."""
+    return {part for choice in walk(block, If, Conditional, And, Or) for part in walk(choice, Expr, Buffer)}
 
 
 def only_element(program: ScheduledFunc, block: Block, buffer: Buffer, refuse: Refusal) -> BufferLoad:
@@ -101,13 +118,12 @@ class _Operand:
 
     def conditions_to_copy(self, left_out: Sequence[Expr]) -> list[Expr]:
         """The copy must touch no element that the block does not, when `left_out` are extents that it lacks."""
-        program, block, algebra = self._program, self._block, self.algebra
+        program, block, element = self._program, self._block, self.element
         if self._is_write:
             return reduces_anything(program, block)
-        pairs = zip(map(algebra.poly, self.element.indices), map(algebra.poly, self.element.buffer.shape), strict=True)
-        if all(algebra.is_not_negative(index) and algebra.is_not_negative(size - index - 1) for index, size in pairs):
+        if not any(may_fault(self.algebra, part) for part in walk(element, Expr)):
             return []
-        if block.init is not None and block.init.contains(BufferLoad) or _is_conditional(block, self.element.buffer):
+        if block.init is not None and block.init.contains(BufferLoad) or element.buffer in conditional_parts(block):
             self._refuse("it is read under a condition, which may be what keeps its indices in bounds")
         return are_positive(program, left_out)
 
@@ -133,10 +149,6 @@ class _Operand:
         return copy_block(BlockName(name, self.coverage), axes, to, source, self._block)
 
 
-def _is_conditional(block: Block, buffer: Buffer) -> bool:
-    return any(each is buffer for choice in walk(block, If, Conditional) for each in walk(choice, Buffer))
-
-
 def reindex(program: ScheduledFunc, block: Block, buffer: Buffer, is_write: bool) -> tuple[ScheduledFunc, Block]:
     """
     for i, k in T.grid(8, 3):    ->    for v0, v1 in T.grid(8, 3):
@@ -149,7 +161,7 @@ def reindex(program: ScheduledFunc, block: Block, buffer: Buffer, is_write: bool
     outer = {loop.var for loop in program.loops_around(block) if loop not in operand.loops}
     if operand.coverage is not Coverage.WHOLE or variables(*axis_values(block).values()) & outer:
         refuse("the block runs in pieces, between other uses of it", "reindex it before moving it into other loops")
-    shape = [axis.domain.extent for axis in operand.axes]
+    shape = [as_size(program, axis.domain.extent) for axis in operand.axes]
     cache = new_buffer(f"{buffer.name}_reindex", buffer.dtype, shape, buffer.scope()).at(buffer)
     cached = BufferLoad(cache, tuple(axis.var - axis.domain.start for axis in operand.axes)).at(operand.element)
     copy = with_fresh_symbols(operand.copy(cache.name, cached))
@@ -178,6 +190,7 @@ def reindex_cache(
     moving = {axis.var for axis in operand.axes if ops.constant_value(axis.domain.extent) != 1}
     if not is_injective(operand.algebra, [operand.algebra.poly(index) for index in indices], moving):
         refuse("the index map is not known to be injective")
+    shape = [as_size(program, size) for size in shape]
     cache = new_buffer(f"{buffer.name}_{scope.replace('.', '_')}", buffer.dtype, shape, scope).at(buffer)
     cached = BufferLoad(cache, tuple(indices)).at(operand.element)
     copy = operand.copy(f"{buffer.name}_{scope}", cached)

@@ -140,6 +140,17 @@ class Schedule:
         """Choose the function in which blocks are looked up by name."""
         self._state.current = self._state.function(func_name)
 
+    @property
+    def func_working_on(self) -> str | None:
+        """The name of that function, if it has been chosen or is the only one."""
+        return self._state.current
+
+    def remove_rv(self, rand_var: BlockRV | LoopRV | Var) -> None:
+        """Give up a handle or a sampled number. Other handles to the same statement go on working."""
+        self.get(rand_var)
+        self._state.removed[id(rand_var)] = rand_var
+        self._sampled = {var: value for var, value in self._sampled.items() if var is not rand_var}
+
     @_query
     def get_block(self, name: str, func_name: str | None = None) -> BlockRV:
         return self._state.named(name, func_name)
@@ -380,6 +391,15 @@ class Schedule:
     ) -> BlockRV:
         """Have a block write to other memory, and add a block that copies the result to its place."""
         return self._cache(block, "write", write_buffer_index, storage_scope, consumer_blocks)
+
+    @_primitive
+    def cache_inplace(self, block: BlockLike, read_buffer_index: BufferLike, storage_scope: str) -> list[BlockRV]:
+        """Have a block update a copy of a buffer. Gives the two new blocks, which fill it and write it back."""
+        function, program, stmt = self._state.block(block)
+        buffer, scope = buffer_of(stmt, "read", read_buffer_index), _choice(storage_scope, _SCOPES, "a scope")
+        result, copies = caching.cache_inplace(program, stmt, buffer, scope)
+        self._state.commit(function, result)
+        return [block_handle(function, copy) for copy in copies]
 
     @_primitive
     def reindex(self, block: BlockLike, buffer: tuple[str, int] | str | Buffer) -> BlockRV:

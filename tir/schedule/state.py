@@ -104,6 +104,7 @@ class ModuleState:
         self._programs: dict[str, ScheduledFunc] = {}  # Those that have been looked at.
         self._changed: dict[str, PrimFunc | None] = {}  # With what each looks like outside, once that is asked.
         self._tensorized: dict[str, dict[object, Tensorized]] = {}  # By function, and by the key of the block.
+        self.removed: dict[int, object] = {}  # What `remove_rv` has been given, by `id`, since handles can be equal.
         self.current = next(iter(self.original)) if len(self.original) == 1 else None
 
     def copy(self) -> "ModuleState":
@@ -196,8 +197,8 @@ class ModuleState:
                 f"expected a block or a loop of the schedule, but got a {type(handle).__name__}", hint=hint
             )
         program = self._programs.get(handle.function)
-        if program is None or handle.key not in program.paths:
-            hint = "an earlier primitive has replaced it, or it belongs to another schedule"
+        if program is None or handle.key not in program.paths or id(handle) in self.removed:
+            hint = "an earlier primitive has replaced or removed it, or it belongs to another schedule"
             raise ScheduleError(f"`{handle.name}` is not in the program any more", hint=hint)
         stmt = program.paths[handle.key][-1]
         assert isinstance(stmt, For | Block)

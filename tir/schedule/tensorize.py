@@ -4,20 +4,21 @@ A tensorized block keeps its loops while the schedule lasts, so later primitives
 It is matched against its intrinsic after each of them, and only the finished function has the implementation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tir.analysis.accesses import conditions_of
 from tir.analysis.blocks import axis_values, init_condition, outer_predicate, paddings_of, with_paddings
+from tir.analysis.pointers import untyped
 from tir.analysis.symbols import defined_symbols, variables
 from tir.analysis.tile_patterns import TILE_OP, TILE_OPS, as_tile_op
 from tir.arith.algebra import INDEX_TYPES
 from tir.arith.polynomial import Polynomial
 from tir.errors import ScheduleError
 from tir.ir import (
-    INT64, Block, Buffer, BufferLoad, BufferRegion, BufferStore, Call, Expr, For, ForKind, If, MatchBuffer, Node,
-    PrimFunc, Range, Rewriter, Seq, Stmt, ThreadAxis, Var, intrinsics, ops, rewrite, seq, substitute, walk,
-    with_fresh_symbols,
+    INT64, AddressOf, Block, Buffer, BufferLoad, BufferRegion, BufferStore, Call, Expr, For, ForKind, If, LaunchThread,
+    MatchBuffer, Node, PrimFunc, Range, Rewriter, Seq, Stmt, ThreadAxis, Var, indexing, intrinsics, ops, rewrite, seq,
+    substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.function import as_attribute
 from tir.ir.node import Holds, Role
@@ -171,16 +172,54 @@ def match(program: ScheduledFunc, block: Block, name: str, intrinsic: TensorIntr
             Range(start, ops.cast(start.dtype, extent)) for start, extent in zip(starts, extents, strict=True)
         )
         regions.append(BufferRegion(buffer, ranges).at(block))
-    roots = [region.buffer.data for region in regions]
-    for store in walk(block.body, BufferStore):
-        if roots.count(store.buffer.data) > 1:
-            refuse(f"`{store.buffer.name}`, which it writes, stands for two of the parameters")
+    roots = [root for region in regions for root in program.finder.roots(region.buffer.data)]
+    for site in program.sites_in(block):
+        if site.access.is_write and site.path[-1] is not block and roots.count(site.access.root) > 1:
+            refuse(f"`{site.name}`, which it writes, stands for two of the parameters")
+    _require_strides(program, intrinsic.impl, regions, refuse)
     return Tensorized(name, intrinsic, block, regions)
+
+
+def _require_strides(program: ScheduledFunc, impl: PrimFunc, regions: Sequence[BufferRegion], refuse: Refusal) -> None:
+    """Each tile must have the strides that the implementation declares, and those that its pointers count on."""
+    used, poly, bound = set(walk(impl.body, Var)), program.algebra.poly, dict[Var, Expr]()
+    addresses = list(walk(impl.body, AddressOf))
+    for param, region in zip(impl.buffers, regions, strict=True):
+        if param.scope().startswith("wmma"):
+            continue  # Its pointer only names fragments.
+        own = [each for each in addresses if each.buffer is param]
+        # The address of the first element is a pointer to all of the tile. Any other leads at most along a row.
+        is_pointed_to = param.data in used or (bool(own) and not any(poly(at) for each in own for at in each.indices))
+        actual = _strides_of(program, region.buffer)[len(region.ranges) - len(param.shape) :]
+        for axis, (stride, given) in enumerate(zip(param.strides or indexing.strides_of(param), actual, strict=True)):
+            is_walked = is_pointed_to or (bool(own) and axis == len(actual) - 1)
+            if isinstance(stride, Var) and stride not in bound:
+                bound[stride] = given
+                if axis < len(actual) - 1 or stride in used or not is_walked:
+                    continue
+                stride = ops.as_expr(1)  # As in TVM's intrinsics, which name the last stride and then ignore it.
+            elif not param.strides and (not is_walked or poly(param.shape[axis]) == 1):
+                continue
+            if poly(wanted := substitute_promoting(stride, bound)) != poly(given):
+                refuse(
+                    f"the implementation takes the stride of axis {axis} of `{param.name}` to be {untyped(wanted)}, "
+                    f"and in `{region.buffer.name}` it is {untyped(given)}",
+                    "declare its strides as variables and use them, or change the layout of a copy",
+                )
+
+
+def _strides_of(program: ScheduledFunc, buffer: Buffer) -> Sequence[Expr]:
+    """A view of a region has those of its source, whatever it declares."""
+    for view in walk(program.root, MatchBuffer):
+        if view.buffer is buffer:
+            return _strides_of(program, view.source.buffer)[len(view.source.ranges) - len(buffer.shape) :]
+    return indexing.strides_of(buffer)
 
 
 def require_own_threads(program: ScheduledFunc, found: Tensorized, refuse: Refusal) -> None:
     """The threads that carry out an intrinsic together must all ask for the same one."""
     axes = {loop.axis for loop in walk(found.intrinsic.impl, For) if loop.axis}
+    axes |= {launch.axis for launch in walk(found.intrinsic.impl, LaunchThread)}
     axes |= {ThreadAxis.THREAD_X for region in found.regions if region.buffer.scope().startswith("wmma")}
     sites = program.sites_in(found.block)
     used = variables(*(each for site in sites for each in (*site.access.indices, *conditions_of(site.access.context))))

@@ -218,7 +218,10 @@ class Trace:
             if not isinstance(value, Expr):
                 return results.get(id(value), value)
             free = [var for var in walk(value, Var) if var not in own and not any(var is each for each in bound)]
-            return substitute_promoting(value, {var: results.get(id(var), sizes.get(var.name, var)) for var in free})
+            values = {var: results.get(id(var), sizes.get(var.name, var)) for var in free}
+            if not isinstance(value, Var) and any(each is None for each in values.values()):
+                raise ScheduleError(f"`{value}` needs the outermost factor of a loop whose extent is symbolic here")
+            return substitute_promoting(value, values)
 
         def operand(value: Any) -> Any:
             bound = value.initial_indices if isinstance(value, IndexMap) else ()

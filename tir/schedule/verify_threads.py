@@ -11,7 +11,7 @@ from tir.analysis.accesses import Guard
 from tir.analysis.blocks import feeding
 from tir.analysis.dependence import delinearized
 from tir.analysis.launch import WARP_SCOPE
-from tir.ir import BLOCK_AXES, GRID_AXES, AxisKind, For, ThreadAxis, Var, ops, substitute
+from tir.ir import BLOCK_AXES, GRID_AXES, AxisKind, For, ThreadAxis, Var, ops, substitute, walk
 from tir.schedule.dependences import carrying_loops, conflicts_among, outside, shared_loops
 from tir.schedule.scheduled_func import ScheduledFunc, Site, is_unit, loops_in
 
@@ -65,14 +65,16 @@ def _stays_on(program: ScheduledFunc, write: Site, other: Site, axis: ThreadAxis
     is_earlier = other.time < write.time and write.block is not other.block
     if is_copied and is_earlier and all(loop.axis for loop in shared_loops(program, write, other)):
         return True
+    if mine is None and theirs is None and not is_copied:
+        kernel = _launching(write, None)[0]
+        is_single = all(is_unit(loop) for loop in walk(kernel, For) if loop.axis is axis)
+        return is_single or other.access.is_write or _is_run_by_the_first(program, other)
     if mine is None:
         return is_copied or theirs is None or is_unit(theirs)
     if axis in BLOCK_AXES and mine.var in feeding(write.block, AxisKind.REDUCE):
         return True  # Every thread gets the total.
     if theirs is None:
-        # Without a loop, every thread runs it, unless it is a store to memory that they share.
-        stores = [site.access.root for site in program.sites_in(other.block) if site.access.is_write]
-        return is_unit(mine) and all(root.scope == "global" for root in stores)
+        return is_unit(mine) and _is_run_by_the_first(program, other)
     if is_unit(mine) and is_unit(theirs):
         return True
     if is_unit(mine) or is_unit(theirs) or not ops.constant_value(mine.start) == ops.constant_value(theirs.start) == 0:
@@ -84,6 +86,12 @@ def _stays_on(program: ScheduledFunc, write: Site, other: Site, axis: ThreadAxis
             return False
         write, other, mine, theirs = other, write, theirs, mine
     return _meet_in_one_iteration(program, write, other, mine, theirs)
+
+
+def _is_run_by_the_first(program: ScheduledFunc, site: Site) -> bool:
+    """Without a loop along an axis, every position runs a block, unless it stores only to memory that they share."""
+    stores = [each.access.root for each in program.sites_in(site.block) if each.access.is_write]
+    return all(root.scope == "global" and _kernel(site) not in program.homes.get(root, ()) for root in stores)
 
 
 def _meet_in_one_iteration(program: ScheduledFunc, write: Site, other: Site, mine: For, theirs: For) -> bool:
