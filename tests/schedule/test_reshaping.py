@@ -210,6 +210,12 @@ def test_a_block_updates_a_copy_in_place(cpu):
     assert_keeps_results(cpu, func, sch, {"n": 4})
 
 
+def test_a_scatter_whose_author_made_it_parallel_is_not_cached_in_place():
+    scatter = stage("A", "A[T.int32(X[vi])] += 1.0", i=4).replace("range", "T.parallel")
+    sch = scheduled(function({"A": "4", "X": "4"}, [scatter]))
+    assert_refused(sch, "dependence on `A`", sch.cache_inplace, "A", "A", "local")
+
+
 def test_merged_loops_run_both_bodies():
     sch = scheduled(func := chain("n", 3))
     merged = sch.merge(sch.get_loops("B")[1], sch.get_loops("C")[1])

@@ -14,7 +14,7 @@ from tir.ir import (
     Stmt, Symbol, Var, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
     with_fresh_symbols,
 )  # fmt: skip
-from tir.schedule.concurrency import checked
+from tir.schedule.concurrency import checked, require_no_races
 from tir.schedule.coverage import (
     are_positive, guards, range_of, reduces_anything, require_regular, runs_once, window_of,
 )  # fmt: skip
@@ -220,7 +220,10 @@ def cache_inplace(
 
     after = with_fresh_symbols(rewrite(seq(before), {Block: reversed_copy}))
     result = program.edited({block: seq(before, cache.used_by(block), after)})
-    return checked(program, result.with_allocation(allocate(cache.buffer), holder), refuse), [fill, *walk(after, Block)]
+    result = checked(program, result.with_allocation(allocate(cache.buffer), holder), refuse)
+    # The write-back is not atomic, and covers elements that the block leaves to other threads.
+    require_no_races(result, block, buffer, refuse)
+    return result, [fill, *walk(after, Block)]
 
 
 def _unfinished_loop(program: ScheduledFunc, block: Block, holder: For | Block) -> For | None:

@@ -68,6 +68,13 @@ def checked(before: ScheduledFunc, after: ScheduledFunc, refuse: Refusal) -> Sch
     return after
 
 
+def require_no_races(program: ScheduledFunc, block: Block, buffer: Buffer, refuse: Refusal) -> None:
+    """In the loops around a block, where `checked` would excuse a race that they seemed to have already."""
+    for loop in loops_in(program.path(block)):
+        for fault in _races(program, loop, {buffer.data}):
+            refuse(fault.message, fault.hint)
+
+
 def _surroundings(program: ScheduledFunc, loop: For) -> dict[Var, list[object]]:
     """For each buffer in a loop, a value that changes if its allocation, its accesses or what leads to them does."""
     found: dict[Var, list[object]] = {}
