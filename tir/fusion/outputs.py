@@ -132,9 +132,12 @@ class Outputs:
             raise FusionError(f"{subject} cannot take a result of shape {list(value.extents)}", node.origin)
         for ours, theirs in zip(own, given, strict=True):
             concretizer.symbols.equate(array.shape[ours], value.shape[theirs])
-        value = concretizer.arrange(
-            value, [given[own.index(axis)] if axis in own else None for axis in range(array.rank)]
-        )
+        if value.extents != array.extents:
+            sources = [given[own.index(axis)] if axis in own else None for axis in range(array.rank)]
+            value = concretizer.arrange(value, sources)
+        # Axes of size 1 may have come and gone, which moves nothing.
+        if value.op == "arrange" and value.operands[0].extents == array.extents:
+            value = value.operands[0] if all(value.detail[axis] == axis for axis in own) else value
         # What is written is a value of its own, which can be computed in place, and no array that is being written.
         value = concretizer.copy(value, array.order) if value.is_inlined or value.op == "input" else value
         return concretizer.make("update", array.dtype, array.shape, (value,), array, array.order, is_shared=False)

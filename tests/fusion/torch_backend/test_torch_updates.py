@@ -58,6 +58,13 @@ def test_a_cache_is_written_where_it_lies(device, step, target):
     assert most_stores(report) <= 3 * 2 * 2 * 8
 
 
+def test_a_cache_for_a_batch_of_one_is_not_copied(device):
+    cache, new = torch.zeros(1, 2, 40, 8, device=device), torch.randn(1, 2, 1, 8, device=device)
+    function, report = compiled(lambda at: cache.index_copy_(2, at, new).sum(2))
+    torch.testing.assert_close([function(torch.tensor([6], device=device)), cache[:, :, 6]], [new[:, :, 0]] * 2)
+    assert most_stores(report) <= 2 * 8
+
+
 def test_a_moving_position_needs_one_plan(monkeypatch):
     def step(cache, new, position: int):
         cache[:, position : position + 1] = new
