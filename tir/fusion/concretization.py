@@ -57,11 +57,15 @@ class Concretizer(Values):
         self._gpu = gpu
         self._results: dict[OpNode, list[Value]] = {}
         self._after_reductions: set[OpNode] = set()  # No reduction reads these, however indirectly.
+        self._prologues: set[OpNode] = set()  # These are best computed by the reduction that reads them.
         self._normalizations: dict[Value, bool] = {}
+        self._epilogues: set[Value] = set()  # Elementwise work on the result of a matmul, in its shape.
+        self._copies: dict[Value, Value] = {}
 
     def bind_graph(self, nodes: Sequence[OpNode]) -> None:
         reductions = [node for node in nodes if node.op in _REDUCTIONS]
         self._after_reductions = set(nodes).difference(postorder(reductions, lambda node: node.operands))
+        self._prologues = set(postorder(reductions, _prologue_operands))
         self.bind(nodes)
 
     def bind(self, roots: Sequence[OpNode]) -> None:
@@ -145,11 +149,16 @@ class Concretizer(Values):
             for axis in range(node.ndim)
         ]
         extents = self.symbols.extents(shape)
-        is_narrowing = node.detail == "cast" and node.dtype.bits < args[0].dtype.bits
-        for arg in aligned if is_narrowing or node in self._after_reductions else ():
+        is_plain = all(unexpanded(each).extents == extents for each in tensors)
+        may_move = node in self._after_reductions or (is_plain and node not in self._prologues)
+        is_epilogue = not self._epilogues.isdisjoint(aligned) or any(each.op == "matmul" for each in aligned)
+        for arg in aligned if may_move and not is_epilogue else ():
             if arg.op == "reshape" and arg.extents == extents and self._is_normalization(arg.operands[0]):
-                return self._before_reshape(node, aligned, shape, arg.operands[0].shape)
-        return self.map(node.detail, node.dtype, aligned, shape)
+                return self._before_reshape(node, aligned, shape, arg.operands[0].shape, is_plain)
+        result = self.map(node.detail, node.dtype, aligned, shape)
+        if is_epilogue:
+            self._epilogues.add(result)
+        return result
 
     def _is_normalization(self, value: Value) -> bool:
         """Whether it is elementwise work on the result of a reduction over its own shape."""
@@ -159,11 +168,13 @@ class Concretizer(Values):
             self._normalizations[value] = value.op == "map" and value.extents in shapes
         return self._normalizations[value]
 
-    def _before_reshape(self, node: OpNode, args: Sequence[Value], shape: Sequence[Size], old: Sequence[Size]) -> Value:
+    def _before_reshape(
+        self, node: OpNode, args: Sequence[Value], shape: Sequence[Size], old: Sequence[Size], is_plain: bool
+    ) -> Value:
         """The map in the shape of the normalization before it, so that it joins that kernel, as in a group norm."""
         for ours, theirs in reshape_groups(self.symbols.extents(shape), self.symbols.extents(old)):
             # A weight's index is then a quotient, which is cheap only with a constant divisor.
-            if len(ours) > 1 and len(args) > 1:
+            if len(ours) > 1 and not is_plain:
                 for size in [*(shape[axis] for axis in ours[1:]), *(old[axis] for axis in theirs[1:])]:
                     self.symbols.fix(size)
         moved = [shape_rules.reshaped(self, self.expand(arg, shape), old) if arg.rank else arg for arg in args]
@@ -247,8 +258,23 @@ class Concretizer(Values):
             return self.make("matmul", arg.dtype, shape, [self._strided(each) for each in arg.operands], node.detail)
         if all(arg.extents[axis] == 1 for axis in axes):
             return self.arrange(arg, kept)
+        if unmerged := self._unmerged(arg, axes):
+            arg, axes = unmerged
+            kept = [axis for axis in range(arg.rank) if axis not in axes]
+            result = self.make("reduce", arg.dtype, [arg.shape[axis] for axis in kept], (arg,), (combine, axes))
+            return shape_rules.reshaped(self, result, shape)
         order = [kept.index(axis) for axis in arg.order if axis in kept]
         return self.make("reduce", arg.dtype, shape, (arg,), node.detail, order)
+
+    def _unmerged(self, terms: Value, axes: Sequence[int]) -> tuple[Value, tuple[int, ...]] | None:
+        """A normalization's result before a reshape merged the axes to reduce, as for the gradient of a bias."""
+        view = terms.operands[0] if terms.is_widening else terms
+        if view.op != "reshape" or not self._is_normalization(source := view.operands[0]):
+            return None
+        groups = list(reshape_groups(source.extents, view.extents))
+        if any(len(new) > 1 for _, new in groups):
+            return None
+        return self.cast(source, terms.dtype), tuple(axis for old, (new,) in groups if new in axes for axis in old)
 
     def _corrected(self, node: OpNode, plain: Value, corrected: Value, terms: Value) -> Value:
         """A moment needs no correction for the rounding of its mean where the terms are far coarser than that."""
@@ -269,7 +295,11 @@ class Concretizer(Values):
                 return view
             inner = narrow(view.operands[0])
             view = self.make(view.op, inner.dtype, view.shape, (inner,), view.detail, view.order)
-            return view if view.is_uniform or self.layout(view, view_base(view)) else self.copy(view)
+            if view.is_uniform or self.layout(view, view_base(view)):
+                return view
+            if view not in self._copies:  # Both gradients of a linear layer read it.
+                self._copies[view] = self.copy(view)
+            return self._copies[view]
 
         return self.cast(narrow(value), value.dtype)
 
@@ -306,6 +336,12 @@ class Concretizer(Values):
 
     def _part(self, node: OpNode, whole: Value) -> Value:
         return self._results[node.operands[0]][int(node.detail)]
+
+
+def _prologue_operands(node: OpNode) -> list[OpNode]:
+    """The maps that it reads, up to a narrowing cast, where a value is cheapest to store."""
+    maps = (each for each in node.operands if each.op == "map")
+    return [each for each in maps if not (each.detail == "cast" and each.dtype.bits < each.operands[0].dtype.bits)]
 
 
 def _normalizing_maps(value: Value, axes: Sequence[int]) -> list[Value]:

@@ -117,10 +117,18 @@ class Elements:
         elif view.op == "reshape":
             indices = {}
             for before, after in reshape_groups(source.extents, view.extents):
-                position = linearize([index[axis] for axis in after], [self._size(view.shape[axis]) for axis in after])
-                parts = delinearize(position, [self._size(source.shape[axis]) for axis in before])
+                old, new = (tuple(x.shape[axis] for axis in axes) for x, axes in ((source, before), (view, after)))
+                parts = self._regrouped([index[axis] for axis in after], new, old)
                 indices |= dict(zip(before, parts, strict=True))
         return [indices.get(axis, FIRST) for axis in range(source.rank)]
+
+    def _regrouped(self, index: Index, shape: tuple[Size, ...], wanted: tuple[Size, ...]) -> Index:
+        """The index of the same element in another shape. A reshape that undoes an earlier one needs no division."""
+        position = linearize(index, list(map(self._size, shape)))
+        key = self._algebra.poly(position)
+        self._known.update({(key, shape, axis): each for axis, each in enumerate(index)})
+        parts = delinearize(position, list(map(self._size, wanted)))
+        return [self._known.get((key, wanted, axis), each) for axis, each in enumerate(parts)]
 
     def _is_before(self, index: Expr, boundary: Size) -> Expr:
         """At a boundary between two vectors, this is in a form that is plainly the same for all the lanes of each."""

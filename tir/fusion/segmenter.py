@@ -112,9 +112,10 @@ class _Segmenter:
         for group in self._groups():
             if group.kind == "matmul":
                 self._shorten_epilogue(group)
+        self._merge_siblings(("reduce",))  # What they all read can then be their prologue.
         for group in sorted(self._groups(), key=lambda group: -group.level):
             self._sink(group)
-        self._merge_siblings()
+        self._merge_siblings(("map", "reduce"))
 
     def _computed_reads(self, value: Value) -> list[Read]:
         return [read for read in self._reads[value] if read.source.op != "input"]
@@ -204,29 +205,40 @@ class _Segmenter:
         host.level = host.level if level is None else level
 
     def _shorten_epilogue(self, group: _FusionGroup) -> None:
-        """A matmul leaves the tail of its epilogue to the reduction that reads it, if it then has less to store."""
+        """A matmul leaves the tail of its epilogue to the reductions that read it, if it then has less to store."""
 
         def stored_bits(members: Sequence[Value]) -> int:
             own = set(members)
             stored = (x for x in members if x in self._roots or any(each not in own for each, _ in self._readers[x]))
             return sum(each.dtype.bits for each in stored)
 
-        tail: list[Value] = []  # The maps that only `host` reads, from the last one backwards.
-        best_length, least_bits, host = 0, stored_bits(group.members), None
+        tail: list[Value] = []  # The maps that only `hosts` read, from the last one backwards.
+        hosts: list[_FusionGroup] = []
+        best_length, best_hosts, least_bits = 0, hosts, stored_bits(group.members)
         for member in reversed(group.members):
-            readers = [(self._group[each], read) for each, read in self._readers[member] if each not in tail]
-            if member.op == "map" and member not in self._roots:
-                goal = host or readers[0][0]
-                if goal.kind == "reduce" and all(each is goal and not read.is_segment_set for each, read in readers):
-                    tail, host = [*tail, member], goal
-                    bits = stored_bits([each for each in group.members if each not in tail])
-                    if bits < least_bits:
-                        best_length, least_bits = len(tail), bits
+            uses = [(self._group[each], read) for each, read in self._readers[member] if each not in tail]
+            if member.op != "map" or member in self._roots or any(read.is_segment_set for _, read in uses):
+                continue
+            wider = list(dict.fromkeys([*hosts, *(reader for reader, _ in uses)]))
+            if all(each.kind == "reduce" for each in wider) and self._can_meet(wider):
+                tail, hosts = [*tail, member], wider
+                bits = stored_bits([each for each in group.members if each not in tail])
+                if bits < least_bits:
+                    best_length, best_hosts, least_bits = len(tail), hosts, bits
         moved = _FusionGroup(group.level, members=tail[:best_length])
-        if host and moved.members and _can_merge([host, moved]):
+        if moved.members and _can_merge([*best_hosts, moved]):
             group.members = [each for each in group.members if each not in moved.members]
-            host.members += moved.members
-            self._group.update(dict.fromkeys(moved.members, host))
+            self._group.update(dict.fromkeys(moved.members, moved))
+            self._merge([*best_hosts, moved], max(each.level for each in best_hosts))
+
+    def _can_meet(self, groups: Sequence[_FusionGroup]) -> bool:
+        """Whether they can merge at the level of the latest. Only a reduction waits, since it has little to store."""
+        level = max(group.level for group in groups)
+        for group in (each for each in groups if each.level < level):
+            readers = {self._group[each] for member in group.members for each, _ in self._readers[member]} - {group}
+            if group.kind != "reduce" or group.is_persistent or any(each.level <= level for each in readers):
+                return False
+        return _can_merge(groups)
 
     def _sink(self, group: _FusionGroup) -> None:
         """Pointwise ops that only one later group reads become its prologue, and are never stored."""
@@ -256,17 +268,21 @@ class _Segmenter:
             group.directions[_rows_of_result(value).reduced] = operand.nonunit_axes[-1] in value.detail[1]
         return group
 
-    def _merge_siblings(self) -> None:
+    def _merge_siblings(self, kinds: Sequence[str]) -> None:
         """Horizontal fusion: groups that read the same array in the same loops read it once."""
-        firsts: dict[tuple[int, Value, tuple[Hashable, ...]], Value] = {}
+        earlier: dict[tuple[Value, tuple[Hashable, ...]], dict[int, Value]] = {}
         for value in self._values:
             domain = self._domain(value.operands[0] if value.op == "reduce" else value)
-            for read in self._reads[value]:
+            for read in self._reads[value] if self._group[value].kind in kinds else ():
+                whole = read.views[0] if read.views and read.views[0].op == "reshape" else read.source
+                if Counter(domain) != Counter(self._domain(whole)):
+                    continue
                 group = self._group[value]
-                if group.kind in ("map", "reduce") and Counter(domain) == Counter(self._domain(read.source)):
-                    sibling = self._group[firsts.setdefault((group.level, read.source, domain), value)]
-                    if sibling is not group and _can_merge([sibling, group]):
-                        self._merge([sibling, group])
+                by_level = earlier.setdefault((read.source, group.domain or domain), {})
+                sibling = self._group[by_level.get(group.level) or next(reversed(by_level.values()), value)]
+                if sibling is not group and self._can_meet([sibling, group]):
+                    self._merge([sibling, group], max(sibling.level, group.level))
+                by_level.setdefault(self._group[value].level, value)
 
     def segments(self) -> list[SegmentedGroup]:
         import networkx

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fusion.torch_backend.support import check, compiled, schedulers
+from tests.fusion.torch_backend.support import check, check_training, compiled, schedulers
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -54,6 +54,13 @@ def test_swiglu_is_one_kernel(gpu):
     x, a, b = (integers(*shape, dtype=torch.float16) / 4 for shape in ((2, 20, 32), (24, 32), (24, 32)))
     report = check(lambda x: F.silu(F.linear(x, a)) * F.linear(x, b), x, tolerance=2e-3, **gpu)
     assert is_one_kernel_on_tensor_cores(report)
+
+
+def test_the_gradient_of_a_norm_between_gemms_is_one_pass_with_that_of_the_bias_before_it(gpu):
+    layers = [torch.nn.Linear(32, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 8, bias=False)]
+    report = check_training(torch.nn.Sequential(*layers), torch.randn(2, 6, 32), **gpu)
+    backward = [each.scheduler for each in report.fusions[1].last_segments() if each.func]
+    assert sorted(backward) == ["inner_outer_persistent", "matmul", "matmul", "matmul"]
 
 
 def test_a_convolution_with_its_epilogue_and_its_gradients(gpu):
