@@ -189,6 +189,34 @@ def test_decoding_reads_only_the_filled_part_of_its_pages(target, size, page, op
         assert_matches([each[at, None] for each in results], reference(*given, 0.1, bias))
 
 
+def test_a_bad_page_or_length_is_reported_unless_no_query_needs_it():
+    func = tir.kernels.decode_attention("float16", 16, page_size=16, window=(20, 0), target="cuda-sim")
+    run, (q, k, v) = tir.build(func, "cuda-sim"), operands("float16", 1, 1, 1, 1, 16, 16)
+
+    def decode(length, *pages):
+        run(*(given := with_results(q, k, v)), 0.1, np.int32([length]), np.int32([pages]))
+        return given[3:]
+
+    twice = [np.tile(each, (1, 1, 2, 1)) for each in (k, v)]
+    assert_matches(decode(48, -1, 0, 0, 7), reference(q, *twice, 0.1, window_bias(1, 32, 20, 0, from_end=True)))
+    for arguments, name in [((48, 0, -1, 0, 0), "Pages"), ((49, 0, 0, 0, 1), "Pages"), ((17, 0), "KeyLengths")]:
+        with pytest.raises(tir.TirError, match=f"one of `{name}`"):
+            decode(*arguments)
+
+
+def test_bad_starts_and_a_bad_index_from_data_are_reported():
+    Table, Kinds = T.Buffer((3,), "float32"), T.Buffer((9,), "int32")
+    options = {"bias": lambda b, h, i, j: Table[Kinds[j] - 1], "arrays": [Table, Kinds], "packed": True}
+    run = tir.build(tir.kernels.attention("float16", 16, target="cuda-sim", **options), "cuda-sim")
+    given, table, kinds = arguments("float16", 16, 1, 1, 1, 9, 9), np.float32([0, 1, -2]), np.int32([1, 2, 3] * 3)
+    run(*given, 0.2, *np.int32([[0, 9]] * 2), table, kinds)
+    assert_matches(given[3:], reference(*given[:3], 0.2, np.tile(table, (9, 3))))
+    with pytest.raises(tir.TirError, match=r"(?s)index 3 is out of bounds.*Table\[Kinds"):
+        run(*given, 0.2, *np.int32([[0, 9]] * 2), table, kinds + 1)
+    with pytest.raises(tir.TirError, match="must lie in order"):
+        run(*given, 0.2, *np.int32([[0, 10], [0, 9]]), table, kinds)
+
+
 @pytest.mark.skipif(nvrtc.version() is None, reason="needs NVRTC")
 def test_the_gradient_fits_hoppers_registers():
     """Of all the kernels, this one has the least to spare."""

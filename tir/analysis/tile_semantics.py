@@ -17,7 +17,7 @@ from tir.ir import (
     Evaluate, Expr, For, ForKind, If, Let, Max, Min, Mul, Node, Ramp, Rewriter, Seq, Stmt, Sub, Var, While, allocate,
     indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute, tiles, walk,
 )  # fmt: skip
-from tir.ir.checks import without_checks
+from tir.ir.checks import has_checks, without_checks
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
 
 N = TypeVar("N", bound=Node)
@@ -366,9 +366,16 @@ def inside_condition(access: BufferLoad | BufferStore | AddressOf, analyzer: Ana
 
 class _Guards(FactRewriter):
     def _named(self, access: BufferLoad | BufferStore | AddressOf) -> tuple[list[tuple[Var, Expr]], tuple[Expr, ...]]:
-        """An index is evaluated twice, for the test and for the access, unless it has an effect."""
-        is_global = access.buffer.scope() == "global"
-        names = {index: Var("index", index.dtype) for index in access.indices if is_global and index.has_effect}
+        """An index is evaluated twice, for the test and for the access, unless it has an effect or may fail.
+
+        The test would keep a `T.check_index` from ever seeing a bad index.
+        """
+
+        def is_named(index: Expr) -> bool:
+            own = rewrite(index, {BufferLoad: lambda load: ops.const(0, load.dtype)}) if has_checks(index) else index
+            return access.buffer.scope() == "global" and (index.has_effect or has_checks(own))
+
+        names = {index: Var("index", index.dtype) for index in access.indices if is_named(index)}
         return [(var, index) for index, var in names.items()], tuple(names.get(each, each) for each in access.indices)
 
     def _or_zero(self, access: BufferLoad | AddressOf, value: Expr, lets: list[tuple[Var, Expr]]) -> Expr:

@@ -15,10 +15,10 @@ from tir.fusion.ops.attention import BLOCK_LISTS, Options, Settings
 from tir.fusion.parameters import ALIGNMENT, Parameters
 from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
 from tir.ir import (
-    FLOAT32, INT32, INT64, Assert, Buffer, BufferLoad, DeclBuffer, Expr, Let, Var, indexing, new_buffer, ops, rewrite,
-    seq, structural_equal, substitute, with_fresh_symbols,
+    FLOAT32, INT32, INT64, Assert, Buffer, BufferLoad, Call, DeclBuffer, Expr, Let, Var, indexing, new_buffer, ops,
+    rewrite, seq, structural_equal, substitute, with_fresh_symbols,
 )  # fmt: skip
-from tir.ir.checks import without_checks
+from tir.ir.checks import is_check, without_checks
 from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
@@ -32,6 +32,7 @@ _FUSED_SCALES = (1e-30, 1e30)
 _FEW_QUERIES, _TILE_OF_QUERIES = 16, 64
 _MAX_WRITTEN_OUT = 1 << 14  # Nodes.
 _INLINED = ("logits", "derivative", "mask_mod")
+_OF_SCORES = (*_INLINED, "bias", "mask")  # The kernels know where the checks of these count.
 
 
 def has_kernel(dtype: str, head_size: int, value_size: int) -> bool:
@@ -96,8 +97,8 @@ class _Call:
             return None
         at = [Var(f"i{axis}", INT32, is_size=True) for axis in range(value.rank)]
         element = self._elements.whole(value, [ops.cast(INT64, each) for each in at])
-        # Tiles reach past the ends of the axes. There a check would fail, and a tile kernel reads zeros.
-        element = simplify(rewrite(without_checks(element), {Let: _written_out}))
+        element = rewrite(element, {Let: _written_out})
+        element = simplify(rewrite(element, {Call: _if_of_data}) if name in _OF_SCORES else without_checks(element))
         element = rewrite(element, {BufferLoad: self._narrowed})
         params = [self._score, *at] if name in ("logits", "derivative") else at
         return lambda *args: with_fresh_symbols(
@@ -200,7 +201,7 @@ class _Call:
         aligned = [var for var, address in others.expected.items() if var.dtype.is_handle and address == ALIGNMENT]
         facts = [Assert(address_of(var) % ALIGNMENT == 0, "a plan's arrays are aligned") for var in aligned]
         func = func.replace(body=seq(facts, [DeclBuffer(each) for each in self._views.values()], func.body))
-        lowered = others._replace(func=func, arguments=arguments)
+        lowered = others._replace(func=func, arguments=arguments, origins=tuple(self._elements.origins))
         return KernelCall("attention", lowered, tuple(self._outputs.values()))
 
 
@@ -208,6 +209,11 @@ def _written_out(let: Let) -> Expr:
     """The tile passes see through no such let, when they look for vectors and for the tiles that need no guards."""
     is_small = let.value.node_count * let.body.node_count < _MAX_WRITTEN_OUT
     return substitute(let.body, {let.var: let.value}) if is_small else let
+
+
+def _if_of_data(call: Call) -> Expr:
+    """A check of a position would keep a tile from being read in vectors. Outside a tensor, the kernels read zeros."""
+    return call.args[0] if is_check(call) and not call.args[0].contains(BufferLoad) else call
 
 
 def _combined(combine: Callable[[Expr, Expr], Expr], functions: Sequence[Callable[..., Expr]]) -> Any:

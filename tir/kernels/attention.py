@@ -1,12 +1,16 @@
 """Attention, its gradient and decoding, each as a function of its own."""
 
 import inspect
+import linecache
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tir.errors import TirError, did_you_mean, entry_point
-from tir.ir import FLOAT32, FLOAT64, INT32, INT64, Buffer, Expr, PrimFunc, Target, Var, new_buffer, ops, walk
+from tir.errors import Source, Span, TirError, did_you_mean, entry_point
+from tir.ir import (
+    FLOAT32, FLOAT64, INT32, INT64, Buffer, BufferLoad, Expr, PrimFunc, Target, Var, new_buffer, ops, rewrite, walk,
+)  # fmt: skip
+from tir.ir.checks import CHECK_INDEX
 from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
@@ -15,6 +19,8 @@ from tir.kernels.attention_problem import ANYWHERE, Attention, Dropout, checked_
 from tir.kernels.host_code import function
 from tir.runtime.cuda import current_arch
 from tir.script.names import name_symbol
+
+_FUNCTIONS = ("score", "score_derivative", "bias", "mask")
 
 
 @entry_point
@@ -137,7 +143,7 @@ class _Options:
         self.window, self.softcap = (before, 0 if self.causal else after), checked_cap(self.softcap)
         if not (isinstance(self.arrays, list | tuple) and all(isinstance(each, Buffer) for each in self.arrays)):
             raise TirError("`arrays` must be a list of T.Buffer")
-        for name in ("score", "score_derivative", "bias", "mask"):
+        for name in _FUNCTIONS:
             if getattr(self, name) is not None:
                 self._check_function(name, [Var("score", FLOAT32)] * name.startswith("score") + list(ANYWHERE))
 
@@ -169,9 +175,7 @@ class _Call:
         self.scale = Var("scale", FLOAT32)
         self.params: list[Buffer | Var] = []
         a = Attention(Q, K, V, options.value_size, self.scale, options.window, bool(options.from_end))
-        a = a._replace(
-            score=options.score, score_derivative=options.score_derivative, bias=options.bias, mask=options.mask
-        )
+        a = a._replace(**{name: _with_checks(given) for name in _FUNCTIONS if (given := getattr(options, name))})
         if options.packed:
             count = Var("starts")
             self.params += (starts := [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")])
@@ -186,6 +190,21 @@ class _Call:
             name_symbol(array, f"Array{position}")
         self.params += options.arrays
         self.problem = soft_capped(a, options.softcap) if options.softcap else a
+
+
+def _with_checks(given: Callable[..., Expr]) -> Any:
+    """`build` adds no checks to these kernels, so a user's function gets them here, on the indices from data."""
+    code = getattr(given, "__code__", None)
+    line = code and Span(Source(code.co_filename, linecache.getlines(code.co_filename)), code.co_firstlineno, 0, None)
+
+    def checked(load: BufferLoad) -> Expr:
+        indices = [
+            ops.call(CHECK_INDEX, index, size, load.buffer.name).at(line) if index.contains(BufferLoad) else index
+            for index, size in zip(load.indices, load.buffer.shape, strict=True)
+        ]
+        return load.replace(indices=tuple(indices))
+
+    return lambda *args: rewrite(ops.as_expr(given(*args)), {BufferLoad: checked})
 
 
 def _gpu_of(target: Any) -> Gpu:

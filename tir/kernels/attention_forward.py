@@ -14,7 +14,8 @@ from tir.ir import Buffer, Expr
 from tir.ir.target import Gpu
 from tir.kernels.attention_blocks import visits
 from tir.kernels.attention_problem import (
-    KERNEL_ATTRS, LOG2E, Attention, dropout_scale, dropped, load_keys, locate, place, to_logits, trim,
+    KERNEL_ATTRS, LOG2E, Attention, check_cache, check_starts, dropout_scale, dropped, load_keys, locate, place,
+    to_logits, trim,
 )  # fmt: skip
 from tir.kernels.attention_tilings import forward_tiling, widths
 from tir.script import T
@@ -147,6 +148,11 @@ def forward(
                 store(Out)
             else:
                 store(partial.Rows, split)
+            # Here the checks cost the loop nothing, and no thread is left waiting for one that fails.
+            if a.KeyLengths is not None:
+                check_cache(a, sequence, seen.start(split * share), seen.start(split * share + count), threads)
+            if a.is_packed and block == 0:
+                check_starts(a, threads)
 
     @T.macro
     def merge(partial: _Partial, splits: Any) -> None:

@@ -96,6 +96,23 @@ def test_flex_attention_inlines_its_functions(device, monkeypatch):
     assert schedulers(report).count("attention") == 2
 
 
+def test_flex_attention_reports_a_bad_index_from_data():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    from tir.fusion.errors import DataError
+
+    def attend(q, k, v, table, kinds):
+        return flex_attention(q, k, v, lambda x, b, h, i, j: x + table[kinds[j] - 9])
+
+    ours, report = compiled(attend, target="cuda-sim")
+    given, table, kinds = heads("cpu", 20, 24), torch.randn(3), torch.arange(24) % 3 + 9
+    expected = dense(*(each.float() for each in given), lambda scores: scores + table.repeat(8))
+    torch.testing.assert_close(ours(*given, table, kinds).float(), expected, rtol=5e-3, atol=5e-3)
+    assert "attention" in schedulers(report)
+    with pytest.raises(DataError, match="index 3 is out of bounds"):
+        ours(*given, table, kinds + 1)
+
+
 def test_packed_sequences_take_a_window(device):
     varlen = pytest.importorskip("torch.nn.attention.varlen")
     starts, at = torch.tensor([0, 5, 5, 30], dtype=torch.int32, device=device), torch.arange(30, device=device)
