@@ -78,7 +78,7 @@ class _Flattener(FactRewriter):
         if (is_static or not strides) and self.analyzer.bounds(size).fits(INT32):
             size = indexing.flat_size(layout, INT32) * buffer.dtype.lanes
         largest = math.prod(self.analyzer.bounds(each).magnitude for each in shape)
-        if is_allocated and buffer.scope() == "global" and largest > INT64.highest:
+        if is_allocated and buffer.scope() == "global" and size.dtype is INT64 and largest > INT64.highest:
             # A size that wrapped would allocate too little. One that saturates is refused by the allocator.
             size = Select(ops.absolute(ops.product(shape, FLOAT64)) < 2.0**62, size, ops.const(INT64.highest, INT64))
         flat = buffer.copy(
