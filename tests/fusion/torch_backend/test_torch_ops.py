@@ -52,6 +52,15 @@ def test_ties_and_nans_give_the_positions_that_eager_gives(device):
     assert check(function, x).share == 1
 
 
+def test_upsampling_of_any_size():
+    def function(x):
+        return F.interpolate(x, (x.size(2) + 2, x.size(3) * 3), mode="bilinear")
+
+    ours = compiled(function, dynamic=True)[0]
+    for shape in ((2, 2, 3, 5), (2, 2, 2, 11000)):  # A row of the second is longer than a task.
+        assert_same(ours(x := torch.rand(shape)), function(x), 5e-3)
+
+
 def test_pooling_keeps_a_memory_format(device):
     x = torch.randn(2, 4, 5, 5, device=device).contiguous(memory_format=torch.channels_last)
     assert check(lambda x: F.max_pool2d(x.relu(), 2), x).share == 1
@@ -121,6 +130,39 @@ def test_an_index_of_a_scatter_out_of_range_is_an_error():
         ours(torch.ones(2), torch.tensor([0, 2]))
 
 
+def test_a_negative_index_is_an_error_where_it_is_in_eager():
+    x, index = torch.randn(3, 2), torch.tensor([0, -1])
+    assert check(lambda x, i: x.index_fill(0, i, 2.0), x, index).share == 1
+    for op in (torch.index_add, torch.index_copy):
+        with pytest.raises(RuntimeError, match="out of range"):
+            compiled(lambda x, i, op=op: op(x, 0, i, x[:2]))[0](x, index)
+
+
+def test_a_scatter_of_nothing_leaves_its_operand_alone(device):
+    def function(x, none):
+        return (x * (x - 1)).index_add(0, none, x[:0]), (-x).index_put((none,), x[:0]) + 1
+
+    x = torch.arange(3, device=device)
+    assert check(function, x, x[:0]).share == 1
+
+
+def test_a_scatter_with_symbolic_sizes_on_a_gpu(gpu):
+    x = torch.randn(3, 70)
+    assert check(lambda x, i: x.scatter(1, i, x), x, x.argsort(), dynamic=True, **gpu).share == 1
+
+
+def test_a_gradient_whose_size_depends_on_the_data_costs_only_its_own_ops(device):
+    def function(x, row):
+        y = x.sin()
+        y[x[:, 0] > 0] = row
+        return y.index_fill(1, torch.tensor([2, 2], device=device), row[0])
+
+    given = [torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 3), (3,))]
+    ours, report = compiled(function)
+    assert_same(*([y, *torch.autograd.grad(y.square().sum(), given)] for y in (ours(*given), function(*given))))
+    assert [each.kind for each in report.graphs] == ["forward", "backward"] and not report.graphs[0].fallbacks
+
+
 def test_random_ops_follow_the_seed_and_have_their_distributions(device):
     def function(x):
         filled = torch.empty_like(x).exponential_(2), torch.empty_like(x).uniform_(1, 3), torch.randint_like(x, 2, 5)
@@ -135,6 +177,15 @@ def test_random_ops_follow_the_seed_and_have_their_distributions(device):
     assert_same(first.var(1).cpu(), torch.tensor([1 / 12, 1 / 12, 1, 0.16, 0.25, 1 / 3, 2 / 3]), 0.04)
     assert (torch.cat([first, second]).corrcoef().cpu() - torch.eye(14)).abs().max() < 0.05
     assert [each.op for each in report.fallbacks] == ["aten.randn_like.default"] * (device == "cpu")
+
+
+def test_random_ops_keep_to_their_ranges():
+    draw = compiled(torch.bernoulli)[0]
+    assert draw(torch.tensor([1.0, 0.0])).tolist() == [1, 0]
+    with pytest.raises(RuntimeError, match="a probability of aten.bernoulli.default is not from 0 to 1"):
+        draw(torch.tensor([1.5, 0.0]))
+    ours, report = compiled(lambda x: torch.randint_like(x, 256))
+    assert ours(torch.ones(4096, dtype=torch.bfloat16)).max() == 255 and report.share == 1
 
 
 def test_dropout_has_one_mask_for_its_result_and_its_gradient(device):

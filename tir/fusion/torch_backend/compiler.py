@@ -18,7 +18,7 @@ from tir.fusion.executor import DonatedInputs
 from tir.fusion.torch_backend.cuda_graphs import Replayer, can_replay
 from tir.fusion.torch_backend.decompositions import decompositions
 from tir.fusion.torch_backend.launcher import FusionRunner
-from tir.fusion.torch_backend.metadata import main_device, origin_of
+from tir.fusion.torch_backend.metadata import main_device, origin_of, sizes_from_data_allowed
 from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, written_positions
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
@@ -58,14 +58,15 @@ def backend(
         resolve_target(target)
     compiler = functools.partial(_compile, report, "report" in options, target, _MODES[mode])
     try:
-        return aot_autograd(
-            inference_compiler=functools.partial(compiler, "inference"),
-            fw_compiler=functools.partial(compiler, "forward"),
-            bw_compiler=functools.partial(compiler, "backward"),
-            decompositions=decompositions(),
-            partition_fn=_forward_and_backward,
-            keep_inference_input_mutations=True,
-        )(module, example_inputs)
+        with sizes_from_data_allowed():
+            return aot_autograd(
+                inference_compiler=functools.partial(compiler, "inference"),
+                fw_compiler=functools.partial(compiler, "forward"),
+                bw_compiler=functools.partial(compiler, "backward"),
+                decompositions=decompositions(),
+                partition_fn=_forward_and_backward,
+                keep_inference_input_mutations=True,
+            )(module, example_inputs)
     except RestartAnalysis:  # No failure: Dynamo is asked to trace again.
         raise
     except Exception as error:

@@ -79,6 +79,8 @@ def decompositions() -> dict[Any, Decomposition]:
         del table[getattr(aten, f"_foreach_{name}").Tensor]
     for op in (op for name in _ROUNDED_ONCE for op in _overloads(name) if op in table):
         table[op] = functools.partial(_in_float32, table[op])
+    for op in (op for name in ("index_add", "index_copy", "index_fill") for op in _overloads(name) if op in table):
+        table[op] = functools.partial(_with_index_from_start, table[op], "fill" in op.name())
     return {op: functools.partial(_if_supported, function) for op, function in table.items()} | DECOMPOSITIONS
 
 
@@ -109,6 +111,15 @@ def _in_float32(decompose: Decomposition, *args: Any, **options: Any) -> Any:
         return decompose(*args, **options)
     operands = tree_map_only(Tensor, lambda x: x.float() if x.dtype is dtype else x, args)
     return tree_map_only(Tensor, lambda x: x.to(dtype), decompose(*operands, **options))
+
+
+def _with_index_from_start(
+    decompose: Decomposition, may_be_negative: bool, x: Tensor, dim: int, index: Tensor, *args: Any, **options: Any
+) -> Any:
+    """These ops become an `index_put`, which would count a negative index from the end even where they must fail."""
+    length = x.shape[dim] if x.ndim else 1
+    positions = torch.where(index < 0, index + length if may_be_negative else length, index)
+    return decompose(x, dim, positions, *args, **options)
 
 
 def _for_each(function: Decomposition, *args: Any, **options: Any) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from tir.fusion.dtypes import DataType, element_type
 from tir.fusion.errors import require
 from tir.fusion.formulas import identity
-from tir.fusion.torch_backend.metadata import Extent, axis_of, example, extent, is_empty, is_tensor, origin_of, shape_of
+from tir.fusion.torch_backend.metadata import Extent, axis_of, example, extent, is_empty, is_tensor, shape_of
 from tir.fusion.torch_backend.translation import SLOWER, OpContext, OpKind, rule, widened
 
 _COMBINERS = {
@@ -29,15 +29,13 @@ _MAX_ORDERED_UPDATES = 8192
 
 
 def _checked(call: OpContext, index: Node, length: Extent, may_be_negative: bool = False) -> Any:
-    """As in eager, every index is checked, and a GPU fails with a device-side assertion. That is after the fusion."""
+    """As in eager, every index is checked, whether or not its element is used."""
     require(example(index).dtype in (torch.int64, torch.int32), "the number of its elements depends on a mask")
     values, end = call.as_type(index, DataType.Int), call.size(length)
     if may_be_negative:
         values = call.ops.where(values < 0, values + end, values)
-    op, file, line = origin_of(call.node)
-    if not is_empty(index) and "_unsafe" not in op:
-        is_inside = call.ops.min((values >= 0) & (values < end))
-        call.translation.checks[f"an index of {op} is out of range, at {file}:{line}"].append(is_inside)
+    if not is_empty(index) and "_unsafe" not in str(call.node.target):
+        call.check((values >= 0) & (values < end), "an index of {op} is out of range")
     return values
 
 

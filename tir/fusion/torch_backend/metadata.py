@@ -1,8 +1,11 @@
 """What tracing has recorded about a node. Nothing here compares a symbolic size, since that would add a guard."""
 
+import contextlib
+import dataclasses
 import operator
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,6 +21,21 @@ _TYPES = (
     torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int64,
     torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool,
 )  # fmt: skip
+
+
+@contextlib.contextmanager
+def sizes_from_data_allowed() -> Iterator[None]:
+    """Dynamo ends a graph at an op with such a size, but never sees the gradients. That of `x[mask] = y` has one."""
+    context = torch._guards.TracingContext.try_get()
+    if not (sizes := context and context.fake_mode and context.fake_mode.shape_env):
+        yield
+        return
+    settings = sizes.settings
+    sizes.settings = dataclasses.replace(settings, allow_dynamic_output_shape_ops=True)
+    try:
+        yield
+    finally:
+        sizes.settings = settings
 
 
 def example(arg: Any) -> Any:

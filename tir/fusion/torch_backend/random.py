@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from tir.fusion.dtypes import DataType
 from tir.fusion.errors import require
-from tir.fusion.torch_backend.metadata import example, shape_of
+from tir.fusion.torch_backend.metadata import example, is_tensor, shape_of
 from tir.fusion.torch_backend.translation import OpContext, OpKind, rule
 
 # The 53 bits of a Double then leave no integer noticeably likelier than another.
@@ -72,14 +72,21 @@ _distribution("log_normal", lambda call, mean=1.0, std=2.0: call.ops.exp(_normal
 
 @rule(OpKind.OTHER, "bernoulli bernoulli.p bernoulli.Tensor")
 def _bernoulli(call: OpContext, arg: Node, p: Any = None, generator: Any = None) -> Any:
-    draws = _draw(call, "uniform")
-    return draws < call.as_type(arg if p is None else p, draws.dtype())
+    draws, given = _draw(call, "uniform"), arg if p is None else p
+    chance = call.as_type(given, draws.dtype())
+    if is_tensor(given):
+        call.check((chance >= 0) & (chance <= 1), "a probability of {op} is not from 0 to 1")
+    else:
+        require(isinstance(given, int | float) and 0 <= given <= 1, "its probability is symbolic, or not from 0 to 1")
+    return draws < chance
 
 
 @rule(OpKind.OTHER, "randint randint.low randint_like randint_like.low_dtype")
 def _integers(call: OpContext, *args: Any, **options: Any) -> Any:
     low, high = [0, *(each for each in args if isinstance(example(each), int | torch.SymInt))][-2:]
     require(isinstance(low, int) and isinstance(high, int) and high - low <= _MAX_INTEGERS, "its range is too wide")
+    if (dtype := example(call.node).dtype).is_floating_point:  # One that is rounded could reach the upper bound.
+        require(max(-low, high) <= 2 / torch.finfo(dtype).eps, "its type lacks some integers of its range")
     return call.ops.cast(_draw(call, "uniform", DataType.Double) * (high - low), DataType.Int) + low
 
 

@@ -101,6 +101,11 @@ class OpContext:
         """For an op whose code is scalar on the CPU, where PyTorch's kernel works on vectors."""
         require(self.is_on_gpu, SLOWER)
 
+    def check(self, holds: Tensor, message: str) -> None:
+        """As in eager, a GPU fails with a device-side assertion. That is after the fusion."""
+        op, file, line = origin_of(self.node)
+        self.translation.checks[f"{message.format(op=op)}, at {file}:{line}"].append(self.ops.min(holds))
+
     def positions(self, length: Any, axis: int, rank: int) -> Tensor:
         """The numbers below `length`, along one of `rank` axes."""
         tensor: Tensor = self.ops.broadcast(self.ops.iota(self.size(length)), [at != axis for at in range(rank)])
