@@ -69,6 +69,9 @@ template <class T> __device__ inline T wrap_{name}(T a, T b) {{
         for name, symbol in (("add", "+"), ("sub", "-"), ("mul", "*"))
     },
     "fail_check": """
+// Where a trap is inlined, ptxas makes no use of the registers that setmaxnreg adds, and spills.
+template <class = void> __device__ __noinline__ void trap_kernel() { __trap(); }
+
 // Leave the failure for the host, and end this thread. If others may be waiting for it, end the whole kernel.
 // There is no fence between the stores, since ptxas gives a kernel with one slower atomics.
 template <bool Trap>
@@ -76,7 +79,7 @@ __device__ inline void fail_check(volatile long long* mailbox, int number, long 
   mailbox[2 * number] = a;
   mailbox[2 * number + 1] = b;
   mailbox[0] = number;
-  if constexpr (Trap) { __threadfence_system(); __trap(); }
+  if constexpr (Trap) { __threadfence_system(); trap_kernel(); }
   asm volatile("exit;");
   __builtin_unreachable();
 }

@@ -199,9 +199,16 @@ def test_a_bad_page_or_length_is_reported_unless_no_query_needs_it():
 
     twice = [np.tile(each, (1, 1, 2, 1)) for each in (k, v)]
     assert_matches(decode(48, -1, 0, 0, 7), reference(q, *twice, 0.1, window_bias(1, 32, 20, 0, from_end=True)))
-    for arguments, name in [((48, 0, -1, 0, 0), "Pages"), ((49, 0, 0, 0, 1), "Pages"), ((17, 0), "KeyLengths")]:
-        with pytest.raises(tir.TirError, match=f"one of `{name}`"):
+    for arguments, name in [((48, 0, -1, 0, 0), "pages"), ((49, 0, 0, 0, 1), "pages"), ((17, 0), "KeyLengths")]:
+        with pytest.raises(tir.TirError, match=f"out of bounds for .*{name}"):
             decode(*arguments)
+
+
+@pytest.mark.skipif(nvrtc.version() is None, reason="needs NVRTC")
+def test_the_checks_cost_decoding_neither_its_producer_nor_its_registers():
+    func = tir.kernels.decode_attention("float16", 128, page_size=64, target="cuda-sim")
+    ptx, log = nvrtc.compile_listing(tir.build(func, "cuda-sim").device_source, "sm_90a")
+    assert "setmaxnreg" in ptx and set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log
 
 
 def test_bad_starts_and_a_bad_index_from_data_are_reported():
@@ -213,7 +220,7 @@ def test_bad_starts_and_a_bad_index_from_data_are_reported():
     assert_matches(given[3:], reference(*given[:3], 0.2, np.tile(table, (9, 3))))
     with pytest.raises(tir.TirError, match=r"(?s)index 3 is out of bounds.*Table\[Kinds"):
         run(*given, 0.2, *np.int32([[0, 9]] * 2), table, kinds + 1)
-    with pytest.raises(tir.TirError, match="must lie in order"):
+    with pytest.raises(tir.TirError, match="the starts, in order"):
         run(*given, 0.2, *np.int32([[0, 10], [0, 9]]), table, kinds)
 
 

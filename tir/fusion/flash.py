@@ -212,7 +212,7 @@ def _written_out(let: Let) -> Expr:
 
 
 def _if_of_data(call: Call) -> Expr:
-    """A check of a position would keep a tile from being read in vectors. Outside a tensor, the kernels read zeros."""
+    """Checks cost a kernel of their own, which positions are spared. Outside a tensor, the kernels read zeros."""
     return call.args[0] if is_check(call) and not call.args[0].contains(BufferLoad) else call
 
 

@@ -15,12 +15,12 @@ from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
 from tir.kernels.attention_calls import ALIGNED_ELEMENTS, heads_buffer, launch_backward, launch_forward
-from tir.kernels.attention_problem import ANYWHERE, Attention, Dropout, checked_cap, checked_window, soft_capped
+from tir.kernels.attention_problem import (
+    ANYWHERE, FUNCTIONS, Attention, Dropout, checked_cap, checked_window, soft_capped,
+)  # fmt: skip
 from tir.kernels.host_code import function
 from tir.runtime.cuda import current_arch
 from tir.script.names import name_symbol
-
-_FUNCTIONS = ("score", "score_derivative", "bias", "mask")
 
 
 @entry_point
@@ -143,7 +143,7 @@ class _Options:
         self.window, self.softcap = (before, 0 if self.causal else after), checked_cap(self.softcap)
         if not (isinstance(self.arrays, list | tuple) and all(isinstance(each, Buffer) for each in self.arrays)):
             raise TirError("`arrays` must be a list of T.Buffer")
-        for name in _FUNCTIONS:
+        for name in FUNCTIONS:
             if getattr(self, name) is not None:
                 self._check_function(name, [Var("score", FLOAT32)] * name.startswith("score") + list(ANYWHERE))
 
@@ -175,7 +175,7 @@ class _Call:
         self.scale = Var("scale", FLOAT32)
         self.params: list[Buffer | Var] = []
         a = Attention(Q, K, V, options.value_size, self.scale, options.window, bool(options.from_end))
-        a = a._replace(**{name: _with_checks(given) for name in _FUNCTIONS if (given := getattr(options, name))})
+        a = a._replace(**{name: _with_checks(given) for name in FUNCTIONS if (given := getattr(options, name))})
         if options.packed:
             count = Var("starts")
             self.params += (starts := [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")])

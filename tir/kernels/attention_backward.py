@@ -16,8 +16,8 @@ from tir.ir.function import MIN_BLOCKS
 from tir.ir.target import Gpu
 from tir.kernels.attention_blocks import visits
 from tir.kernels.attention_problem import (
-    KERNEL_ATTRS, LOG2E, Attention, Sequence, approximated, dropout_scale, dropped, evaluated, fill, load_keys, locate,
-    place, to_logits, trim,
+    KERNEL_ATTRS, LOG2E, Attention, Sequence, approximated, dropout_scale, dropped, fill, load_keys, locate, place,
+    to_logits, trim,
 )  # fmt: skip
 from tir.kernels.attention_tilings import (
     Tiling,
@@ -108,8 +108,7 @@ def backward(
         centred = lambda i, j: drop(grads[i, j] * rescale, i, j) - statistic(_DELTA, i, j)
         if a.score:  # The derivative needs the scores before they are replaced.
             for i, j in T.Parallel(*scores.shape):
-                slope = T.meta_var(evaluated(a, sequence, a.score_derivative, scores[i, j] * a.scale, *at(i, j)))
-                grads[i, j] = centred(i, j) * approximated(slope)
+                grads[i, j] = centred(i, j) * approximated(a.score_derivative(scores[i, j] * a.scale, *at(i, j)))
         to_logits(a, sequence, scores, at, is_partial, checks_queries=bool(a.score or a.bias))
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] = T.exp2_approx((scores[i, j] * a.unit - statistic(_LOG_SUM, i, j)) * LOG2E)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tir.analysis.symbols import variables
 from tir.ir import Buffer, Expr
 from tir.kernels.attention_problem import (
-    ANYWHERE, KERNEL_ATTRS, Attention, BlockLists, Sequence, evaluated, is_in_window, locate, place,
+    ANYWHERE, KERNEL_ATTRS, Attention, BlockLists, Sequence, is_in_window, locate, place,
 )  # fmt: skip
 from tir.script import T
 
@@ -67,8 +67,8 @@ def with_block_lists(a: Attention, needs_transposed: bool = False) -> Attention:
         flags, kind = T.alloc_fragment((BLOCK, BLOCK), "int32"), T.alloc_fragment(1, "int32")
         for i, j in T.Parallel(BLOCK, BLOCK):
             at = b, h, first + i, column * BLOCK + j
-            bias = T.float32(evaluated(a, sequence, a.bias, *at)) if a.bias else T.float32(0)
-            logit = bias if not a.mask or evaluated(a, sequence, a.mask, *at) else -math.inf
+            bias = T.float32(a.bias(*at)) if a.bias else T.float32(0)
+            logit = bias if not a.mask or a.mask(*at) else -math.inf
             counts = first + i < sequence.queries and is_in_window(a, sequence, *at[2:])
             found = T.int32(logit != -math.inf) * _IS_VISIBLE + T.int32(logit != 0) * _IS_MASKED
             flags[i, j] = found if counts else 0

@@ -8,6 +8,7 @@ from tir.ir import INT32, INT64, Buffer, DType, Expr, Var, new_buffer, ops
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients, backward
 from tir.kernels.attention_blocks import with_block_lists
+from tir.kernels.attention_checks import with_indices_checked
 from tir.kernels.attention_forward import forward
 from tir.kernels.attention_problem import Attention, fill
 from tir.kernels.hopper_attention import hopper_attention
@@ -33,9 +34,9 @@ def _suits_hand_written(a: Attention, gpu: Gpu) -> bool:
 
 
 @T.macro
-def _with_aligned_operands(a: Attention) -> Attention:
+def _prepared(a: Attention) -> Attention:
     Q, K = aligned(a.Q), aligned(a.K)
-    return a._replace(Q=Q, K=K, V=K if a.V is a.K else aligned(a.V))
+    return with_indices_checked(a)._replace(Q=Q, K=K, V=K if a.V is a.K else aligned(a.V))
 
 
 @T.macro
@@ -68,11 +69,11 @@ def launch_forward(
             fill(Out, lambda *_: 0)
             fill(LogSumExp, lambda b, head, i: a.sink(head) if a.sink else -math.inf)
         elif is_decode:
-            forward(_with_aligned_operands(a), gpu, aligned(Out), LogSumExp, True, packs_heads)
+            forward(_prepared(a), gpu, aligned(Out), LogSumExp, True, packs_heads)
         elif _suits_hand_written(a, gpu):
             hopper_attention(str(Out.dtype), a.value_size, a.window[1] == 0)(a.Q, a.K, a.V, Out, LogSumExp, a.scale)
         else:
-            forward(_with_lists(_with_aligned_operands(a), False), gpu, aligned(Out), LogSumExp)
+            forward(_with_lists(_prepared(a), False), gpu, aligned(Out), LogSumExp)
 
 
 @T.macro
@@ -82,7 +83,7 @@ def launch_backward(
     if a.Q.shape[0] > 0 and a.Q.shape[1] > 0 and a.Q.shape[2] > 0 and a.K.shape[2] > 0:
         _check(a)
         views = Gradients(aligned(grad.Out), aligned(grad.Q), aligned(grad.K), aligned(grad.V), *grad[4:])
-        backward(_with_lists(_with_aligned_operands(a), True), gpu, aligned(Out), log_sum_exp, views, is_deterministic)
+        backward(_with_lists(_prepared(a), True), gpu, aligned(Out), log_sum_exp, views, is_deterministic)
     else:
         for X in (grad.Q, grad.K, grad.V, *[grad.Sinks] * (grad.Sinks is not None)):
             fill(X, lambda *_: 0)

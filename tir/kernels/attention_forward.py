@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from tir.ir import Buffer, Expr
 from tir.ir.target import Gpu
 from tir.kernels.attention_blocks import visits
+from tir.kernels.attention_checks import check_cache, check_starts
 from tir.kernels.attention_problem import (
-    KERNEL_ATTRS, LOG2E, Attention, check_cache, check_starts, dropout_scale, dropped, load_keys, locate, place,
-    to_logits, trim,
+    KERNEL_ATTRS, LOG2E, Attention, dropout_scale, dropped, load_keys, locate, place, to_logits, trim,
 )  # fmt: skip
 from tir.kernels.attention_tilings import forward_tiling, widths
 from tir.script import T
@@ -148,7 +148,7 @@ def forward(
                 store(Out)
             else:
                 store(partial.Rows, split)
-            # Here the checks cost the loop nothing, and no thread is left waiting for one that fails.
+            # Here the checks cost the loop nothing.
             if a.KeyLengths is not None:
                 check_cache(a, sequence, seen.start(split * share), seen.start(split * share + count), threads)
             if a.is_packed and block == 0:
@@ -183,9 +183,8 @@ def forward(
         pack = a.group if packs_heads else 1
         tiles = a.slots(queries * pack, tile_m)
         blocks, resident = T.max(batches * (heads // pack) * tiles, 1), tiling.blocks * T.multiprocessor_count()
-        keys = a.K.shape[2] * (1 if a.Pages is None else a.Pages.shape[1])
-        to_fill = T.min(resident // blocks, T.ceildiv(keys, _SHORT_SPLIT))
-        to_balance = T.min(T.ceildiv(_WAVES * resident, blocks), keys // _LONG_SPLIT)
+        to_fill = T.min(resident // blocks, T.ceildiv(a.capacity, _SHORT_SPLIT))
+        to_balance = T.min(T.ceildiv(_WAVES * resident, blocks), a.capacity // _LONG_SPLIT)
         splits = T.min(T.max(T.max(to_fill, to_balance), 1), _MAX_SPLITS)
         shape = (splits if splits > 1 else 0, batches, heads, queries)
         partial = _Partial(*[T.decl_buffer(each, "float32") for each in ((*shape, a.value_size), shape, shape)])

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from tir.arith.algebra import delinearize
 from tir.errors import TirError
 from tir.ir import FLOAT32, INT32, INT64, UINT32, Buffer, Call, Div, Expr, FloatImm, Var, ops, philox, rewrite
-from tir.ir.checks import CHECK_INDEX, is_check
 from tir.ir.function import RULE
 from tir.ir.philox import LetBinder
 from tir.script import T
@@ -17,6 +16,7 @@ LOG2E = math.log2(math.e)
 # With a rule's name, a tile kernel gets no second version for unaligned rows. The host code refuses those.
 KERNEL_ATTRS = {RULE: "attention"}
 ANYWHERE = tuple(Var(name) for name in ("batch", "head", "query", "key"))  # To see what a function is made of.
+FUNCTIONS = ("score", "score_derivative", "bias", "mask")  # The fields that a user's functions fill.
 _LONGEST_WINDOW = 2**30  # A position plus this fits an int32.
 _DROPOUT_ROWS, DROPOUT_COLUMNS = 16, 32  # Each lane draws one counter for a tile of this size.
 _PHILOX_ROUNDS = 7
@@ -73,6 +73,11 @@ class Attention(NamedTuple):
     @property
     def head_size(self) -> int:
         return int(self.Q.shape[3])
+
+    @property
+    def capacity(self) -> Expr:
+        """The most keys that a sequence can have."""
+        return self.K.shape[2] * (1 if self.Pages is None else self.Pages.shape[1])
 
     @property
     def is_packed(self) -> bool:
@@ -148,8 +153,7 @@ class Sequence(NamedTuple):
 def locate(a: Attention, batch: Expr, slot: Expr, tile: int, Starts: Any) -> tuple[Sequence, Expr]:
     """The sequence that the tile in this slot belongs to, and the position of the tile's first row in it."""
     if not a.is_packed:
-        capacity = a.K.shape[2] * (1 if a.Pages is None else a.Pages.shape[1])
-        keys = capacity if a.KeyLengths is None else T.min(T.max(a.KeyLengths[batch], 0), capacity)
+        keys = a.capacity if a.KeyLengths is None else T.min(T.max(a.KeyLengths[batch], 0), a.capacity)
         queries = a.Q.shape[2]
         return Sequence(batch, batch, queries, keys, keys - queries if a.from_end else 0), slot * tile
     low, high = 0, Starts.shape[0] - 1
@@ -196,39 +200,6 @@ def is_in_window(a: Attention, sequence: Sequence, query: Expr, key: Expr) -> Ex
     return ops.all_of(tests)
 
 
-def evaluated(a: Attention, sequence: Sequence, function: Any, *args: Any) -> Expr:
-    """A function whose last arguments are a query and a key. Tiles reach past the ends, where no check may fail."""
-    query, key = args[-2:]
-    counts = ops.logical_and(query < sequence.queries, is_in_window(a, sequence, query, key))
-
-    def excused(call: Call) -> Expr:
-        if not is_check(call):
-            return call
-        harmless = ops.like(call, 0 if call.op is CHECK_INDEX else 1)
-        return call.replace(args=(T.Select(counts, call.args[0], harmless), *call.args[1:]))
-
-    return rewrite(ops.as_expr(function(*args)), {Call: excused})
-
-
-@T.macro
-def check_cache(a: Attention, sequence: Sequence, start: Expr, stop: Expr, threads: int) -> None:
-    """Report a bad length, or a bad page of the keys from `start` to `stop`. The loads just read zeros for one."""
-    assert a.KeyLengths[sequence.number] == sequence.keys, "one of `KeyLengths` is negative or beyond the cache"
-    if a.Pages is not None:
-        # Pages before the window may have been freed.
-        first = start if a.window[0] is None else T.max(start, sequence.diagonal - a.window[0])
-        end = T.min(stop, sequence.keys)
-        for entry in range(first // a.K.shape[2] + T.get_thread_binding(), T.ceildiv(end, a.K.shape[2]), threads):
-            assert 0 <= a.Pages[sequence.number, entry] < a.K.shape[0], "one of `Pages` is outside the cache"
-
-
-@T.macro
-def check_starts(a: Attention, threads: int) -> None:
-    for n in range(T.get_thread_binding(), a.QueryStarts.shape[0] - 1, threads):
-        for Starts, X in ((a.QueryStarts, a.Q), (a.KeyStarts, a.K)):
-            assert 0 <= Starts[n] <= Starts[n + 1] <= X.shape[2], "packed sequences must lie in order in their tensors"
-
-
 def soft_capped(a: Attention, cap: float) -> Attention:
     """With `cap * tanh(score / cap)` before any other score function."""
 
@@ -273,12 +244,13 @@ def to_logits(
     """Apply the score function and the masks to a tile. `at(i, j)` gives an element's batch, head, query and key."""
     if a.score or a.bias:
         for i, j in T.Parallel(*scores.shape):
-            scaled = T.meta_var(scores[i, j] * a.scale)
-            scores[i, j] = approximated(evaluated(a, sequence, a.score, scaled, *at(i, j))) if a.score else scaled
+            scores[i, j] = (
+                approximated(a.score(scores[i, j] * a.scale, *at(i, j))) if a.score else scores[i, j] * a.scale
+            )
     if a.has_mask and is_partial:
         for i, j in T.Parallel(*scores.shape):
-            biased = scores[i, j] + evaluated(a, sequence, a.bias, *at(i, j)) if a.bias else scores[i, j]
-            scores[i, j] = biased if not a.mask or evaluated(a, sequence, a.mask, *at(i, j)) else -math.inf
+            biased = scores[i, j] + a.bias(*at(i, j)) if a.bias else scores[i, j]
+            scores[i, j] = biased if not a.mask or a.mask(*at(i, j)) else -math.inf
     for i, j in T.Parallel(*scores.shape):
         query, key = at(i, j)[2:]
         is_visible = is_in_window(a, sequence, query, key) and (not checks_queries or query < sequence.queries)
