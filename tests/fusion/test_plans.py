@@ -12,7 +12,7 @@ import pytest
 import tir
 from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, counted, define, execute, normal, schedulers
 from tests.fusion.test_random_graphs import Builder
-from tir.fusion import DataType, FusionDefinition, executor, kernels
+from tir.fusion import DataType, FusionDefinition, executor, kernels, plan
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.symints import Guards
 
@@ -253,3 +253,13 @@ def test_a_slice_whose_step_is_an_input_has_a_plan_for_each_step(monkeypatch):
     for size, step in ((20, 3), (31, 3), (31, 4), (17, 4)):
         assert_close(fd.execute([normal(size), step], _enable_options=["all_sizes"]), [-normal(size)[1::step]])
     assert len(plans) == 2
+
+
+def test_a_cpu_scalar_is_read_before_any_stage_writes_it(monkeypatch):
+    monkeypatch.setattr(plan, "stages", lambda count, _: [range(at, at + 1) for at in range(count)])
+    with FusionDefinition() as fd:
+        x, first = fd.define_tensor([-1]), fd.define_tensor([], is_cpu=True)
+        fd.add_output(doubled := x * 2, alias_input=x)
+        fd.add_output(fd.ops.segment_set(doubled) - first)
+    x = np.array([3, 5], "float32")
+    assert fd.execute([x, x[0, ...]])[0].tolist() == [3, 7]

@@ -93,6 +93,7 @@ def pass_context() -> PassContext | None:
 
 class _BuildJob(NamedTuple):
     func: PrimFunc
+    script: str  # Of that function. Printing it is much of the cost of a plan whose kernels are cached.
     values: dict[str, int]  # The expected sizes and addresses by name, which is the same in any process.
     sizes: list[str]  # The names of the symbols, expected or not.
     target: Target
@@ -101,7 +102,7 @@ class _BuildJob(NamedTuple):
 
     def cache_key(self) -> str:
         lines = [each.span.excerpt() for each in self.origins]
-        return key_of("schedule", self.func.script(), str(self.target), self.values, lines)
+        return key_of("schedule", self.script, str(self.target), self.values, lines)
 
     def cache_entry(self) -> bytes | None:
         cache = _disk_cache()
@@ -124,10 +125,11 @@ class _Request:
             func = func.with_attr(READS_UNALIGNED, True)
         traits = (*addresses.values(), *(int(min(max(value, -1), _SMALL)) for value in self._sizes.values()))
         orders = tuple(each.order for each in lowered.arguments if isinstance(each, Value))
-        self.key = (func.script(), str(target), pass_context(), traits, orders, is_tuned, lowered.origins)
+        script = func.script()
+        self.key = (script, str(target), pass_context(), traits, orders, is_tuned, lowered.origins)
         self._hints = {name: hint(value) for name, value in self._sizes.items()}
         symbols = [var.name for var in expected if var.is_size]
-        self.job = _BuildJob(func, self._hints | addresses, symbols, target, is_tuned, lowered.origins)
+        self.job = _BuildJob(func, script, self._hints | addresses, symbols, target, is_tuned, lowered.origins)
         self.is_slow_to_build = lowered.is_slow_to_build
         self._found: _Specialization | None = None
         self._specializations = _specializations(self.key)

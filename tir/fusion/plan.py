@@ -143,6 +143,10 @@ class _PlanBuilder:
             self._instructions.append(check)  # Only a plan that fits may advance the generator.
             next_state = self._bound_slot(functools.partial, self._placement.next_philox_state, increment)
             self._seed_and_offset = self._made(next_state)
+        # A CPU scalar may be a view of an input that is written, so all are read before the first stage.
+        for argument in (each for function in lowered for each in function.arguments):
+            if isinstance(argument, Value) and argument.op == "argument":
+                self._slot(argument)
         lifetimes = self._lifetimes(lowered, is_donated)
         for stage in list(stages(len(lowered), lifetimes.values())) or [range(0)]:
             self._add_stage(stage, lowered, modules, lifetimes, {} if stage.start else inputs)
