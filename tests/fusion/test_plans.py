@@ -3,6 +3,7 @@
 import operator
 import random
 import sys
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -263,3 +264,14 @@ def test_a_cpu_scalar_is_read_before_any_stage_writes_it(monkeypatch):
         fd.add_output(fd.ops.segment_set(doubled) - first)
     x = np.array([3, 5], "float32")
     assert fd.execute([x, x[0, ...]])[0].tolist() == [3, 7]
+
+
+def test_threads_may_make_the_first_calls_of_a_subclass_together():
+    class Halved(FusionDefinition):
+        def definition(self):
+            time.sleep(0.05)
+            self.add_output(self.define_tensor([-1]) * 0.5)
+
+    fd, inputs = Halved(), [normal(size) for size in (8, 9, 8, 10)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(pool.map(lambda x: fd.execute([x])[0], inputs), [x * 0.5 for x in inputs])

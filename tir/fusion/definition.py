@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import math
+import threading
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -61,7 +62,7 @@ class FusionDefinition:
     def __init__(self, *, max_length: int | None = None) -> None:
         self.ops = OpNamespace(self._record)
         self._recorder = _CallRecorder(self)
-        self._is_open = False
+        self._is_open, self._defining = False, threading.RLock()
         self._program: ExecutorCache | ComplexExecutor | None = None
         self._last: ExecutionPlan | None = None
 
@@ -144,7 +145,7 @@ class FusionDefinition:
     define_constant = define_scalar
 
     def define_vector(self, values: Any = None, dtype: DataType = DataType.Int, *, size: int | None = None) -> Vector:
-        """A shape made of integers and _ScalarEvaluator, or given a count, of that many inputs."""
+        """A shape made of integers and Scalars, or given a count, of that many inputs."""
         given = size if values is None else values
         vector: Vector = self._record("define_vector", self._recorder.define_vector, given, dtype=dtype)
         return vector
@@ -186,9 +187,12 @@ class FusionDefinition:
         return outputs
 
     def _define(self) -> ExecutorCache | ComplexExecutor:
-        require(not self._is_open, "a fusion cannot run while it is being defined", "execute it after the `with` block")
-        with self:
-            self.definition()
+        with self._defining:  # Threads may make their first calls together.
+            hint = "execute it after the `with` block"
+            require(not self._is_open, "a fusion cannot run while it is being defined", hint)
+            if self._program is None:
+                with self:
+                    self.definition()
         assert self._program is not None
         return self._program
 
