@@ -129,3 +129,20 @@ def test_a_gradient_sees_the_value_from_before_a_write(device, needs_gradient):
         return *torch.autograd.grad(run(state, weight), weight), state
 
     assert_same(gradient(compiled(function)[0]), gradient(function))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda cache, at, table: cache.index_put_([at], table[:2]),
+        lambda cache, at, table: cache[:2].copy_(table[at]),
+        lambda cache, at, table: cache[0].index_add_(0, at, table[0, :2]),
+    ],
+)
+def test_nothing_is_written_by_way_of_an_index_out_of_range(step):
+    ours, table = compiled(step)[0], torch.ones(4, 4)
+    for index in (4, -5):
+        with pytest.raises(RuntimeError, match=r"out of (range|bounds)"):
+            ours(cache := torch.zeros(4, 4), torch.tensor([index, index]), table)
+        assert not cache.any()
+    assert_same(*(run(torch.zeros(4, 4), torch.tensor([3, 1]), table) for run in (ours, step)))

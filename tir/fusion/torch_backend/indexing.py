@@ -27,6 +27,8 @@ _COMBINERS = {
 # A product of floats has no atomic, so on a GPU its updates take turns, which is far slower than PyTorch for more.
 _MAX_ORDERED_UPDATES = 8192
 
+FEEDS_WRITE = "tir.feeds_write"  # In the `meta` of a node on which the new value of a graph's input depends.
+
 
 def _checked(call: OpContext, index: Node, length: Extent, may_be_negative: bool = False) -> Any:
     """As in eager, every index is checked, whether or not its element is used."""
@@ -39,12 +41,19 @@ def _checked(call: OpContext, index: Node, length: Extent, may_be_negative: bool
     return values
 
 
-def clamped_index(call: OpContext, index: Node, length: Extent, may_be_negative: bool = False) -> Any:
-    return call.ops.clamp(_checked(call, index, length, may_be_negative), 0, call.size(length) - 1)
+def _fails_at_once(call: OpContext) -> bool:
+    """On the CPU the caller can catch the error, and must not find its tensor written by way of a clamped index."""
+    return FEEDS_WRITE in call.node.meta and not call.is_on_gpu and "_unsafe" not in str(call.node.target)
+
+
+def safe_index(call: OpContext, index: Node, length: Extent, may_be_negative: bool = False) -> Any:
+    """One that is out of range is clamped, or else is one on which the fusion's own op fails."""
+    values, end = _checked(call, index, length, may_be_negative), call.size(length)
+    return call.ops.where(values < 0, end, values) if _fails_at_once(call) else call.ops.clamp(values, 0, end - 1)
 
 
 def _index_along(call: OpContext, index: Node, arg: Node, dim: int) -> Any:
-    return _with_axis(call, clamped_index(call, index, (shape_of(arg) or [1])[dim]))
+    return _with_axis(call, safe_index(call, index, (shape_of(arg) or [1])[dim]))
 
 
 def _with_axis(call: OpContext, tensor: Any) -> Any:
@@ -53,7 +62,7 @@ def _with_axis(call: OpContext, tensor: Any) -> Any:
 
 @rule(OpKind.OTHER, "embedding")
 def _embedding(call: OpContext, weight: Node, indices: Node, *of_the_gradient: Any) -> Any:
-    return call.ops.embedding_fwd(clamped_index(call, indices, shape_of(weight)[0]), call.tensor(weight))
+    return call.ops.embedding_fwd(safe_index(call, indices, shape_of(weight)[0]), call.tensor(weight))
 
 
 @rule(OpKind.OTHER, "gather")
@@ -71,8 +80,9 @@ def _index_select(call: OpContext, arg: Node, dim: int, index: Node) -> Any:
 @rule(OpKind.OTHER, "index.Tensor _unsafe_index.Tensor")
 def _advanced_index(call: OpContext, arg: Node, indices: Sequence[Node | None]) -> Any:
     pairs = zip(indices, shape_of(arg), strict=False)
-    checked = [index and _checked(call, index, length, may_be_negative=True) for index, length in pairs]
-    return call.ops.index(call.tensor(arg), checked, clamp=True)
+    check = safe_index if _fails_at_once(call) else _checked
+    checked = [index and check(call, index, length, may_be_negative=True) for index, length in pairs]
+    return call.ops.index(call.tensor(arg), checked, clamp=check is _checked)
 
 
 @rule(OpKind.OTHER, "flip")
@@ -102,7 +112,7 @@ def _index_put(
         mask = ops.broadcast(call.tensor(first), [False] * example(first).ndim + [True] * after)
         return ops.where(mask, ops.cast(old + new, call.dtype) if accumulate else new, old)
     pairs = zip(indices, shape_of(arg), strict=False)
-    checked = [index and clamped_index(call, index, length, may_be_negative=True) for index, length in pairs]
+    checked = [index and safe_index(call, index, length, may_be_negative=True) for index, length in pairs]
     return ops.index_put(old, checked, new, "add" if accumulate else None, not _may_reorder())
 
 

@@ -12,7 +12,8 @@ import torch
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.fx import Graph, Node
 
-from tir.fusion.torch_backend.indexing import clamped_index
+from tir.fusion.graph import postorder
+from tir.fusion.torch_backend.indexing import FEEDS_WRITE, safe_index
 from tir.fusion.torch_backend.metadata import axis_of, example, extent, is_tensor, main_device, shape_of
 from tir.fusion.torch_backend.translation import OWN_RULE, WRITE, OpContext, OpKind, Rule, rule
 from tir.ir import INT64
@@ -53,7 +54,10 @@ def hoist_writes(graph: Graph) -> None:
     for node in filter(_is_strided, graph.nodes):
         sharing.setdefault(_storage(node), []).append(node)
     device, (output,) = main_device(graph), graph.find_nodes(op="output")
-    for write in graph.find_nodes(op="call_function", target=WRITE):
+    writes = graph.find_nodes(op="call_function", target=WRITE)
+    for node in postorder(writes, lambda node: node.all_input_nodes):
+        node.meta[FEEDS_WRITE] = True
+    for write in writes:
         target, source = write.args[:2]
         if not (_is_strided(target) and _is_strided(source)):
             continue
@@ -158,7 +162,7 @@ def _assignment(call: OpContext, arg: Node, source: Node, *window: Any) -> Any:
         (dim, index), *others = [(dim, index) for dim, index in enumerate(indices) if index]
         is_list = example(index).ndim == 1 and example(index).dtype in (torch.int64, torch.int32)
         if is_list and not others and not any(accumulates) and example(values).ndim <= len(axes):
-            chosen = clamped_index(OpContext(call.translation, source, {}), index, shape_of(part)[dim], True)
+            chosen = safe_index(OpContext(call.translation, source, {}), index, shape_of(part)[dim], True)
             positions[axes[dim]], source = ops.index_select(positions[axes[dim]], chosen, 0), values
     for axis in axes:
         positions[axis] = ops.broadcast(positions[axis], [each != axis for each in axes])
