@@ -133,7 +133,9 @@ def _work(prepare: Callable[..., Trial], jobs: list[Any], rounds: int, ready: An
         with reporting_errors(number):
             _compile_without_tuning(trial := prepare(*job))
             trials[number] = trial
-        torch.cuda.empty_cache()  # The references in float64 are large, and all processes share one GPU.
+        # After a kernel's fault this fails too, and the other processes would wait for this one for ever.
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.empty_cache()  # The references in float64 are large, and all processes share one GPU.
     ready.wait()
     for number, trial in trials.items():
         with turn, reporting_errors(number):
