@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tir.fusion.dtypes import type_name
-from tir.fusion.errors import FusionError, require
+from tir.fusion.errors import CaptureError, FusionError, require
 from tir.fusion.strides import dense_strides
 from tir.ir import INT64, DType, Target
 from tir.runtime import driver
@@ -94,7 +94,8 @@ class Placement(NamedTuple):
         if self.device == CPU:
             return int(torch.randint(INT64.highest, (), device="cpu")), 0
         torch.cuda.init()
-        require(not torch.cuda.is_current_stream_capturing(), _NO_CAPTURE, "pass rng_seed and rng_offset")
+        if torch.cuda.is_current_stream_capturing():
+            raise CaptureError(_NO_CAPTURE, hint="pass rng_seed and rng_offset")
         generator = torch.cuda.default_generators[self.device]
         offset = generator.get_offset()  # torch counts words, four to a Philox counter.
         generator.set_offset(offset + 4 * increment)

@@ -14,6 +14,10 @@ class FusionError(TirError, RuntimeError):
     """Programs written for nvFuser catch a RuntimeError."""
 
 
+class CaptureError(FusionError):
+    """A run cannot be captured in a CUDA graph. It has launched nothing."""
+
+
 class DataError(FusionError):
     """A kernel has met an index outside its axis, or an integer divisor of zero."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tir.errors import TirError
 from tir.fusion.arrays import TensorMeta, ambient_device, choose_placement, place_of
-from tir.fusion.errors import DataError, FusionError, require
+from tir.fusion.errors import CaptureError, DataError, FusionError, require
 from tir.fusion.graph import FusionGraph
 from tir.fusion.inputs import copy_of, inputs_to_copy, read_inputs
 from tir.fusion.kernels import BuildOptions, pass_context
@@ -80,6 +80,8 @@ class ExecutorCache:
         for plan in plans:
             try:
                 results = plan.run(inputs if type(inputs) is DonatedInputs else [*inputs])
+            except CaptureError:
+                raise
             except TirError as error:
                 if type(inputs) is not DonatedInputs:
                     read_inputs(self._graph, inputs)  # If a kernel has rejected one, this names it as the user does.

@@ -83,3 +83,18 @@ def test_of_indices_only_a_mask_needs_the_host(dtype, expected):
     with FakeTensorMode():
         x.meta["val"], index.meta["val"] = torch.empty(4, 4, device="cuda"), torch.empty(4, dtype=dtype, device="cuda")
     assert can_replay(graph) == expected
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
+def test_in_the_callers_own_capture_pytorch_draws_the_random_values():
+    (ours, report), total = compiled(lambda x: x.add_(torch.rand_like(x) + 1)), torch.zeros(64, device="cuda")
+    ours(total)
+    with pytest.warns(RuntimeWarning, match="same random values"), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ours(total)
+    steps = []
+    for _ in range(2):
+        total.zero_()
+        graph.replay()
+        steps.append(total.clone())
+    assert all(((each >= 1) & (each <= 2)).all() for each in steps) and not torch.equal(*steps)
+    assert [each.op for each in report.fallbacks] == ["aten.rand_like.default"]

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from tir.fusion.errors import DataError
+from tir.fusion.errors import CaptureError, DataError
 from tir.fusion.executor import LaunchError
 from tir.fusion.strides import order_of_ranks
 from tir.fusion.torch_backend.metadata import Extent, example, extent, is_tensor, shape_of, stride_order
@@ -55,7 +55,9 @@ class FusionRunner:
         results = _run_eagerly(fusion, inputs)  # If the fault is in the inputs, this raises PyTorch's own error.
         if any(why_unreadable(each) for each in inputs if isinstance(each, torch.Tensor)):
             return results  # No op is at fault for a gradient that `vmap` has wrapped, so the next call is compiled.
-        if any(map(_differs_from_trace, inputs, fusion.inputs)):
+        if isinstance(error, CaptureError):  # PyTorch's random ops read their seeds anew in each replay.
+            nodes, reason = [node for node in fusion.nodes if _is_random(node)], error.message
+        elif any(map(_differs_from_trace, inputs, fusion.inputs)):
             nodes, reason = fusion.nodes, "an op of PyTorch gave another shape than it was traced with"
         else:
             nodes, reason = fusion.nodes if has_launched else self._culprits(inputs), failure_reason(error)
@@ -81,6 +83,10 @@ class FusionRunner:
 
         node = nodes[bisect.bisect_left(range(1, len(nodes)), True, key=fails)]
         return [node.args[0] if node.target is operator.getitem else node]
+
+
+def _is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _differs_from_trace(value: Any, node: Node) -> bool:
