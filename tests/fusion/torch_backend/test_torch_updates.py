@@ -146,3 +146,15 @@ def test_nothing_is_written_by_way_of_an_index_out_of_range(step):
             ours(cache := torch.zeros(4, 4), torch.tensor([index, index]), table)
         assert not cache.any()
     assert_same(*(run(torch.zeros(4, 4), torch.tensor([3, 1]), table) for run in (ours, step)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scalar_of_float64_keeps_its_updates(dynamic):
+    def accumulate(total, x, power: float):
+        total.add_(x.sum()).mul_(2)
+        return x.clamp(max=power) ** power
+
+    ours, total = compiled(accumulate, dynamic)[0], torch.zeros((), dtype=torch.float64)
+    for expected in (6, 18, 42):
+        assert_same(ours(total, torch.ones(3), 0.5), torch.full((3,), 0.5**0.5))
+        assert total == expected

@@ -19,7 +19,7 @@ from tir.fusion.torch_backend.cuda_graphs import Replayer, can_replay
 from tir.fusion.torch_backend.decompositions import decompositions
 from tir.fusion.torch_backend.launcher import FusionRunner
 from tir.fusion.torch_backend.metadata import main_device, origin_of, sizes_from_data_allowed
-from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, written_positions
+from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, writes_of_doubles_kept, written_positions
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
 from tir.fusion.torch_backend.timing import TimedRun
@@ -58,7 +58,7 @@ def backend(
         resolve_target(target)
     compiler = functools.partial(_compile, report, "report" in options, target, _MODES[mode])
     try:
-        with sizes_from_data_allowed():
+        with sizes_from_data_allowed(), writes_of_doubles_kept(module.graph):
             return aot_autograd(
                 inference_compiler=functools.partial(compiler, "inference"),
                 fw_compiler=functools.partial(compiler, "forward"),

@@ -5,10 +5,12 @@ input. Here that copy moves up to the value, so that one fusion has both and com
 An assignment to a part of the input becomes a scatter, which stores only that part.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.fx import Graph, Node
 
@@ -98,6 +100,22 @@ def save_old_values(joint: Graph, forward: Graph, backward: Graph, output_count:
                 results[at] = forward.call_function(aten.clone.default, (saved,))
                 results[at].meta = saved.meta | {"val": example(saved).detach().clone()}
     output.args = (tuple(results),)
+
+
+@contextlib.contextmanager
+def writes_of_doubles_kept(captured: Graph) -> Iterator[None]:
+    """AOTAutograd takes a CPU scalar of float64 for a Python float, and has Dynamo trace again with it as a constant.
+
+    Dynamo then deletes an op such as `total.add_(x)`. So while AOTAutograd traces, those pass for constants already.
+    """
+    results = (node.meta.get("example_value") for node in captured.nodes if node.op != "placeholder" and not node.users)
+    numbers = (getattr(each, "item_memo", None) for each in results)
+    names = {str(each.node._expr) for each in numbers if isinstance(each, torch.SymFloat)}
+    TensorifyState.force_specializations |= names
+    try:
+        yield
+    finally:
+        TensorifyState.force_specializations -= names
 
 
 def _is_strided(arg: Any) -> bool:
