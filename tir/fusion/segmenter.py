@@ -92,6 +92,7 @@ class _Segmenter:
         # These are to run in place, so their groups hold nothing that would stand in the way.
         self._scatters = {each for root in updates for each in successive_values(root) if each.op == "scatter"}
         self._values = [each for each in postorder(roots, lambda value: value.operands) if _is_computed(each)]
+        self._position = {value: at for at, value in enumerate(self._values)}
         self._reads = {value: [read for read in map(read_of, value.operands) if read] for value in self._values}
         self._terms = {value.operands[0] for value in self._values if value.op == "reduce"}
         self._group: dict[Value, _FusionGroup] = {}
@@ -110,7 +111,8 @@ class _Segmenter:
         for group in self._updates:  # Inputs are written after all their readers have run.
             group.level = last
         for group in self._groups():
-            if group.kind == "matmul":
+            is_merged = self._group[group.members[0]] is not group
+            if group.kind in ("matmul", "reduce") and not (group.is_persistent or is_merged):
                 self._shorten_epilogue(group)
         self._merge_siblings(("reduce",))  # What they all read can then be their prologue.
         for group in sorted(self._groups(), key=lambda group: -group.level):
@@ -205,7 +207,7 @@ class _Segmenter:
         host.level = host.level if level is None else level
 
     def _shorten_epilogue(self, group: _FusionGroup) -> None:
-        """A matmul leaves the tail of its epilogue to the reductions that read it, if it then has less to store."""
+        """A matmul or a reduction leaves the tail of its epilogue to later reductions, if it then has less to store."""
 
         def stored_bits(members: Sequence[Value]) -> int:
             own = set(members)
@@ -215,12 +217,12 @@ class _Segmenter:
         tail: list[Value] = []  # The maps that only `hosts` read, from the last one backwards.
         hosts: list[_FusionGroup] = []
         best_length, best_hosts, least_bits = 0, hosts, stored_bits(group.members)
-        for member in reversed(group.members):
+        for member in sorted(group.members, key=self._position.__getitem__, reverse=True):
             uses = [(self._group[each], read) for each, read in self._readers[member] if each not in tail]
             if member.op != "map" or member in self._roots or any(read.is_segment_set for _, read in uses):
                 continue
             wider = list(dict.fromkeys([*hosts, *(reader for reader, _ in uses)]))
-            if all(each.kind == "reduce" for each in wider) and self._can_meet(wider):
+            if all(each.kind == "reduce" and each is not group for each in wider) and self._can_meet(wider):
                 tail, hosts = [*tail, member], wider
                 bits = stored_bits([each for each in group.members if each not in tail])
                 if bits < least_bits:
@@ -287,7 +289,7 @@ class _Segmenter:
     def segments(self) -> list[SegmentedGroup]:
         import networkx
 
-        position = {value: at for at, value in enumerate(self._values)}
+        position = self._position
         graph = networkx.DiGraph()
         graph.add_nodes_from(self._groups())
         stored = set(self._roots)
