@@ -2,6 +2,7 @@
 
 from tir.ir import ops
 from tir.transforms.autoschedule.code import long
+from tir.transforms.autoschedule.cpu.column_tables import with_column_tables
 from tir.transforms.autoschedule.cpu.point import Point, element
 from tir.transforms.autoschedule.cpu.tasks import TASK_ITERATIONS, is_short, per_task, tasks
 from tir.transforms.autoschedule.graph import Graph
@@ -18,9 +19,11 @@ def write_pointwise(graph: Graph, work: Workspace) -> None:
     *outer, last = graph.axes
     cuts = [(work.count(outer), per_task(last.extent) if outer else 1), (last.extent, TASK_ITERATIONS)]
     lanes = 1 if is_short(last.extent) else None
-    with tasks(code, cuts) as (rows, columns), rows.iterations(code, "row", is_rolled=lanes is None) as row:
-        for point, _ in origin.moved(outer, row).sweep(graph.stores, last, columns, lanes):
-            point.store(graph.stores)
+    with tasks(code, cuts) as (rows, columns):
+        origin = with_column_tables(origin, columns)
+        with rows.iterations(code, "row", is_rolled=lanes is None) as row:
+            for point, _ in origin.moved(outer, row).sweep(graph.stores, last, columns, lanes):
+                point.store(graph.stores)
 
 
 _SIDE = 64
