@@ -81,12 +81,14 @@ def test_a_where_guards_every_index_of_a_gather():
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_gather_of_few_normalized_elements_computes_and_checks_only_those(axis):
     def fusion(ops, x, index):
-        scaled = x * 0.5
-        return ops.take_along_axis(scaled / ops.sum(scaled, [axis], keepdim=True), index, axis)
+        scaled = x * 0.3
+        return ops.take_along_axis(scaled - ops.max(scaled, [axis], keepdim=True), index, axis)
 
-    x = np.abs(normal(40, 40))
-    index = np.expand_dims(np.arange(40)[::-1], axis).copy()
-    fd = define(fusion, x, index)
-    assert_close(execute(fd, [x, index]), [np.take_along_axis(x / x.sum(axis, keepdims=True), index, axis)])
+    x = normal(40, 40) * np.float32(1e30)
+    index = x.argmax(axis, keepdims=True)
+    index.flat[0] = 39
+    fd, scaled = define(fusion, x, index), x * np.float32(0.3)
+    expected = np.take_along_axis(scaled - scaled.max(axis, keepdims=True), index, axis)
+    np.testing.assert_array_equal(execute(fd, [x, index])[0], expected)
     with pytest.raises(FusionError, match="out of bounds"):
         execute(fd, [x, index + 1])

@@ -15,15 +15,13 @@ from tir.fusion.formulas import DIVISIONS, formula, identity
 from tir.fusion.graph import OpNode, postorder
 from tir.fusion.grouped import grouped_product
 from tir.fusion.inputs import array_value
+from tir.fusion.normalizations import Normalizations
 from tir.fusion.ops.attention import Settings, decomposed, operands_of
 from tir.fusion.sizes import ONE, Size, Symbols, number
 from tir.fusion.sorting import sorted_along
-from tir.fusion.strides import reshape_groups
-from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
+from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
 from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
 from tir.ir.target import Gpu
-
-_REDUCTIONS = ("reduce", "scan", "sort", "grouped_mm", "attention", "attention_gradient")
 
 _POLYNOMIAL: dict[str, Callable[..., Size]] = {
     "add": operator.add,
@@ -42,30 +40,24 @@ _EXACT: dict[str, Callable[..., int]] = {
 }
 # A size may be computed in float32, as in `n * reciprocal(m)`.
 _ROUNDING = 1e-6
-_SPARSE_GATHER = 16  # Elements of the array for each that is read.
 
 
 class Concretizer(Values):
     """The method `_name` binds a node whose op is `name`, given the values of its operands."""
 
     def __init__(self, inputs: Sequence[Any], gpu: Gpu | None) -> None:
-        """`inputs` are numbers, and an `TensorMeta` for each tensor."""
+        """`inputs` are numbers, and a `TensorMeta` for each tensor."""
         super().__init__()
         self.bound: dict[OpNode, Value] = {}
         self.philox_increment = 0  # How far a run advances the generator's offset.
         self._inputs, self._scalars = inputs, _ScalarEvaluator(inputs, self.symbols)
         self._gpu = gpu
         self._results: dict[OpNode, list[Value]] = {}
-        self._after_reductions: set[OpNode] = set()  # No reduction reads these, however indirectly.
-        self._prologues: set[OpNode] = set()  # These are best computed by the reduction that reads them.
-        self._normalizations: dict[Value, bool] = {}
-        self._epilogues: set[Value] = set()  # Elementwise work on the result of a matmul, in its shape.
+        self._normalizations = Normalizations(self, ())
         self._copies: dict[Value, Value] = {}
 
     def bind_graph(self, nodes: Sequence[OpNode]) -> None:
-        reductions = [node for node in nodes if node.op in _REDUCTIONS]
-        self._after_reductions = set(nodes).difference(postorder(reductions, lambda node: node.operands))
-        self._prologues = set(postorder(reductions, _prologue_operands))
+        self._normalizations = Normalizations(self, nodes)
         self.bind(nodes)
 
     def bind(self, roots: Sequence[OpNode]) -> None:
@@ -148,39 +140,7 @@ class Concretizer(Values):
             shape_rules.broadcast_size(self.symbols, [each.shape[axis] for each in tensors], args)
             for axis in range(node.ndim)
         ]
-        extents = self.symbols.extents(shape)
-        is_plain = all(unexpanded(each).extents == extents for each in tensors)
-        may_move = node in self._after_reductions or (is_plain and node not in self._prologues)
-        is_epilogue = not self._epilogues.isdisjoint(aligned) or any(each.op == "matmul" for each in aligned)
-        for arg in aligned if may_move and not is_epilogue else ():
-            if arg.op == "reshape" and arg.extents == extents and self._is_normalization(arg.operands[0]):
-                return self._before_reshape(node, aligned, shape, arg.operands[0].shape, is_plain)
-        result = self.map(node.detail, node.dtype, aligned, shape)
-        if is_epilogue:
-            self._epilogues.add(result)
-        return result
-
-    def _is_normalization(self, value: Value) -> bool:
-        """Whether it is elementwise work on the result of a reduction over its own shape."""
-        if value not in self._normalizations:
-            sources = postorder([value], lambda each: each.operands if each.op in ("map", "arrange", "expand") else ())
-            shapes = [each.operands[0].extents for each in sources if each.op == "reduce"]
-            self._normalizations[value] = value.op == "map" and value.extents in shapes
-        return self._normalizations[value]
-
-    def _before_reshape(
-        self, node: OpNode, args: Sequence[Value], shape: Sequence[Size], old: Sequence[Size], is_plain: bool
-    ) -> Value:
-        """The map in the shape of the normalization before it, so that it joins that kernel, as in a group norm."""
-        for ours, theirs in reshape_groups(self.symbols.extents(shape), self.symbols.extents(old)):
-            # A weight's index is then a quotient, which is cheap only with a constant divisor.
-            if len(ours) > 1 and not is_plain:
-                for size in [*(shape[axis] for axis in ours[1:]), *(old[axis] for axis in theirs[1:])]:
-                    self.symbols.fix(size)
-        moved = [shape_rules.reshaped(self, self.expand(arg, shape), old) if arg.rank else arg for arg in args]
-        result = self.map(node.detail, node.dtype, moved, old)
-        self._normalizations[result] = True
-        return self.make("reshape", node.dtype, shape, (result,))
+        return self._normalizations.map(node, aligned, shape)
 
     def _full(self, node: OpNode, value: Value) -> Value:
         return self.filled(self._shape(node), value)
@@ -223,25 +183,7 @@ class Concretizer(Values):
         return shape_rules.concatenated(self, args, node.detail)
 
     def _gather(self, node: OpNode, arg: Value, *indices: Value) -> Value:
-        whole = shape_rules.gathered(self, arg, indices, node.detail)
-        indexed = [axis for axis, position in enumerate(node.detail.axes) if position is None]
-        maps = _normalizing_maps(arg, indexed)
-        if not maps or numel(whole) * _SPARSE_GATHER > numel(arg):
-            return whole
-
-        def picked(value: Value) -> Value:
-            """A loss needs one log-probability of each row, so the others are never computed or stored."""
-            if not value.rank:
-                return value
-            if value in maps:
-                result = self.map(value.detail, value.dtype, [picked(each) for each in value.operands], whole.shape)
-                view_base(result).allows_fma &= value.allows_fma
-            else:
-                result = shape_rules.gathered(self, self.expand(value, arg.shape), indices, node.detail)
-                result.origin = result.origin or (node.origin if node.may_fail else None)
-            return result
-
-        return picked(arg)
+        return self._normalizations.gather(node, arg, indices)
 
     def _scatter(self, node: OpNode, arg: Value, source: Value, *indices: Value) -> Value:
         return shape_rules.scattered(self, arg, source, indices, node.detail)
@@ -258,23 +200,10 @@ class Concretizer(Values):
             return self.make("matmul", arg.dtype, shape, [self._strided(each) for each in arg.operands], node.detail)
         if all(arg.extents[axis] == 1 for axis in axes):
             return self.arrange(arg, kept)
-        if unmerged := self._unmerged(arg, axes):
-            arg, axes = unmerged
-            kept = [axis for axis in range(arg.rank) if axis not in axes]
-            result = self.make("reduce", arg.dtype, [arg.shape[axis] for axis in kept], (arg,), (combine, axes))
-            return shape_rules.reshaped(self, result, shape)
+        if unmerged := self._normalizations.reduced(arg, combine, axes):
+            return shape_rules.reshaped(self, unmerged, shape)
         order = [kept.index(axis) for axis in arg.order if axis in kept]
         return self.make("reduce", arg.dtype, shape, (arg,), node.detail, order)
-
-    def _unmerged(self, terms: Value, axes: Sequence[int]) -> tuple[Value, tuple[int, ...]] | None:
-        """A normalization's result before a reshape merged the axes to reduce, as for the gradient of a bias."""
-        view = terms.operands[0] if terms.is_widening else terms
-        if view.op != "reshape" or not self._is_normalization(source := view.operands[0]):
-            return None
-        groups = list(reshape_groups(source.extents, view.extents))
-        if any(len(new) > 1 for _, new in groups):
-            return None
-        return self.cast(source, terms.dtype), tuple(axis for old, (new,) in groups if new in axes for axis in old)
 
     def _corrected(self, node: OpNode, plain: Value, corrected: Value, terms: Value) -> Value:
         """A moment needs no correction for the rounding of its mean where the terms are far coarser than that."""
@@ -336,30 +265,6 @@ class Concretizer(Values):
 
     def _part(self, node: OpNode, whole: Value) -> Value:
         return self._results[node.operands[0]][int(node.detail)]
-
-
-def _prologue_operands(node: OpNode) -> list[OpNode]:
-    """The maps that it reads, up to a narrowing cast, where a value is cheapest to store."""
-    maps = (each for each in node.operands if each.op == "map")
-    return [each for each in maps if not (each.detail == "cast" and each.dtype.bits < each.operands[0].dtype.bits)]
-
-
-def _normalizing_maps(value: Value, axes: Sequence[int]) -> list[Value]:
-    """The chain of maps that makes it from one array that varies along the axes, if they apply a statistic of that."""
-    chain: list[Value] = []
-    length = 0
-    while value.op == "map" and value.dtype.is_float and value.detail != "copy":
-        varying = [each for each in value.operands if each.rank and any(each.extents[axis] != 1 for axis in axes)]
-        if len(varying) != 1:
-            break
-        others = (view_base(each) for each in value.operands if each is not varying[0])
-        has_statistic = any(each.op in ("reduce", "map") and not each.is_uniform for each in others)
-        chain.append(value)
-        # Below the statistics, it goes on as far as the array gets no wider.
-        if has_statistic or (length and length == len(chain) - 1 and varying[0].dtype.bits <= value.dtype.bits):
-            length = len(chain)
-        value = varying[0]
-    return chain[:length]
 
 
 def _is_matmul(terms: Value, axes: Sequence[int]) -> bool:
