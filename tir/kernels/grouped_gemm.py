@@ -54,9 +54,9 @@ def _along_m(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) ->
                 break
             group, start, end, skipped = group + 1, end, M, skipped + count
         first, stop, expert = start + (number - skipped) * tile.m, end, T.max(T.min(group, groups - 1), 0)
-        steps = T.if_then_else(group < groups, T.ceildiv(K, tile.k), 0)
+        iterations = T.if_then_else(group < groups, T.ceildiv(K, tile.k), 0)
         T.clear(acc)
-        for k in T.Pipelined(steps, num_stages=tile.stages):
+        for k in T.Pipelined(iterations, num_stages=tile.stages):
             a = _loaded(A, (), first, k * tile.k, (tile.m, tile.k), transposes[0])
             b = _loaded(B, (expert,), k * tile.k, n * tile.n, (tile.k, tile.n), transposes[1])
             T.gemm(a, b, acc, transposes[0], transposes[1])
@@ -79,7 +79,7 @@ def _along_k(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) ->
             a = _loaded(A, (), m * tile.m, start + k * tile.k, (tile.m, tile.k), transposes[0])
             b = _loaded(B, (), start + k * tile.k, n * tile.n, (tile.k, tile.n), transposes[1])
             T.gemm(a, b, acc, transposes[0], transposes[1])
-        # Both sides of the last step are masked, since zero times the next group's infinity would be NaN.
+        # Both sides of the last iteration are masked, since zero times the next group's infinity would be NaN.
         last, rest = start + length // tile.k * tile.k, length % tile.k
         if rest > 0:
             a_rest = _masked(A, m * tile.m, last, rest, tile.m, tile.k, transposes[0])

@@ -16,13 +16,13 @@ from tir.ir import (
 )  # fmt: skip
 from tir.schedule.concurrency import checked, require_no_races
 from tir.schedule.coverage import (
-    are_positive, guards, range_of, reduces_anything, require_regular, runs_once, window_of,
+    are_positive, guards, range_of, reduces_anything, require_regular, runs_once, unfinished_loop, window_of,
 )  # fmt: skip
 from tir.schedule.dependences import hidden_effect
 from tir.schedule.outputs import Output, outputs
 from tir.schedule.reindexing import copy_block
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, Site, is_unit, loops_in, redirected,
+    BlockName, Coverage, Refusal, ScheduledFunc, Site, loops_in, redirected,
 )  # fmt: skip
 from tir.schedule.tiles import Box, axes_over, following, over_domain, over_tile, spatial_axis, tile_of, use_of
 
@@ -140,7 +140,7 @@ def cache_read(
     produced = [site for site in writes if first and is_produced_once and holder in site.path]
     # If each write is copied, the cache is as good as a scratch buffer for the rest of that buffer's life.
     is_mirror = produced and buffer.data in program.homes and hidden_effect(holder) is None
-    is_mirror = is_mirror and _unfinished_loop(program, _child(outer, produced[0]) or block, holder) is None
+    is_mirror = is_mirror and unfinished_loop(program, _child(outer, produced[0]) or block, holder) is None
     later = [site for site in wanted if is_mirror and holder not in site.path]
     for consumer in consumers:
         if not any(consumer in site.path for site in (*reads, *later)):
@@ -226,12 +226,6 @@ def cache_inplace(
     return result, [fill, *walk(after, Block)]
 
 
-def _unfinished_loop(program: ScheduledFunc, block: Block, holder: For | Block) -> For | None:
-    """A loop that is the holder or around it, and that the block reduces over."""
-    reducing = feeding(block, AxisKind.REDUCE)
-    return next((loop for loop in loops_in(program.path(holder)) if loop.var in reducing and not is_unit(loop)), None)
-
-
 def _child(scope: Block, site: Site) -> Block | None:
     """The block of a scope that makes an access."""
     inside = site.path[site.path.index(scope) + 1 :] if scope in site.path else ()
@@ -274,7 +268,7 @@ def cache_write(
     around, stmts = program.path(holder), holder.body.stmts
     if (effect := hidden_effect(own)) is not None:
         refuse("the code around it has side effects other than buffer stores", at=effect)
-    if (loop := _unfinished_loop(program, block, holder)) is not None:
+    if (loop := unfinished_loop(program, block, holder)) is not None:
         refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
     kept = _conditions_to_write(program, block, len(around), refuse)
     position, stops = stmts.index(own) + 1, _positions(holder, obstacles)

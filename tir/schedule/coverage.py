@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from tir.analysis.blocks import axes_of, axis_values, conditions
+from tir.analysis.blocks import axes_of, axis_values, conditions, feeding
 from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra, Window, as_digit
 from tir.arith.polynomial import Atom, Polynomial
 from tir.ir import AxisKind, Block, Expr, FloorDiv, For, Range, Var, ops, structural_equal
-from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, is_unit, name_of
+from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, is_unit, loops_in, name_of
 
 
 def runs_once(program: ScheduledFunc, block: Block, loops: Sequence[For]) -> bool:
@@ -16,6 +16,12 @@ def runs_once(program: ScheduledFunc, block: Block, loops: Sequence[For]) -> boo
     algebra, changing = program.algebra, {loop.var for loop in loops if not is_unit(loop)}
     values = [algebra.poly(value) for value in axis_values(block).values()]
     return is_injective(algebra, values, changing, algebra.slacks(conditions(block)))
+
+
+def unfinished_loop(program: ScheduledFunc, block: Block, holder: For | Block) -> For | None:
+    """A loop that is the holder or around it, and that the block reduces over."""
+    reducing = feeding(block, AxisKind.REDUCE)
+    return next((loop for loop in loops_in(program.path(holder)) if loop.var in reducing and not is_unit(loop)), None)
 
 
 def coverage(program: ScheduledFunc, block: Block) -> Coverage:

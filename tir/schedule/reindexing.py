@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tir.analysis.blocks import axis_values, conditions, feeding, paddings_of, with_conditions, with_paddings
+from tir.analysis.blocks import axis_values, conditions, paddings_of, with_conditions, with_paddings
 from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra
@@ -13,12 +13,14 @@ from tir.ir import (
     with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, as_size, constant_guards, reduces_anything, require_regular
+from tir.schedule.coverage import (
+    are_positive, as_size, constant_guards, reduces_anything, require_regular, unfinished_loop,
+)  # fmt: skip
 from tir.schedule.dependences import hidden_effect
 from tir.schedule.index_map import map_box
 from tir.schedule.outputs import outputs
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, is_unit, loops_in, nest, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, loops_in, nest, with_regions,
 )  # fmt: skip
 from tir.schedule.tiles import over_domain, spatial_axis
 
@@ -112,9 +114,8 @@ class _Operand:
             refuse("it is inside the init of another block")
         self._holder, self._position = holder, holder.body.stmts.index(stmt)
         self.loops = loops_in(path[path.index(stmt) :])
-        for loop in loops_in(program.path(holder)) if is_write else ():
-            if loop.var in feeding(block, AxisKind.REDUCE) and not is_unit(loop):
-                refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
+        if is_write and (loop := unfinished_loop(program, block, holder)) is not None:
+            refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
 
     def conditions_to_copy(self, left_out: Sequence[Expr]) -> list[Expr]:
         """The copy must touch no element that the block does not, when `left_out` are extents that it lacks."""

@@ -25,6 +25,7 @@ from tir.ir.node import Holds, Role
 from tir.ir.tiles import FRAGMENT
 from tir.ir.traversal import children
 from tir.schedule.index_map import substitute_promoting
+from tir.schedule.inversion import is_plain
 from tir.schedule.scheduled_func import Refusal, ScheduledFunc, is_unit, loops_in
 from tir.tvm_intrinsics.fragments import SIDE
 from tir.tvm_intrinsics.registry import TensorIntrin
@@ -139,7 +140,7 @@ class _Matcher:
             self._refuse(f"`{buffer.name}` is {kinds[0]}, and the description's `{param.name}` is {kinds[1]}")
         extra = len(buffer.shape) - len(param.shape)
         offsets = [*[Polynomial()] * extra, *map(self._poly, theirs.indices)]
-        if extra < 0 or not all(index.is_pure and index.dtype.lanes == 1 for index in (*ours.indices, *theirs.indices)):
+        if extra < 0 or not all(map(is_plain, (*ours.indices, *theirs.indices))):
             self._differ(BufferLoad(buffer, ours.indices), BufferLoad(param, theirs.indices))
         corner = [self.algebra.poly(index) - offset for index, offset in zip(ours.indices, offsets, strict=True)]
         self.indices[param] = ours.indices
