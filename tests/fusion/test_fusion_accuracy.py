@@ -56,3 +56,15 @@ def test_short_rows_of_halves_take_two_sums_and_long_ones_are_still_exact():
         fd = define(lambda ops, x: ops.var_mean(x, [1]), x)
         np.testing.assert_equal(fd.execute([x]), [[0, 0], x[:, 0]])
         assert fd.last_segments()[0].func.script().count("T.init()") == sums
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (2, 32, 64)])
+def test_tf32_does_not_reach_an_equal_plain_matmul(shape):
+    def products(ops, x, y):
+        return [ops.matmul(x, y), ops.with_tf32(ops.matmul(x, y))]
+
+    a, b = normal(*shape), normal(64, 64)
+    plain, cut = run(products, a, b, target="cuda-sim")
+    exact = a.astype("float64") @ b
+    np.testing.assert_allclose(plain, exact, atol=1e-4)
+    assert 1e-3 < np.abs(cut - exact).max() < 0.2

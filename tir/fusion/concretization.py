@@ -117,8 +117,7 @@ class Concretizer(Values):
         return arg
 
     def _with_tf32(self, node: OpNode, arg: Value) -> Value:
-        view_base(arg).allows_tf32 = arg.dtype is FLOAT32
-        return arg
+        return self.allowing_tf32(arg)
 
     def _segment_set(self, node: OpNode, arg: Value) -> Value:
         own = unexpanded(arg)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tir.fusion.dtypes import is_exact_cast
@@ -10,7 +10,7 @@ from tir.fusion.errors import Origin
 from tir.fusion.graph import postorder
 from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, Size, Symbols, number
 from tir.fusion.strides import dense_strides, reshaped_strides
-from tir.ir import BOOL, DType
+from tir.ir import BOOL, FLOAT32, DType
 
 VIEWS = ("arrange", "expand", "reshape", "slice", "windows", "segment_set")
 
@@ -117,6 +117,15 @@ class Values:
         """The same elements in memory of their own."""
         order = value.order if order is None else order
         return self.make("map", value.dtype, value.shape, (value,), "copy", order, is_shared=False)
+
+    def allowing_tf32(self, value: Value) -> Value:
+        """A matmul, or a view of one, as a value of its own: other users of an equal matmul keep their precision."""
+        if value.op in VIEWS:
+            operands = (self.allowing_tf32(value.operands[0]), *value.operands[1:])
+            return self.make(value.op, value.dtype, value.shape, operands, value.detail, value.order)
+        if value.op != "matmul" or value.dtype is not FLOAT32:
+            return value
+        return self._known.setdefault(("tf32", value), replace(value, allows_tf32=True))
 
     def filled(self, shape: Sequence[Size], scalar: Value) -> Value:
         return self.expand(self.arrange(scalar, [None] * len(shape)), shape)
