@@ -20,7 +20,7 @@ import tir
 Calls = dict[str, Callable[[], Any]]
 
 _WINDOW, _CAP, _DROPOUT, _LARGE_CACHE = 1024, 50.0, 0.1, 256 << 20
-_CASES_AT_ONCE = 6  # Their operands and references share the GPU's memory.
+_CASES_AT_ONCE = 16  # Their operands and references share the GPU's memory.
 
 
 class Case(NamedTuple):

@@ -93,11 +93,17 @@ def interleaved(
     count = min(len(jobs), len(os.sched_getaffinity(0)))
     ready, turn, results = context.Barrier(count), context.Lock(), context.Queue()
     numbered = list(enumerate(jobs))
-    for worker in range(count):
-        # Neighbouring jobs go to one process, where they can share a build.
-        own = numbered[len(jobs) * worker // count : len(jobs) * (worker + 1) // count]
-        context.Process(target=_work, args=(prepare, own, rounds, ready, turn, results), daemon=True).start()
-    return [outcome for _, outcome in sorted(results.get(timeout=900) for _ in jobs)]
+    # Neighbouring jobs go to one process, where they can share a build.
+    shares = [numbered[len(jobs) * at // count : len(jobs) * (at + 1) // count] for at in range(count)]
+    workers = [
+        context.Process(target=_work, args=(prepare, own, rounds, ready, turn, results), daemon=True) for own in shares
+    ]
+    for worker in workers:
+        worker.start()
+    outcomes = sorted(results.get(timeout=900) for _ in jobs)
+    for worker in workers:
+        worker.join()  # Or the next barrier would get the memory of this one, at which they may still wait.
+    return [outcome for _, outcome in outcomes]
 
 
 class _WantsToTune(Exception):
@@ -119,7 +125,7 @@ def _work(prepare: Callable[..., Trial], jobs: list[Any], rounds: int, ready: An
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     # Past its limit of shapes for one function, torch.compile would run the eager code and seem slow.
-    torch._dynamo.config.recompile_limit = len(jobs) + 8
+    torch._dynamo.config.recompile_limit = 2 * len(jobs) + 8
 
     @contextlib.contextmanager
     def reporting_errors(number: int) -> Iterator[None]:
