@@ -45,6 +45,8 @@ from tir.transforms.legalize_arithmetic import legalize_arithmetic
 from tir.transforms.shared_memory import alignment_in_kernel
 from tir.transforms.verify_gpu_code import array_lengths
 
+_LONG_UNROLLED = 16  # Iterations.
+
 
 class DeviceCode(NamedTuple):
     text: str
@@ -261,6 +263,9 @@ class _FunctionPrinter:
                 self._if(first, func, "} else if")
                 return
             with self._braces("} else"):
+                loops = [each for each in branch.else_body if isinstance(each, For) and UNROLL_LATE in each.annotations]
+                if any((ops.constant_value(each.extent) or 0) >= _LONG_UNROLLED for each in loops):
+                    self._line('asm volatile("");')  # Or NVRTC may make selects of it, which the other side pays for.
                 self._sequence(branch.else_body, func)
 
     def _for(self, loop: For, func: PrimFunc) -> None:
