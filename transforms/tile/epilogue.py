@@ -1,12 +1,14 @@
 """Store an accumulator to global memory in whole rows."""
 
+from collections.abc import Container
+
 from tir.analysis.symbols import variables
 from tir.analysis.tile_kernels import GroupRewriter, TileKernel, rewrite_tile_kernels
 from tir.analysis.tile_semantics import Nest
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, If, PrimFunc, Range, Seq, Stmt, allocate, indexing,
-    new_buffer, ops, rewrite, seq, walk, with_fresh_symbols,
+    Allocate, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, If, PrimFunc, Range, Seq, Stmt, Var,
+    allocate, indexing, new_buffer, ops, rewrite, seq, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.layout import Layout
 from tir.ir.target import Gpu
@@ -17,6 +19,7 @@ from tir.transforms.tile.annotations import CONVERTS, SWIZZLE, layout_of
 from tir.transforms.tile.gemm import SWIZZLE_WIDTHS
 from tir.transforms.tile.pipeline_loops import bytes_with_stages
 from tir.transforms.tile.registers import SCALAR_REGISTERS, fragment_registers
+from tir.transforms.tile.specialize_warps import specialized_bytes
 
 _SECTOR_BYTES = 32
 _STAGES = 3  # A further stage gains less than this pass does.
@@ -33,16 +36,24 @@ def StageEpilogues(func: PrimFunc) -> PrimFunc:
     memory leaves a pipeline three stages, and still lets a second block be resident where one was.
     """
     gpu = func.target.gpu if func.target else None
-    return rewrite_tile_kernels(func, lambda kernel, analyzer: _staged(kernel, analyzer, gpu).joined()) if gpu else func
+    if gpu is None:
+        return func
+    allocated = {each.data for each in walk(func, Allocate)}
+    return rewrite_tile_kernels(func, lambda kernel, analyzer: _staged(kernel, analyzer, gpu, allocated).joined())
 
 
-def _staged(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu) -> TileKernel:
+def _staged(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Container[Var]) -> TileKernel:
     staged = _Stager(kernel, analyzer).run()
     if staged.body is kernel.body:
         return kernel
-    before, after = (gpu.max_shared_bytes // max(bytes_with_stages(each, _STAGES), 1) for each in (kernel, staged))
+
+    def resident(each: TileKernel) -> int:
+        size = specialized_bytes(each, analyzer, gpu, allocated, _STAGES) or bytes_with_stages(each, _STAGES)
+        return gpu.max_shared_bytes // max(size, 1)
+
     by_registers = gpu.registers // (len(kernel.everyone) * (fragment_registers(kernel) + SCALAR_REGISTERS))
-    return staged if after >= max(min(before, by_registers, 2), 1) else kernel
+    after = resident(staged)
+    return staged if after >= max(min(by_registers, 2), 1) or after >= max(resident(kernel), 1) else kernel
 
 
 def _only_store(body: Seq) -> BufferStore | None:

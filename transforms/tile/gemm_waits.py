@@ -68,12 +68,14 @@ class _Planner:
 
     def _sequence(self, body: Seq, pending: list[_InFlight]) -> list[Stmt]:
         stmts: list[Stmt] = []
-        for stmt in body:
+        for position, stmt in enumerate(body, 1):
             if isinstance(stmt, Attr) and stmt.key == RELEASE:
                 readers = [
                     each for each in pending if any(root in self._effects.of(each.gemm) for root in stmt.subject)
                 ]
                 (readers[-1].releases if readers else stmts).append(stmt)
+                if any(each.subject[0] is stmt.subject[0] for each in _releases(seq(body.stmts[position:]))):
+                    stmts += self._complete(pending, _to_free_a_stage(pending, stmt))
             elif isinstance(stmt, WaitGemm):
                 stmts += [stmt, *self._complete(pending, max(len(pending) - stmt.pending, 0))[1:]]
             else:
@@ -98,10 +100,12 @@ class _Planner:
             return bool(hazards) or (is_fragment(gemm.a.buffer) and gemm.a.buffer.data in own)
 
         count = max((at for at, each in enumerate(pending, 1) if conflicts(each.gemm)), default=0)
-        calls = [call for call in walk(stmt, Call) if call.op.effects and not call.dtype.bits]
-        is_opaque = stmt.contains(Jump) or (
-            bodies_of(stmt) and (stmt.contains(Gemm) or any(call.op is ptx.MBARRIER_WAIT for call in calls))
-        )
+        # A branch may take a stage and release it, as the code around it does.
+        has_stage = isinstance(stmt, If) and bool(_releases(stmt))
+        rest = rewrite(stmt, {Attr: lambda each: seq() if each.key == RELEASE else each}) if has_stage else stmt
+        calls = [call for call in walk(rest, Call) if call.op.effects and not call.dtype.bits]
+        waits = not has_stage and any(call.op is ptx.MBARRIER_WAIT for call in calls)
+        is_opaque = stmt.contains(Jump) or (bodies_of(stmt) and (stmt.contains(Gemm) or waits))
         return max(count, _last_owed(pending)) if is_opaque or any(call.op not in _SILENT for call in calls) else count
 
     def _statement(self, stmt: Stmt) -> Stmt:
@@ -121,8 +125,7 @@ class _Planner:
         inner = defined_symbols(loop.body)
         releases = [release for each in last for release in each.releases]
         is_own = any(root in inner for each in last for root in self._effects.of(each.gemm).roots)
-        # With one stage, the next iteration could not start before this release.
-        if not last or is_own or any(isinstance(each, Attr) and each.value < 2 for each in releases):
+        if not last or is_own or any(_to_free_a_stage(last, each) for each in _releases(seq(releases))):
             return None
         if any(each.gemm.is_async for each in last) and not releases:
             return None
@@ -152,6 +155,21 @@ class _Planner:
         before = [each for cell in stages.values() for each in (allocate(cell), BufferStore(cell, ops.as_expr(-1), ()))]
         stmts += [BufferStore(cell, var, ()) for var, cell in stages.items()]
         return seq(before, loop.replace(body=seq(stmts)), self._complete(carried(), len(last)))
+
+
+def _releases(stmt: Stmt) -> list[Attr]:
+    return [each for each in walk(stmt, Attr) if each.key == RELEASE]
+
+
+def _to_free_a_stage(pending: list[_InFlight], release: Attr) -> int:
+    """How many have to be waited for before the ring of this release can be filled again."""
+    holders = [
+        at
+        for at, each in enumerate(pending, 1)
+        for held in _releases(seq(each.releases))
+        if held.subject[0] is release.subject[0]
+    ]
+    return holders[0] if len(holders) >= release.value else 0
 
 
 def _last_owed(pending: list[_InFlight]) -> int:

@@ -1,5 +1,6 @@
 """Write the operations of a tile kernel out for one thread, with tensor-core instructions and swizzled addresses."""
 
+import itertools
 import math
 from collections.abc import Container
 
@@ -12,7 +13,7 @@ from tir.analysis.tile_semantics import Nest, guarded
 from tir.arith import Analyzer
 from tir.ir import (
     INT32, UINT32, AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferStore, Call, Evaluate, Expr, For, ForKind,
-    If, IRModule, Node, PrimFunc, Ramp, Seq, Stmt, Var, While, allocate, intrinsics, mma, ops, ptx, rewrite, seq,
+    If, IRModule, Jump, Node, PrimFunc, Ramp, Seq, Stmt, Var, While, allocate, intrinsics, mma, ops, ptx, rewrite, seq,
     substitute, walk,
 )  # fmt: skip
 from tir.ir.function import MIN_BLOCKS, RULE
@@ -122,6 +123,7 @@ class _Lowerer(GroupRewriter):
         self._ordered = self._global_hazards()
         # The tiles that a store by TMA may still be reading, and whether the next must follow it. Sums need no order.
         self._loop_depth, self._deferred = 0, dict[Var, bool]()
+        self._later_stores: dict[Var, int] = {}  # How many follow that of a tile before it is written again.
 
     def _global_hazards(self) -> list[Var]:
         """The tensors that this kernel writes, and that more than one of its operations may access."""
@@ -169,8 +171,10 @@ class _Lowerer(GroupRewriter):
             for old in body:
                 is_leaf = is_parallel(old) or not (has_tile_work(old) or _signals(old))
                 written = self._effects.of(old).writes if is_leaf and (self._fenced or self._deferred) else {}
-                if not self._deferred.keys().isdisjoint(written):
-                    stmts.append(self._wait_for_stores(list(self._deferred), any(self._deferred.values())).at(old))
+                if reused := [tile for tile in self._deferred if tile in written]:
+                    pending = min(self._later_stores.get(tile, 0) for tile in reused)
+                    is_ordered = any(self._deferred[tile] for tile in reused)
+                    stmts.append(self._wait_for_stores(reused, is_ordered, pending).at(old))
                 new = seq(self._scalar(old) if is_leaf and not is_parallel(old) else self.visit(old))
                 for stmt in new:
                     self.analyzer.learn(stmt)
@@ -236,18 +240,30 @@ class _Lowerer(GroupRewriter):
             }
             stores = [tile for tile in stores if tile not in others]
         is_one_group = not any(attr.key != RELEASE for attr in walk(loop, Attr))
-        is_ordered = not all(each.is_atomic for each in walk(loop, Copy) if not tma.is_load(each))
-        own = dict.fromkeys(stores if is_one_group and not self._deferred else (), is_ordered)
+        ordered = {each.src.buffer.data for each in walk(loop, Copy) if not each.is_atomic}
+        own = {tile: tile in ordered for tile in stores if is_one_group and not self._deferred}
+        self._later_stores = self._count_later_stores(loop) if own else self._later_stores
         self._deferred, self._loop_depth = self._deferred or own, self._loop_depth + 1
         result = self._unrolled(super().visit_for(loop))
         self._deferred, self._loop_depth = {} if own else self._deferred, self._loop_depth - 1
         return seq(result, self._wait_for_stores(list(own), is_complete=True)) if own else result
 
+    def _count_later_stores(self, loop: For) -> dict[Var, int]:
+        """Those that every iteration makes, if none needs to follow another."""
+        stores, counts = [each for each in walk(loop, Copy) if not tma.is_load(each)], dict[Var, int]()
+        if len({each.dst.buffer.data for each in stores}) == len(stores) and not loop.contains(Jump):
+            for at, store in ((at, each) for at, each in enumerate(loop.body) if each in set(stores)):
+                tile, later = store.src.buffer.data, loop.body.stmts[at + 1 :] + loop.body.stmts[:at]
+                before = itertools.takewhile(lambda each: tile not in self._effects.of(each), later)  # noqa: B023
+                is_only_store = sum(each.src.buffer.data is tile for each in stores) == 1
+                counts[tile] = sum(each in set(stores) for each in before) * is_only_store
+        return counts
+
     def _in_first_thread(self, stmt: Stmt) -> Stmt:
         return when(ops.equal(self.rank, 0), stmt)
 
-    def _wait_for_stores(self, tiles: list[Var], is_complete: bool) -> Stmt:
-        wait = ops.execute(ptx.TMA_WAIT_COMPLETE if is_complete else ptx.TMA_WAIT, 0)
+    def _wait_for_stores(self, tiles: list[Var], is_complete: bool, pending: int = 0) -> Stmt:
+        wait = ops.execute(ptx.TMA_WAIT_COMPLETE if is_complete else ptx.TMA_WAIT, pending)
         return collective(self._in_first_thread(wait), "wait", reads=tiles)
 
     def visit_copy(self, copy: Copy) -> Stmt:

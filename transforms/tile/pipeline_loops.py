@@ -68,7 +68,7 @@ class _Pipeliner(Rewriter):
             return as_serial(self.visit_children(loop))
         # An iteration that runs early must not depend on anything that the loop writes.
         taint = Taint(loop.body, self._finder.effects.of(loop).writes, self._finder.effects)
-        producers = self._finder.find(loop, taint)
+        producers = [each for each in self._finder.find(loop, taint) if self._finder.is_only_source(each, loop)]
         return self._pipeline(loop, stages, producers, taint) if producers else as_serial(self.visit_children(loop))
 
     def _pipeline(self, loop: For, stages: int, producers: list[Producer], taint: Taint) -> Stmt:

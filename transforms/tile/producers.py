@@ -1,5 +1,6 @@
 """The copies of a pipelined loop that can run ahead of the rest, and the part of a program that they need."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ def as_serial(stmt: Stmt) -> Stmt:
 
 
 class Producer(NamedTuple):
-    """A copy or a parallel loop that fills a shared tile from global memory, for the rest of `body` alone."""
+    """A copy or a parallel loop that fills a shared tile from global memory, for some statements of `body` alone."""
 
     stmt: Copy | For
     tile: Buffer
@@ -121,31 +122,36 @@ class ProducerFinder:
         }
 
     def find(self, loop: For, taint: Taint) -> list[Producer]:
-        if loop_jumps(loop.body) or loop.contains(Return):
-            return []
-        uses = [each.root for each in self.effects.find(loop)]
-        return [
-            each
-            for each in self._candidates(loop.body, taint)
-            if uses.count(each.tile.data) == self._uses(each) and not self.liveness.is_live_after(loop, each.tile.data)
+        """A tile may have several, here or in other loops, if the value of each is dead before the next is copied."""
+        return [] if loop_jumps(loop.body) or loop.contains(Return) else list(self._find(loop.body, taint))
+
+    def is_only_source(self, producer: Producer, loop: For) -> bool:
+        """Whether all that the loop does with the tile follows from this producer."""
+        stmts = producer.body.stmts[: producer.last_use + 1]
+        own = stmts[next(at for at, stmt in enumerate(stmts) if stmt is producer.stmt) :]
+        counts = [
+            [each.root for each in self.effects.find(part)].count(producer.tile.data) for part in (seq(own), loop)
         ]
+        return counts[0] == counts[1]
 
-    def _uses(self, producer: Producer) -> int:
-        start = next(at for at, stmt in enumerate(producer.body) if stmt is producer.stmt)
-        return [each.root for each in self.effects.find(seq(producer.body.stmts[start:]))].count(producer.tile.data)
-
-    def _candidates(self, body: Seq, taint: Taint) -> Iterator[Producer]:
+    def _find(self, body: Seq, taint: Taint) -> Iterator[Producer]:
         for position, stmt in enumerate(body):
             if isinstance(stmt, If) and not taint(stmt.condition):
                 for side in bodies_of(stmt):
-                    yield from self._candidates(side, taint)
+                    yield from self._find(side, taint)
             tile = loaded_tile(stmt, self.effects)
             if tile is None or tile.data in self._aliased or tile.data not in self._known.allocations or taint(stmt):
                 continue
-            users = [at for at in range(position + 1, len(body)) if tile.data in self.effects.of(body.stmts[at])]
-            if users and constant_shape(tile.layout) and self.liveness.overwrites(stmt, tile.data):
+            later = (at for at in range(position + 1, len(body)) if tile.data in self.effects.of(body.stmts[at]))
+            users = list(itertools.takewhile(lambda at: not self._loads(body.stmts[at], tile), later))  # noqa: B023
+            is_whole = constant_shape(tile.layout) and self.liveness.overwrites(stmt, tile.data)
+            if users and is_whole and not self.liveness.is_live_after(body.stmts[users[-1]], tile.data):
                 assert isinstance(stmt, Copy | For)
                 yield Producer(stmt, tile, body, users[0], users[-1])
+
+    def _loads(self, stmt: Stmt, tile: Buffer) -> bool:
+        loads = (each for each in walk(stmt, Copy, For) if self.liveness.overwrites(each, tile.data))
+        return any(loaded_tile(each, self.effects) for each in loads)
 
     def ring(self, tile: Buffer, stages: int) -> Allocate:
         """The allocation of so many stages of a tile."""

@@ -43,6 +43,7 @@ from tir.transforms.tile.tma import TmaPlanner
 # The registers of a producer that only drives TMA, the fewest that it can do with, and those of one that copies.
 _TMA_REGISTERS, _MIN_REGISTERS, _COPYING_REGISTERS = 40, 24, 64
 _RESERVED_SHARED_BYTES = 1024  # For each resident block.
+_FEATURES = {"tma", "setmaxnreg"}
 _HAND_WRITTEN = (
     ptx.MBARRIER_WAIT,
     ptx.NAMED_BARRIER,
@@ -65,18 +66,31 @@ def SpecializeWarps(func: PrimFunc) -> PrimFunc:
     its registers shared out.
     """
     gpu = func.target.gpu if func.target else None
-    if not gpu or not {"tma", "setmaxnreg"} <= gpu.features:
+    if not gpu or not gpu.features >= _FEATURES:
         return func
     allocated = {each.data for each in walk(func, Allocate)}
     return rewrite_tile_kernels(func, lambda kernel, analyzer: _specialized(kernel, analyzer, gpu, allocated).joined())
 
 
+def specialized_bytes(
+    kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Container[Var], max_stages: int
+) -> int | None:
+    """The shared memory that a kernel needs beside a producer, if it can have one."""
+    planner = _planned(kernel, analyzer, gpu, allocated) if gpu.features >= _FEATURES else None
+    return shared_bytes(_Writer(kernel, planner, max_stages).kernel(None)) if planner else None
+
+
+def _planned(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Container[Var]) -> "_Planner | None":
+    if not (any(map(stages_of, walk(kernel.body, For))) and _has_room_for_a_producer(kernel, gpu)):
+        return None
+    planner = _Planner(kernel, analyzer, TmaPlanner(kernel, Tiles(kernel), gpu, allocated))
+    planner.run()
+    return planner if planner.by_tma else None
+
+
 def _specialized(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Container[Var]) -> TileKernel:
-    most = max(map(stages_of, walk(kernel.body, For)), default=0)
-    if most and _has_room_for_a_producer(kernel, gpu):
-        planner = _Planner(kernel, analyzer, TmaPlanner(kernel, Tiles(kernel), gpu, allocated))
-        planner.run()
-        for limit in range(most, 0, -1) if planner.by_tma else ():
+    if planner := _planned(kernel, analyzer, gpu, allocated):
+        for limit in range(max(map(stages_of, walk(kernel.body, For))), 0, -1):
             writer = _Writer(kernel, planner, limit)
             if (size := shared_bytes(writer.kernel(None))) <= gpu.max_shared_bytes:
                 if budget := _budget(kernel, writer.has_copying_threads, size, gpu):
@@ -239,7 +253,7 @@ class _Simplified(Rewriter):
 class _Ring:
     """The stages of the tiles that are first and last used by the same statements."""
 
-    producers: list[Producer]
+    fills: list[list[Producer]]  # Each takes the next stage. A loop with a peeled iteration has two.
     stages: int
     blocks: int  # Those of the cluster whose consumers must all release a stage, since all their producers fill it.
     tiles: dict[Buffer, Allocate]
@@ -281,22 +295,22 @@ class _Writer:
         self._kernel, self._plan, self._thread = kernel, plan, kernel.threads[0].var
         self._consumers = len(kernel.everyone)
         self.has_copying_threads = len(plan.by_tma) < len(plan.producers)
-        together: dict[tuple[Seq, int, int], list[tuple[Producer, int]]] = {}
-        for producer, stages in plan.producers.values():
-            together.setdefault((producer.body, producer.first_use, producer.last_use), []).append((producer, stages))
+        together: dict[tuple[Seq, int, int], list[Producer]] = {}
+        for producer, _ in plan.producers.values():
+            together.setdefault((producer.body, producer.first_use, producer.last_use), []).append(producer)
+        alike: dict[tuple[tuple[Buffer, ...], int], list[list[Producer]]] = {}
+        for fill in together.values():
+            blocks = plan.cluster if any(each.stmt in plan.multicast for each in fill) else 1
+            alike.setdefault((tuple(each.tile for each in fill), blocks), []).append(fill)
         self._rings: list[_Ring] = []
-        for members in together.values():
-            producers, stages = [each for each, _ in members], min(members[0][1], max_stages)
-            name, blocks = (
-                producers[0].tile.name,
-                plan.cluster if any(each.stmt in plan.multicast for each in producers) else 1,
-            )
+        for (tiles, blocks), fills in alike.items():
+            stages = min(max(plan.producers[fill[0].stmt][1] for fill in fills), max_stages)
             full, empty = (
-                new_buffer(f"{name}_{kind}", UINT64, (stages,), "shared.dyn").at(producers[0].stmt)
+                new_buffer(f"{tiles[0].name}_{kind}", UINT64, (stages,), "shared.dyn").at(fills[0][0].stmt)
                 for kind in ("full", "empty")
             )
-            rings = {each.tile: plan.finder.ring(each.tile, stages) for each in producers}
-            self._rings.append(_Ring(producers, stages, blocks, rings, full, empty))
+            rings = {tile: plan.finder.ring(tile, stages) for tile in tiles}
+            self._rings.append(_Ring(fills, stages, blocks, rings, full, empty))
 
     def kernel(self, budget: _Budget | None) -> TileKernel:
         old, count, is_clustered = self._kernel, self._consumers, any(ring.blocks > 1 for ring in self._rings)
@@ -341,20 +355,20 @@ class _Writer:
     def _producer(self) -> Stmt:
         positions = {ring: _Position(ring) for ring in self._rings}
         fills: dict[Stmt, Stmt] = {stmt: seq() for stmt in self._plan.producers}
-        for ring, position in positions.items():
-            advance, stage, phase = position.advance()
+        for ring, fill in ((each, fill) for each in self._rings for fill in each.fills):
+            advance, stage, phase = positions[ring].advance()
             full, stmts = _at(ring.full, stage), list[Stmt]()
-            for stmt in (each.stmt for each in ring.producers):
+            for stmt in (each.stmt for each in fill):
                 if stmt in self._plan.multicast:
                     stmt = annotated(stmt, MULTICAST, ring.blocks)  # type: ignore[assignment]
                 is_by_tma = isinstance(stmt, Copy) and (MULTICAST in stmt.annotations or stmt in self._plan.by_tma)
                 stmts.append(
                     in_stage(stmt.replace(barrier=full) if is_by_tma else annotated(stmt, ASYNC), ring.at(stage))
                 )
-            if not all(each.stmt in self._plan.by_tma for each in ring.producers):
+            if not all(each.stmt in self._plan.by_tma for each in fill):
                 stmts.append(ops.execute(mma.CP_ASYNC_ARRIVE, full, False))
             wait = ops.execute(ptx.MBARRIER_WAIT, _at(ring.empty, stage), phase ^ 1)
-            fills[ring.producers[-1].stmt] = seq(
+            fills[fill[-1].stmt] = seq(
                 [each.at(ring.full) for each in seq(advance, wait, stmts, ops.execute(ptx.MBARRIER_ARRIVE, full))]
             )
         code = seq([each.start() for each in positions.values()], self._plan.taint.sliced(self._kernel.body, fills.get))
@@ -377,9 +391,9 @@ class _Writer:
 
             def visit_seq(self, body: Seq) -> Seq:
                 stmts = [seq() if stmt in writer._plan.producers else self.visit(stmt) for stmt in body]
-                for ring in (each for each in positions if each.producers[0].body is body):
+                for ring, own in ((each, own) for each in positions for own, *_ in each.fills if own.body is body):
                     advance, stage, phase = positions[ring].advance()
-                    first, last = ring.producers[0].first_use, ring.producers[0].last_use
+                    first, last = own.first_use, own.last_use
                     stmts[first : last + 1] = [in_stage(each, ring.at(stage)) for each in stmts[first : last + 1]]
                     wait = ops.execute(ptx.MBARRIER_WAIT, _at(ring.full, stage), phase).at(ring.full)
                     stmts[first] = seq(advance, wait, stmts[first])
