@@ -71,7 +71,7 @@ class CallWord(IntEnum):
 class DeviceWord(IntEnum):
     """A device table. Each function has the signature of the CUDA driver's that is named beside it."""
 
-    LAUNCH = 0  # cuLaunchKernel
+    LAUNCH = 0  # cuLaunchKernelEx
     ALLOCATE = 1  # cuMemAllocFromPoolAsync
     FREE = 2  # cuMemFreeAsync
     MEMSET = 3  # cuMemsetD32Async
@@ -82,14 +82,13 @@ class DeviceWord(IntEnum):
     POP_CONTEXT = 8  # cuCtxPopCurrent
     IS_CAPTURING = 9  # cuStreamIsCapturing
     ENCODE_TENSOR_MAP = 10  # cuTensorMapEncodeTiled
-    LAUNCH_EX = 11  # cuLaunchKernelEx
-    EXCHANGE_CAPTURE_MODE = 12  # cuThreadExchangeStreamCaptureMode
-    CONTEXT = 13
-    POOL = 14
-    MULTIPROCESSORS = 15
-    WAS_CAPTURED = 16  # Not zero once a CUDA graph may hold one of the kernels.
-    MAILBOX = 17  # Pinned memory in which a kernel reports a failed check, if any kernel has checks.
-    KERNELS = 18  # A handle for each kernel of the module, in order.
+    EXCHANGE_CAPTURE_MODE = 11  # cuThreadExchangeStreamCaptureMode
+    CONTEXT = 12
+    POOL = 13
+    MULTIPROCESSORS = 14
+    WAS_CAPTURED = 15  # Not zero once a CUDA graph may hold one of the kernels.
+    MAILBOX = 16  # Pinned memory in which a kernel reports a failed check, if any kernel has checks.
+    KERNELS = 17  # A handle for each kernel of the module, in order.
 
 
 # A mailbox has a failure's number in its first word. The details of failure `k` start at word `k * MAILBOX_DETAILS`.
@@ -167,6 +166,57 @@ class Halves:
 STUB_SYMBOL = "tir_enter"
 
 LAUNCHER_SYMBOL = "tir.launch_list.run"  # An entry that calls other entries.
+
+
+class LaunchWord(IntEnum):
+    """One call in a launch list's program. Its moves follow it."""
+
+    FUNCTION = 0
+    TABLE = 1
+    HOOKS = 2  # The table that a replay gives it.
+    EARLIER_FAILURES = 3  # How many of the list's failures come before the function's own.
+    MOVE_COUNT = 4
+    END_NODE = 5  # The number of the node after its last.
+    SCRATCH = 6  # The scratch memory that its nodes refer to, or 0.
+    SIZE = 7
+
+
+class MoveWord(IntEnum):
+    """A `Move` of launch_list.py, and what it gave in the last replay."""
+
+    WORD = 0
+    ORIGIN = 1
+    VALUE = 2
+    LAST = 3
+    SIZE = 4
+
+
+# int32 (ReplayWord *, Call *, Argument *, values *, launches *), which gives what an entry does, or NOT_REPLAYED.
+REPLAY_SYMBOL, NOT_REPLAYED = "tir.replay.run", -1
+REPLAY_HOOKS = {
+    each: f"tir.replay.{each.name.lower()}"
+    for each in (DeviceWord.LAUNCH, DeviceWord.ALLOCATE, DeviceWord.FREE, DeviceWord.MEMSET)
+}
+
+
+class ReplayWord(IntEnum):
+    """The state of a launch list's CUDA graph."""
+
+    RUN = 0  # The address of REPLAY_SYMBOL.
+    IS_BUSY = 1
+    WAIT = 2  # The calls that are left before a graph is made.
+    PENALTY = 3  # What the last miss made it wait, less the replays since.
+    REPLAYS = 4
+    STREAM = 5
+    GRAPH = 6
+    EXECUTABLE = 7
+    SCRATCH = 8
+    SCRATCH_BYTES = 9
+    SCRATCH_USED = 10  # By the function that is running.
+    HAS_MISSED = 11
+    NODE = 12  # The number of the next one.
+    MAX_NODES = 13
+    NODES = 14  # For each, its handle and its kernel's.
 
 
 class EntryWord(IntEnum):

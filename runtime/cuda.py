@@ -22,7 +22,7 @@ from tir.runtime.mailbox import Mailbox
 from tir.runtime.signature import Failure, FailureKind
 
 _DRIVER_FUNCTIONS = {
-    DeviceWord.LAUNCH: "cuLaunchKernel",
+    DeviceWord.LAUNCH: "cuLaunchKernelEx",
     DeviceWord.ALLOCATE: "cuMemAllocFromPoolAsync",
     DeviceWord.FREE: "cuMemFreeAsync",
     DeviceWord.MEMSET: "cuMemsetD32Async",
@@ -33,7 +33,6 @@ _DRIVER_FUNCTIONS = {
     DeviceWord.POP_CONTEXT: "cuCtxPopCurrent_v2",
     DeviceWord.IS_CAPTURING: "cuStreamIsCapturing",
     DeviceWord.ENCODE_TENSOR_MAP: "cuTensorMapEncodeTiled",
-    DeviceWord.LAUNCH_EX: "cuLaunchKernelEx",
     DeviceWord.EXCHANGE_CAPTURE_MODE: "cuThreadExchangeStreamCaptureMode",
 }
 _WITHOUT_POOL = {
@@ -130,7 +129,7 @@ class CudaDevice(Device):
             for other in others:
                 driver.order_streams(other, stream)
             try:
-                yield Session(device, ctypes.addressof(table), stream)
+                yield Session(device, table, stream)
             finally:
                 for other in others:
                     driver.order_streams(stream, other)

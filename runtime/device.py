@@ -1,5 +1,6 @@
 """What the runtime needs of the place where a module's kernels run."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,8 +12,12 @@ class Session(NamedTuple):
     """What one call runs with."""
 
     device: int  # Where its arrays must be.
-    table: int = 0
+    table: "ctypes.Array[ctypes.c_uint64] | None" = None
     stream: int = 0
+
+    @property
+    def table_address(self) -> int:
+        return 0 if self.table is None else ctypes.addressof(self.table)
 
 
 class Device:

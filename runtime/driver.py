@@ -8,7 +8,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tir.errors import TirError
@@ -23,6 +23,13 @@ _NOT_WHILE_CAPTURING = 900
 
 # The pool keeps this fraction of the device's memory between calls, so that scratch memory costs next to nothing.
 _POOL_FRACTION = 16
+
+# What replayer.py calls. A driver from before CUDA 12.3 lacks some.
+REPLAY_FUNCTIONS = (
+    "cuGraphCreate", "cuGraphAddKernelNode_v2", "cuGraphAddDependencies_v2", "cuGraphInstantiateWithFlags",
+    "cuGraphExecKernelNodeSetParams_v2", "cuGraphLaunch", "cuGraphExecDestroy", "cuGraphDestroy", "cuStreamIsCapturing",
+    "cuThreadExchangeStreamCaptureMode", "cuMemAllocFromPoolAsync", "cuMemFreeAsync",
+)  # fmt: skip
 
 
 class _PoolProperties(ctypes.Structure):
@@ -138,6 +145,18 @@ def scratch_pool(device: int) -> int:
     threshold = ctypes.c_uint64(_query("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t) // _POOL_FRACTION)
     _call("cuMemPoolSetAttribute", ctypes.c_void_p(pool), _POOL_RELEASE_THRESHOLD, ctypes.byref(threshold))
     return pool
+
+
+def can_replay(device: int) -> bool:
+    return bool(scratch_pool(device)) and all(hasattr(_library(), name) for name in REPLAY_FUNCTIONS)
+
+
+def destroy_graph(graph: int, executable: int) -> None:
+    """The driver keeps it until its last launch has run. In a forked child, which has no CUDA, this does nothing."""
+    if executable:
+        with suppress(TirError), relaxed_capture_mode():
+            _call("cuGraphExecDestroy", ctypes.c_void_p(executable))
+            _call("cuGraphDestroy", ctypes.c_void_p(graph))
 
 
 def allocate_without_pool(found: int, size: int, pool: int, stream: int) -> int:

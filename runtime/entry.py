@@ -122,12 +122,12 @@ class HostFunction:
         record = (ctypes.c_uint64 * EntryWord.SIZE)(*(words[position] for position in sorted(words)))
         return shared.builtin((ctypes.addressof(record), self, self._failure_handler, record, written))
 
-    def loaded_for(self, like: Array) -> tuple["HostFunction", int, int]:
-        """The function that suits this array's device, its address, and its device table, for native code to call."""
+    def loaded_for(self, like: Array) -> tuple["HostFunction", int, Session]:
+        """The function that suits this array's device, its address, and its session, for native code to call."""
         arch = self._device.other_arch([like])
         entry = self._for_arch(arch) if arch else self
         with entry._device.session([like]) as session:
-            return entry, entry._address, session.table
+            return entry, entry._address, session
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
@@ -151,7 +151,7 @@ class HostFunction:
             with entry._device.session(arrays) as session:
                 self._add_route(entry, session)
                 words = [word for argument in arguments for word in to_words(argument, session.device)]
-                call = _Call(session.table, session.stream)
+                call = _Call(session.table_address, session.stream)
                 status = entry._function(call, (ctypes.c_int64 * len(words))(*words))
         finally:
             entry._mark_written(args, status)
@@ -167,7 +167,7 @@ class HostFunction:
             return
         # Two threads may each have rebuilt it, and only the one that is kept here stays loaded.
         if entry is self or self._rebuilt.setdefault(session.device, entry) is entry:
-            self._routes[session.device][:] = [entry._address, session.table]
+            self._routes[session.device][:] = [entry._address, session.table_address]
 
     def _mark_written(self, args: Sequence[Any], status: int) -> None:
         """A call that fails may have written too, unless it has rejected an argument."""

@@ -3,7 +3,7 @@
 Each function was built by itself, so that equal ones are built once and the rest in parallel. A list links them: it
 checks its own arguments, and then fills in each function's argument records from those and enters its host code.
 The numbers that it needs are named by their index in an array of values, which each call passes, so one list serves
-many sizes.
+many sizes. On a GPU, a long list soon replays its launches as a CUDA graph.
 """
 
 import array
@@ -11,12 +11,15 @@ import ctypes
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tir.runtime import driver, jit, services
-from tir.runtime.abi import LAUNCHER_SYMBOL, ArgumentWord, ResultKind
+from tir.runtime.abi import (
+    LAUNCHER_SYMBOL, REPLAY_HOOKS, REPLAY_SYMBOL, ArgumentWord, ReplayWord, ResultKind,
+)  # fmt: skip
 from tir.runtime.arguments import CPU, Array, from_words
 from tir.runtime.cuda import CudaDevice, arch_of
 from tir.runtime.device import Device, Session
@@ -24,6 +27,10 @@ from tir.runtime.entry import Compiled, HostFunction, host_function
 from tir.runtime.signature import NOT_OVERLAP, Failure, FailureKind, Signature
 
 OWN_ARGUMENTS = 2  # The addresses of the program and of the values come before the caller's arguments.
+
+_MIN_REPLAYED = 4  # Of functions. Fewer are launched as fast as a graph is.
+_PLAIN_CALLS = 2  # To make a graph takes as long as several calls, which a list that runs once or twice would lose.
+_NODES_PER_FUNCTION = 16  # On average. A list that launches more kernels is not replayed.
 
 
 class Check(NamedTuple):
@@ -77,12 +84,15 @@ class LaunchList:
         self._like, self._simulator = like, _Simulated()
         self._failures = [Failure(FailureKind.ARGUMENT, f"as planned, and {NOT_OVERLAP}", None)]
         self._callees: list[HostFunction] = []  # Their code stays loaded as long as they live.
+        is_replayed = like.device != CPU and len(launches) >= _MIN_REPLAYED and driver.can_replay(like.device)
+        self.replay = _Replay(len(launches)) if is_replayed else None
         linked = {each: self._link(each, count) for each, count in dict(each[:2] for each in launches).items()}
         words = [len(checks), *itertools.chain(*checks), len(apart)]
         words += [each for position in apart for each in (word_of(position, 0), position in written)]
+        words.append(ctypes.addressof(self.replay.state) if self.replay else 0)
         words += [max((each.argument_count for each in launches), default=0) * ArgumentWord.SIZE, len(launches)]
         for function, _, moves in launches:
-            words += [*linked[function], len(moves), *itertools.chain(*moves)]
+            words += [*linked[function], len(moves), 0, 0, *(each for move in moves for each in (*move, 0))]
         self._words = array.array("q", words)
         self.program = self._words.buffer_info()[0]
         device = Device() if like.device == CPU else CudaDevice(b"", arch_of(driver.capability(like.device)), [], [])
@@ -99,16 +109,46 @@ class LaunchList:
         )
         self.call = entry.fastest_path()
 
-    def _link(self, function: Callable[..., Any], argument_count: int) -> tuple[int, int, int]:
-        """Its address, its device table, and the number of the failures that come before its own."""
+    def _link(self, function: Callable[..., Any], argument_count: int) -> tuple[int, int, int, int]:
+        """The words of a launch that depend on its function alone."""
         earlier, entry = len(self._failures), host_function(function)
         if entry is None:
             self._failures.append(Failure(FailureKind.PLAIN, "the simulator has failed", None))
-            return self._simulator.callback(function, argument_count), 0, earlier
-        entry, address, table = entry.loaded_for(self._like)
+            return self._simulator.callback(function, argument_count), 0, 0, earlier
+        entry, address, session = entry.loaded_for(self._like)
         self._callees.append(entry)
         self._failures += [_of_callee(entry.signature, each) for each in entry.failures]
-        return address, table, earlier
+        return address, session.table_address, self.replay.with_hooks(session) if self.replay else 0, earlier
+
+
+@functools.cache
+def _replayer() -> jit.Library:
+    functions = {name: driver.address_of(name) for name in driver.REPLAY_FUNCTIONS}
+    return jit.Library(services.machine_code("replayer"), [REPLAY_SYMBOL, *REPLAY_HOOKS.values()], functions)
+
+
+class _Replay:
+    """The memory that replayer.py works in for one list."""
+
+    def __init__(self, function_count: int) -> None:
+        with jit.lock:
+            self._library = _replayer()
+        max_nodes, self._tables = function_count * _NODES_PER_FUNCTION, list[Any]()
+        self.state = state = (ctypes.c_int64 * (ReplayWord.NODES + 2 * max_nodes))()
+        state[ReplayWord.RUN] = self._library.address(REPLAY_SYMBOL)
+        state[ReplayWord.WAIT], state[ReplayWord.MAX_NODES] = _PLAIN_CALLS, max_nodes
+        release = weakref.finalize(
+            self, lambda: driver.destroy_graph(state[ReplayWord.GRAPH], state[ReplayWord.EXECUTABLE])
+        )
+        release.atexit = False
+
+    def with_hooks(self, session: Session) -> int:
+        """The address of a copy of its device table."""
+        assert session.table is not None
+        self._tables.append(table := type(session.table)(*session.table))
+        for position, name in REPLAY_HOOKS.items():
+            table[position] = self._library.address(name)
+        return ctypes.addressof(table)
 
 
 def _of_callee(signature: Signature, failure: Failure) -> Failure:

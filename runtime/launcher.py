@@ -1,11 +1,14 @@
 """The native loop that runs a launch list. launch_list.py has the format of its program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 
-from tir.runtime.abi import LAUNCHER_SYMBOL, ArgumentWord, CallWord, DeviceWord
+from tir.runtime.abi import (
+    LAUNCHER_SYMBOL, NOT_REPLAYED, ArgumentWord, CallWord, DeviceWord, LaunchWord, MoveWord, ReplayWord,
+)  # fmt: skip
 from tir.runtime.native import I32, I64, POINTER, VOID, WordBuilder, define, word
 
 _MISFIT = 1
@@ -30,7 +33,19 @@ def source() -> str:
             given = b.and_(b.read(arguments, take()), take())
             _refuse_if(b, b.not_(b.equal(given, b.read(values, take()))))
         _check_overlaps(b, take, arguments)
-        _launch_all(b, take, call, arguments, values)
+        own_table, replay, launches = b.read(call, CallWord.DEVICE, POINTER), take(POINTER), b.load(cursor, typ=POINTER)
+        with b.if_then(b.not_null(replay)):
+            run = b.read(replay, ReplayWord.RUN, POINTER)
+            status = b.call_pointer(run, I32, replay, call, arguments, values, launches)
+            with b.if_then(b.not_(b.equal(status, NOT_REPLAYED))):
+                b.ret(status)
+        with each_launch(b, launches, arguments, values, lambda last, value: None) as (launch, enter):
+            with b.if_then(b.not_null(table := b.read(launch, LaunchWord.TABLE, POINTER))):
+                b.write(call, CallWord.DEVICE, table)
+                with b.if_then(b.not_(b.equal(b.read(own_table, DeviceWord.WAS_CAPTURED), 0)), likely=False):
+                    b.write(table, DeviceWord.WAS_CAPTURED, word(1))
+            with b.if_then(b.not_(b.equal(status := enter(call), 0)), likely=False):
+                b.ret(status)
         b.ret(I32(0))
     return str(module)
 
@@ -60,22 +75,32 @@ def _check_overlaps(b: WordBuilder, take: Callable[..., Any], arguments: Any) ->
         b.store(b.select(is_read_only, written, end), end_of_written)
 
 
-def _launch_all(b: WordBuilder, take: Callable[..., Any], call: Any, arguments: Any, values: Any) -> None:
-    own_table, records = b.read(call, CallWord.DEVICE, POINTER), b.alloca(I64, take())
-    with b.for_range(take()):
-        function, table, earlier_failures = take(POINTER), take(POINTER), take()
-        with b.for_range(take()):
-            place, origin, value = take(), take(), b.read(values, take())
-            b.write(records, place, b.add(value, b.select(b.less(origin, 0), word(0), _word_at(b, arguments, origin))))
-        with b.if_then(b.not_null(table)):
-            b.write(call, CallWord.DEVICE, table)
-            with b.if_then(b.not_(b.equal(b.read(own_table, DeviceWord.WAS_CAPTURED), 0)), likely=False):
-                b.write(table, DeviceWord.WAS_CAPTURED, word(1))
-        status = b.call_pointer(function, I32, call, records)
-        with b.if_then(b.not_(b.equal(status, 0)), likely=False):
-            b.ret(b.add(status, b.trunc(earlier_failures, I32)))
+@contextmanager
+def each_launch(
+    b: WordBuilder, launches: Any, arguments: Any, values: Any, on_move: Callable[[Any, Any], None]
+) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
+    """A loop that fills in each function's records. It yields the launch, and what enters it and gives the status.
 
+    `on_move` is given the place of a move's last value, and its new one.
+    """
+    records, cursor = b.alloca(I64, b.read(launches, 0)), b.variable(b.at(launches, 2))
 
-def _word_at(b: WordBuilder, record: Any, position: Any) -> Any:
-    """Any word if the position is negative."""
-    return b.read(record, b.select(b.less(position, 0), word(0), position))
+    def take(size: int) -> Any:
+        b.store(b.at(record := b.load(cursor, typ=POINTER), size), cursor)
+        return record
+
+    def enter(call: Any) -> Any:
+        status = b.call_pointer(b.read(launch, LaunchWord.FUNCTION, POINTER), I32, call, records)
+        earlier = b.trunc(b.read(launch, LaunchWord.EARLIER_FAILURES), I32)
+        return b.select(b.equal(status, 0), status, b.add(status, earlier))
+
+    with b.for_range(b.read(launches, 1)):
+        launch = take(LaunchWord.SIZE)
+        with b.for_range(b.read(launch, LaunchWord.MOVE_COUNT)):
+            move = take(MoveWord.SIZE)
+            is_absolute = b.less(origin := b.read(move, MoveWord.ORIGIN), 0)
+            base = b.select(is_absolute, word(0), b.read(arguments, b.select(is_absolute, word(0), origin)))
+            value = b.add(base, b.read(values, b.read(move, MoveWord.VALUE)))
+            b.write(records, b.read(move, MoveWord.WORD), value)
+            on_move(b.at(move, MoveWord.LAST), value)
+        yield launch, enter
