@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
+from tir.analysis.placement import place_largest_first
 from tir.fusion.symints import guard, hint, is_symbolic, maximum
 
 Key = TypeVar("Key")
@@ -72,13 +73,7 @@ def workspace_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int]
             neighbours[each].append(key)
         neighbours[key] += live
         live.append(key)
-    placed: dict[Key, int] = {}
-    for key in sorted(lifetimes, key=lambda key: -hint(sizes[key])):
-        start = 0
-        for each in sorted((each for each in neighbours[key] if each in placed), key=placed.__getitem__):
-            if start + hint(sizes[key]) > placed[each]:
-                start = max(start, placed[each] + hint(sizes[each]))
-        placed[key] = start
+    placed = place_largest_first({key: hint(size) for key, size in sizes.items()}, neighbours.__getitem__)
     offsets: dict[Key, int] = {}
     ends: dict[Key, int] = {}
     for key in sorted(placed, key=placed.__getitem__):

@@ -1,6 +1,7 @@
 """Place the shared tiles of a kernel, so that those whose live ranges are disjoint overlap."""
 
 from tir.analysis.launch import SHARED_SCOPES
+from tir.analysis.placement import place_largest_first
 from tir.analysis.tile_kernels import TileKernel, rewrite_tile_kernels
 from tir.ir import Allocate, Bind, Buffer, Call, PrimFunc, Stmt, Var, indexing, ops, ptx, rewrite, seq, walk
 from tir.ir.function import OWN_BARRIERS
@@ -66,13 +67,9 @@ def plan(kernel: TileKernel) -> dict[Var, tuple[int, int]]:
         are_reusable = is_ordered and all(sizes[each] >= _MIN_REUSED_BYTES and each not in escaped for each in (a, b))
         return bool(are_reusable) and (live[a][1] < live[b][0] or live[b][1] < live[a][0])
 
-    places: dict[Var, tuple[int, int]] = {}
-    for data in sorted((each for each in sizes if each in live), key=lambda each: -sizes[each]):
-        start = 0
-        for first, end in sorted(place for other, place in places.items() if not may_overlap(data, other)):
-            if start + sizes[data] > first:
-                start = max(start, end + -end % alignments[data])
-        places[data] = start, start + sizes[data]
+    used = {data: size for data, size in sizes.items() if data in live}
+    starts = place_largest_first(used, lambda a: (b for b in used if not may_overlap(a, b)), alignments.__getitem__)
+    places = {data: (start, start + sizes[data]) for data, start in starts.items()}
     return places | {data: (0, 0) for data in sizes if data not in live}
 
 
