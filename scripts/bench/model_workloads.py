@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 Compile = Callable[[Any], Any]
-Step = Callable[[], torch.Tensor]
+Step = Callable[[], list[torch.Tensor]]
 
 MAX_STEPS = 256  # A KV cache has room for so many.
 
@@ -20,19 +20,20 @@ def workload(function: Any) -> Any:
     return function
 
 
-def inference(model: nn.Module, run: Step) -> Step:
+def inference(model: nn.Module, run: Callable[[], torch.Tensor]) -> Step:
     model.eval()
-    return torch.no_grad()(run)
+    return torch.no_grad()(lambda: [run()])
 
 
-def training(model: nn.Module, loss: Step) -> Step:
-    """The forward and the backward pass. It gives a gradient, which depends on all of both."""
-    first = next(model.train().parameters())
+def training(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
+    """The forward and the backward pass, which give the gradients."""
+    parameters = list(model.train().parameters())
 
-    def step() -> torch.Tensor:
-        model.zero_grad()
+    def step() -> list[torch.Tensor]:
+        for each in parameters:
+            each.grad = None
         loss().backward()
-        return first.grad
+        return [each.grad for each in parameters]
 
     return step
 
@@ -84,11 +85,10 @@ def llama_decode(compiled: Compile, size: Any) -> Step:
     import transformers
 
     model, length = decoder("llama", size).eval(), size(768, 8)
-    cache = transformers.StaticCache(config=model.config, max_cache_len=length + MAX_STEPS)
+    run, cache = compiled(model), transformers.StaticCache(config=model.config, max_cache_len=length + MAX_STEPS)
     with torch.no_grad():
         model(tokens(model, 1, length), past_key_values=cache, cache_position=torch.arange(length))
-    run, token = compiled(model), tokens(model, 1, 1)
-    positions = iter([torch.tensor([length + each]) for each in range(MAX_STEPS)])
+    token, positions = tokens(model, 1, 1), iter([torch.tensor([length + each]) for each in range(MAX_STEPS)])
 
     def step() -> torch.Tensor:
         position = next(positions)
