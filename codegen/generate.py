@@ -10,6 +10,7 @@ from tir.codegen.cuda.functions import DeviceCode, generate_device
 from tir.codegen.cuda.user_code import blamed
 from tir.codegen.llvm.functions import generate_host
 from tir.codegen.llvm.launch import KernelRecord
+from tir.collection import fewer_collections
 from tir.errors import Span, TirError
 from tir.ir import Call, IRModule, PrimFunc, ptx, walk
 from tir.ir.function import GLOBAL_SYMBOL, NEARLY_SERIAL, PACKED_PARAMS, RULE, RULES, STARTS_EARLY
@@ -22,6 +23,7 @@ from tir.transforms.pipeline import lower_module
 from tir.transforms.verify_gpu_code import static_shared_bytes
 
 
+@fewer_collections()
 @reserves_stack
 def generate(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
     """`cubins` has CUDA texts that were compiled earlier for the same target and options, and so need no NVRTC."""

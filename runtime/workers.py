@@ -5,7 +5,6 @@
 daemonic process, such as a worker of Dask or of a DataLoader.
 """
 
-import contextlib
 import os
 import pickle
 import subprocess
@@ -13,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tir.runtime.processor import usable_cores
@@ -21,16 +21,14 @@ Result = TypeVar("Result")
 
 _MAX_WORKERS = 16
 _TIMEOUT_SECONDS = 600
+# To create a job's file is to claim the job.
 _PROGRAM = """
-import pickle, sys
-function, jobs = pickle.load(sys.stdin.buffer)
-results = []
-for args in jobs:
-    try:
-        results.append(function(*args))
-    except Exception:
-        results.append(None)
-sys.stdout.buffer.write(pickle.dumps(results))
+import contextlib, pathlib, pickle, sys
+folder = pathlib.Path(sys.argv[1])
+for number, job in enumerate(pickle.loads((folder / "jobs").read_bytes())):
+    with contextlib.suppress(Exception), (folder / str(number)).open("xb") as file:
+        function, args = pickle.loads(job)
+        file.write(pickle.dumps(function(*args)))
 """
 
 
@@ -41,28 +39,29 @@ def worker_count() -> int:
 def in_workers(
     function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], meanwhile: Callable[[], object]
 ) -> list[Result | None]:
-    """The jobs are dealt out round-robin, so that no core starts Python twice. This process runs `meanwhile`.
+    """A worker takes the next job whenever it is free, so the longest should come first.
 
-    A job that fails gives None. The caller then does it itself, and so gets the error with its own lines.
+    This process runs `meanwhile`. A job that fails gives None. The caller then does it itself, and so gets the error
+    with its own lines.
     """
     count = max(min(worker_count(), len(jobs)), 1)
-    results: list[Result | None] = [None] * len(jobs)
-    with ThreadPoolExecutor(count) as pool:
-        replies = [pool.submit(_reply_to, pickle.dumps((function, jobs[at::count]))) for at in range(count)]
-        meanwhile()
-    for at, reply in enumerate(replies):
-        with contextlib.suppress(OSError, subprocess.SubprocessError, pickle.UnpicklingError):
-            results[at::count] = pickle.loads(reply.result())
-    return results
+    with tempfile.TemporaryDirectory(prefix="tir-") as folder:
+        Path(folder, "jobs").write_bytes(pickle.dumps([pickle.dumps((function, each)) for each in jobs]))
+        with ThreadPoolExecutor(count) as pool:
+            for _ in range(count):
+                pool.submit(_run_worker, folder)
+            meanwhile()
+        return [_result(Path(folder, str(number))) for number in range(len(jobs))]
 
 
-def _reply_to(request: bytes) -> bytes:
-    command = [sys.executable, "-P", "-c", _PROGRAM]
+def _run_worker(folder: str) -> None:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    # A pipe would be fed in small pieces, each of which waits for the GIL while this process is busy.
-    with tempfile.TemporaryFile() as file:
-        file.write(request)
-        file.seek(0)
-        return subprocess.check_output(
-            command, stdin=file, stderr=subprocess.DEVNULL, env=environment, timeout=_TIMEOUT_SECONDS
-        )
+    command, nothing = [sys.executable, "-P", "-c", _PROGRAM, folder], subprocess.DEVNULL
+    subprocess.call(command, stdin=nothing, stdout=nothing, stderr=nothing, env=environment, timeout=_TIMEOUT_SECONDS)
+
+
+def _result(path: Path) -> Any:
+    try:
+        return pickle.loads(path.read_bytes())
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return None

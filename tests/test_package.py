@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 # A part may import those of a lower number, and itself.
 LAYERS = {
     "forks": -2,
+    "collection": -1,
     "recursion": -1,
     "errors": 0,
     "ir": 1,

@@ -6,6 +6,7 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import pytest
 import tir
 from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, counted, define, execute, normal, schedulers
 from tests.fusion.test_random_graphs import Builder
-from tir.fusion import DataType, FusionDefinition, executor, kernels, plan
+from tir.fusion import DataType, FusionDefinition, executor, kernels, lowering, plan
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.symints import Guards
 
@@ -275,3 +276,35 @@ def test_threads_may_make_the_first_calls_of_a_subclass_together():
     fd, inputs = Halved(), [normal(size) for size in (8, 9, 8, 10)]
     with ThreadPoolExecutor(4) as pool:
         assert_close(pool.map(lambda x: fd.execute([x])[0], inputs), [x * 0.5 for x in inputs])
+
+
+def test_repeated_layers_are_lowered_once_and_others_that_look_alike_are_not(monkeypatch):
+    def function(ops, x, y):
+        for factor in 2.0, 2.0, 0.0, -0.0, 2.0:
+            x, y = ops.segment_set(x * factor - y), x
+        return x
+
+    lowered, x, y = counted(monkeypatch, lowering, "lower"), normal(6), normal(6, seed=1)
+    assert_close(execute(define(function, x, y), [x, y]), [function(SimpleNamespace(segment_set=np.copy), x, y)])
+    monkeypatch.undo()
+    repeated = counted(monkeypatch, lowering, "lower")
+    execute(chain(11), [x])
+    assert len(lowered) == 5 and len(repeated) <= 3
+
+
+def test_a_normalization_waits_for_the_later_operand_of_its_epilogue():
+    def function(ops, x, a, b):
+        return (x - ops.max(x, [1], keepdim=True)) * (ops.slice(ops.matmul(a, b), [0, 4], [1, 12]) + 1.0)
+
+    x, a, b = normal(6, 8), normal(2, 5), normal(5, 16)
+    with FusionDefinition() as fd:
+        fd.add_output(function(fd.ops, *(fd.from_pytorch(each, static_sizes=True) for each in (x, a, b))))
+    assert_close(fd.execute([x, a, b]), [(x - x.max(1, keepdims=True)) * ((a @ b)[:1, 4:12] + 1)])
+    assert schedulers(fd) == ["matmul", "inner_persistent"]
+
+
+def test_a_kernels_name_says_what_it_computes():
+    x = normal(4, 8)
+    fd = define(lambda ops, x: ops.tanh(ops.sum(x * x, [1])), x)
+    fd.execute([x], target="cuda-sim")
+    assert " reduction_tanh_mul_kernel(" in fd.last_cuda_code()

@@ -40,7 +40,7 @@ def test_workers_build_the_same_kernels_and_other_sizes_find_them(monkeypatch):
     monkeypatch.setattr(kernels, "is_unscheduled", lambda func: built_here.append(func.name) or is_unscheduled(func))
     assert len(here) == 2
     assert sources(1000) == sources(1008) == here
-    assert built_here == ["pointwise"]
+    assert built_here == ["pointwise_exp"]
 
 
 def test_workers_build_for_the_cpu_too_and_a_later_process_schedules_nothing(monkeypatch, cache):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tir.arith import simplify
 from tir.codegen.build import build
 from tir.codegen.module import Module
+from tir.collection import fewer_collections
 from tir.errors import TirError
 from tir.fusion.errors import Origin
 from tir.fusion.parameters import Lowered
@@ -112,7 +113,7 @@ class _BuildJob(NamedTuple):
 class _Request:
     """A function, the sizes that it is wanted for, and its `module` once a specialization matches those."""
 
-    def __init__(self, lowered: Lowered, target: Target, options: BuildOptions) -> None:
+    def __init__(self, lowered: Lowered, script: str, target: Target, options: BuildOptions) -> None:
         func, expected = lowered.func, lowered.expected
         addresses = {var.name: value for var, value in expected.items() if var.dtype.is_handle and target.is_gpu}
         self._sizes = {var.name: value for var, value in expected.items() if not var.dtype.is_handle}
@@ -125,7 +126,6 @@ class _Request:
             func = func.with_attr(READS_UNALIGNED, True)
         traits = (*addresses.values(), *(int(min(max(value, -1), _SMALL)) for value in self._sizes.values()))
         orders = tuple(each.order for each in lowered.arguments if isinstance(each, Value))
-        script = func.script()
         self.key = (script, str(target), pass_context(), traits, orders, is_tuned, lowered.origins)
         self._hints = {name: hint(value) for name, value in self._sizes.items()}
         symbols = [var.name for var in expected if var.is_size]
@@ -158,13 +158,14 @@ class _Request:
 
 def compiled(functions: Sequence[Lowered], target: Target, options: BuildOptions) -> list[Module]:
     """A module is the same whether it is found or built, so no code depends on what the process did before."""
-    requests = [_Request(each, target, options) for each in functions]
+    script_of = functools.cache(PrimFunc.script)  # Repeated layers share their functions.
+    requests = [_Request(each, script_of(each.func), target, options) for each in functions]
     if target.device != "simulator" and worker_count() > 1 and pass_context() is None:
         # Timing needs the machine to itself.
         missing = {each.key: each for each in requests if each.find() is None and not each.job.is_tuned}
         new = [each for each in missing.values() if not each.job.cache_entry()]
         if len(new) >= (_MIN_PARALLEL_BUILDS if target.is_gpu else _MIN_PARALLEL_CPU_BUILDS):
-            _build_in_parallel(sorted(new, key=lambda each: not each.is_slow_to_build))
+            _build_in_parallel(sorted(new, key=lambda each: (not each.is_slow_to_build, -len(each.job.script))))
     return [each.found_or_built() for each in requests]
 
 
@@ -183,6 +184,7 @@ def _build_in_parallel(requests: Sequence[_Request]) -> None:
             request.add(*result)
 
 
+@fewer_collections()
 def _build(job: _BuildJob) -> tuple[PrimFunc, Module]:
     scheduled = _scheduled(job) if is_unscheduled(job.func) else job.func
     ready = _with_size_assumptions(scheduled, [var for var in _variables(scheduled) if var.name in job.sizes])

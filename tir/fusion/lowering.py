@@ -26,6 +26,48 @@ _MANY_ROWS = 4096
 # Atomics are the faster scatter for rows of 64 elements, and the slower for rows of 1,024.
 _LONG_ROW = 512
 _MAX_INDEX_NODES = 128
+_UNTELLING, _COMMON, _NAMED_OPS = ("cast", "reduce", "matmul", "scan"), ("add", "sub", "mul", "truediv", "div"), 3
+_OWN_DETAIL = ("argument", "update")  # It only says which scalar or array is meant.
+
+
+class Lowerer:
+    """Lowers each of a plan's segments. One that repeats an earlier one for other arrays shares its function."""
+
+    def __init__(self, symbols: Symbols, is_gpu: bool) -> None:
+        self._symbols, self._is_gpu = symbols, is_gpu
+        self._known: dict[Hashable, tuple[Lowered, list[Value]]] = {}
+
+    def __call__(self, group: SegmentedGroup) -> Lowered:
+        structure, values = _structure(group)
+        if structure not in self._known:
+            self._known[structure] = lower(group, self._symbols, self._is_gpu), values
+        first, earlier = self._known[structure]
+        renamed = dict(zip(earlier, values, strict=True))
+        return first._replace(arguments=[renamed[x] if isinstance(x, Value) else x for x in first.arguments])
+
+
+def _structure(group: SegmentedGroup) -> tuple[Hashable, list[Value]]:
+    """All that its function depends on, and the values that the numbers in that stand for."""
+    members = set(group.members)
+
+    def parts(value: Value) -> list[Value]:
+        arrays = [each for each in (value.home, value.detail) if isinstance(each, Value)]
+        return [*value.operands, *arrays] if value.is_inlined or value in members else arrays[: bool(value.home)]
+
+    values = postorder(group.members, parts)
+    numbers = {value: at for at, value in enumerate(values)}
+
+    def described(value: Value) -> Hashable:
+        own = value.dtype, value.shape, value.order, value.home is None, *map(numbers.get, parts(value))
+        if value.op == "input":
+            return own, value.detail._replace(position=0)
+        if not (value.is_inlined or value in members):
+            return own
+        detail = repr(value.detail) if value.op == "constant" else None if value.op in _OWN_DETAIL else value.detail
+        return own, value.op, detail, value.is_uniform, value.origin, value.allows_fma, value.allows_tf32
+
+    order = tuple(tuple(map(numbers.get, each)) for each in (group.members, group.stored))
+    return (group.scheduler, order, *map(described, values)), values
 
 
 def lower(group: SegmentedGroup, symbols: Symbols, is_gpu: bool) -> Lowered:
@@ -35,8 +77,15 @@ def lower(group: SegmentedGroup, symbols: Symbols, is_gpu: bool) -> Lowered:
         body = seq(_scan_loops(group, elements, parameters, is_gpu))
     else:
         body = seq(_Nests(group, elements, parameters, is_gpu).all())
-    lowered = parameters.function(group.scheduler, body, any(member.op == "matmul" for member in group.members))
+    lowered = parameters.function(_name(group), body, any(member.op == "matmul" for member in group.members))
     return lowered._replace(origins=tuple(elements.origins))
+
+
+def _name(group: SegmentedGroup) -> str:
+    """What a profile shows of its kernels: the scheduler, and the ops that say most, as in `matmul_tanh_add`."""
+    names = dict.fromkeys(each.detail if each.op == "map" else each.op for each in group.members)
+    telling = sorted((each for each in names if each not in _UNTELLING), key=_COMMON.__contains__)
+    return "_".join([group.scheduler, *telling[:_NAMED_OPS]])
 
 
 def _materialized(group: SegmentedGroup) -> set[Value]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tir.codegen.module import Module
+from tir.collection import fewer_collections
 from tir.errors import entry_point
 from tir.fusion import arrays
 from tir.fusion.arrays import Placement, TensorMeta
@@ -20,7 +21,7 @@ from tir.fusion.in_place import updated_in_place
 from tir.fusion.inputs import symbolic_inputs
 from tir.fusion.kernel_calls import lowered_call
 from tir.fusion.kernels import BuildOptions, compiled
-from tir.fusion.lowering import lower
+from tir.fusion.lowering import Lowerer
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.outputs import GeneratorState, GivenInput, Outputs, Result, StoredOutput
 from tir.fusion.parameters import ALIGNMENT, Lowered
@@ -105,6 +106,7 @@ def segmented(
 
 
 @entry_point
+@fewer_collections()
 def make_plan(
     graph: FusionGraph, given: Sequence[Any], placement: Placement, options: BuildOptions, is_donated: bool
 ) -> ExecutionPlan:
@@ -134,7 +136,8 @@ class _PlanBuilder:
         self._like = like
 
     def plan(self, is_donated: bool) -> ExecutionPlan:
-        lowered = [self._lowered(group) for group in self._groups]
+        values, lower = self._concretizer, Lowerer(self._concretizer.symbols, self._placement.target.is_gpu)
+        lowered = [lowered_call(values, x.members[0]) if x.is_kernel_call else lower(x) for x in self._groups]
         modules = compiled(lowered, self._placement.target, self._options)
         inputs = {at: None for at in range(len(self._given)) if at not in self._on_cpu}
         check = self._call(list(inputs), [], is_checked=True)
@@ -158,11 +161,6 @@ class _PlanBuilder:
         if not segments or any(isinstance(result, StoredOutput) and result.layout for result in self._outputs.results):
             segments.append(Segment("alias"))
         return ExecutionPlan(segments, self._guards.reader(), self._binder(), {}, check, self._instructions, results)
-
-    def _lowered(self, group: SegmentedGroup) -> Lowered:
-        if group.is_kernel_call:
-            return lowered_call(self._concretizer, group.members[0])
-        return lower(group, self._concretizer.symbols, self._placement.target.is_gpu)
 
     def _lifetimes(self, lowered: Sequence[Lowered], is_donated: bool) -> dict[Value, Lifetime]:
         results = self._outputs.results

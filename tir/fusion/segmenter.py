@@ -142,6 +142,8 @@ class _Segmenter:
             own.level += 1
         else:
             self._merge(groups)
+        if value.op == "map" and self._group[value].kind == "map":
+            self._continue_rows(value, reads)
         if value.op in ("reduce", "matmul", "scan"):
             self._rows[value] = _rows_of_result(value)
 
@@ -156,6 +158,18 @@ class _Segmenter:
             readers = (reader for member in later.members for reader, _ in self._readers[member])
             if all(reader is value or self._group[reader] is later for reader in readers):
                 later.level += 1
+
+    def _continue_rows(self, value: Value, reads: Sequence[Read]) -> None:
+        """A normalization that nothing else has read yet waits for the other operands of its epilogue."""
+        own = self._group[value]
+        for group in dict.fromkeys(self._group[read.source] for read in reads):
+            if group.is_persistent and group.level < own.level and _can_merge([group, own]):
+                readers = (reader for member in group.members for reader, _ in self._readers[member])
+                rows = [read for read in reads if self._group[read.source] is group]
+                is_unread = all(reader is value or self._group[reader] is group for reader in readers)
+                if is_unread and self._fuses(value, rows, [group, own]):
+                    return self._merge([group, own], own.level)
+        return None
 
     def _fuses(self, value: Value, reads: Sequence[Read], groups: Sequence[_FusionGroup]) -> bool:
         """Whether each thread would have what it needs of the reductions. If so, note how `value` follows from them."""
