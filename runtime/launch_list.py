@@ -96,7 +96,7 @@ class LaunchList:
         self._words = array.array("q", words)
         self.program = self._words.buffer_info()[0]
         device = Device() if like.device == CPU else CudaDevice(b"", arch_of(driver.capability(like.device)), [], [])
-        positions = tuple(OWN_ARGUMENTS + each for each in written)
+        positions = tuple(OWN_ARGUMENTS + each for each in written if launches)
         signature = Signature("launch list", ("",) * (OWN_ARGUMENTS + argument_count), ResultKind.NONE, positions)
         entry = HostFunction(
             signature,

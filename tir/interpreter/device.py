@@ -97,8 +97,8 @@ class _SimulatedCall:
     def _launch(self, config: Any, handle: int, pointers: Any, extra: int) -> None:
         """The arguments are those of cuLaunchKernelEx. A dependent launch finds that the kernel before has ended."""
         kernel, params = self._kernels[handle]
-        values = {param: self._argument(param, pointers[at]) for at, param in enumerate(params)}
-        kernel.run(config[:3], config[3:6], values)
+        grid, block = config[:3], config[3:6]
+        kernel.run(grid, block, {param: self._argument(param, pointers[at]) for at, param in enumerate(params)})
 
     def _argument(self, param: Var, address: int) -> Any:
         if param.scope == ptx.TENSOR_MAP_SCOPE:

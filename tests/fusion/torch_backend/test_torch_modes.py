@@ -14,11 +14,20 @@ def replays(monkeypatch):
     return replays
 
 
+@torch.library.custom_op("tir_tests::foreign", mutates_args=())
+def foreign(x: torch.Tensor) -> torch.Tensor:
+    """A graph with no op of PyTorch needs no capture."""
+    return x.clone()
+
+
+foreign.register_fake(torch.empty_like)
+
+
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_a_later_call_leaves_earlier_results_alone(replays, device, mode):
     def step(x, weight, total):
         total += x.sum()
-        scores = (x @ weight).softmax(-1)
+        scores = (foreign(x) @ weight).softmax(-1)
         return scores, scores[1:].t()
 
     (function, report), weights = compiled(step, mode=mode), torch.randn(2, 8, 8, device=device)
@@ -29,20 +38,20 @@ def test_a_later_call_leaves_earlier_results_alone(replays, device, mode):
         assert_same((scores, view), step(*each, theirs))
         assert view.data_ptr() == scores[1].data_ptr()
     assert_same(ours, theirs)
-    assert report.share == 1 and len(replays) == 5 * (device == "cuda")
+    assert len(report.fallbacks) == 1 and len(replays) == 5 * (device == "cuda")
 
 
 def test_indices_constants_and_expanded_inputs_are_replayed(replays, device):
     def function(x, index):
         y = x[index] * torch.tensor(3.0).sqrt().to(x)
         y[y > 1] = 0.5
-        return y
+        return foreign(y)
 
     ours, report = compiled(function, mode="reduce-overhead")
     for row in torch.randn(3, 8, device=device):
         inputs = row.expand(4, 8), torch.randint(4, (5,), device=device)
         assert_same(ours(*inputs), function(*inputs))
-    assert report.share == 1 and len(replays) == 2 * (device == "cuda")
+    assert len(report.fallbacks) == 1 and len(replays) == 2 * (device == "cuda")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
@@ -60,7 +69,7 @@ def test_a_capture_that_fails_leaves_pytorch_as_it_was():
 
 
 def test_a_replayed_graph_would_repeat_its_random_values_and_so_is_not_replayed(device):
-    function, _ = compiled(lambda x: x + torch.rand_like(x), mode="reduce-overhead")
+    function, _ = compiled(lambda x: foreign(x + torch.rand_like(x)), mode="reduce-overhead")
     assert len({function(torch.zeros(4, device=device)).sum().item() for _ in range(4)}) == 4
 
 
@@ -98,3 +107,13 @@ def test_in_the_callers_own_capture_pytorch_draws_the_random_values():
         steps.append(total.clone())
     assert all(((each >= 1) & (each <= 2)).all() for each in steps) and not torch.equal(*steps)
     assert [each.op for each in report.fallbacks] == ["aten.rand_like.default"]
+
+
+def test_a_divisor_of_zero_is_raised_where_a_graph_could_be_replayed(device):
+    ours, _ = compiled(lambda a, b: foreign(a // b), mode="reduce-overhead")
+    a, b = torch.tensor([5, -7], device=device), torch.tensor([2, 2], device=device)
+    for _ in range(3):
+        ours(a, b)
+    with pytest.raises(RuntimeError, match="by zero"):
+        ours(a, b.zero_()).tolist()
+        ours(a, b)

@@ -158,3 +158,24 @@ def test_a_scalar_of_float64_keeps_its_updates(dynamic):
     for expected in (6, 18, 42):
         assert_same(ours(total, torch.ones(3), 0.5), torch.full((3,), 0.5**0.5))
         assert total == expected
+
+
+@pytest.mark.parametrize("starts", [(4, 0, 2, 4), (2, 4, 1, 2)])
+def test_written_inputs_may_overlap_in_one_call_and_not_in_another(device, starts):
+    def function(x, y):
+        x.add_(1)
+        y.mul_(3)
+        return x + y
+
+    ours, _ = compiled(function)
+    for start in starts:
+        memory, expected = (torch.arange(8.0, device=device) for _ in range(2))
+        assert_same(*(run(x[:4], x[start : start + 4]) for run, x in ((ours, memory), (function, expected))))
+        assert_same(memory, expected)
+
+
+def test_a_bad_probability_raises_before_an_input_is_written():
+    (ours, _), total = compiled(lambda total, chance: total.add_(torch.bernoulli(chance))), torch.zeros(2)
+    with pytest.raises(RuntimeError, match="p_in >= 0"):
+        ours(total, torch.tensor([1.0, 2.0]))
+    assert total.tolist() == [0, 0]

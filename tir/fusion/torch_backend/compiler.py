@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
+from tir.collection import fewer_collections
 from tir.errors import did_you_mean
 from tir.fusion.errors import require
 from tir.fusion.executor import DonatedInputs
@@ -19,7 +20,8 @@ from tir.fusion.torch_backend.cuda_graphs import Replayer, can_replay
 from tir.fusion.torch_backend.decompositions import decompositions
 from tir.fusion.torch_backend.launcher import FusionRunner
 from tir.fusion.torch_backend.metadata import main_device, origin_of, sizes_from_data_allowed
-from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, writes_of_doubles_kept, written_positions
+from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, writes_of_doubles_kept
+from tir.fusion.torch_backend.overlaps import guarded_against_overlaps
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
 from tir.fusion.torch_backend.timing import TimedRun
@@ -43,6 +45,7 @@ _OPTIONS = ("mode", "report", "target")
 _MAX_REFUSALS = 8
 
 
+@fewer_collections()
 def backend(
     module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Any:
@@ -59,7 +62,7 @@ def backend(
     compiler = functools.partial(_compile, report, "report" in options, target, _MODES[mode])
     try:
         with sizes_from_data_allowed(), writes_of_doubles_kept(module.graph):
-            return aot_autograd(
+            compiled = aot_autograd(
                 inference_compiler=functools.partial(compiler, "inference"),
                 fw_compiler=functools.partial(compiler, "forward"),
                 bw_compiler=functools.partial(compiler, "backward"),
@@ -73,6 +76,15 @@ def backend(
         report.graphs.append(entry := GraphReport("untraced", [], [], []))
         _fall_back_entirely(entry, module.graph, failure_reason(error, "AOTAutograd could not trace its graph"))
         return module.forward
+    return guarded_against_overlaps(compiled, module.forward, example_inputs, _written_inputs(len(example_inputs)))
+
+
+def _written_inputs(count: int) -> Sequence[int]:
+    """Their positions. Those no longer fit where AOTAutograd has merged inputs that overlap, so then it may be any."""
+    context = TracingContext.try_get()
+    inputs = context.fw_metadata.input_info if context and context.fw_metadata else []
+    written = [at for at, each in enumerate(inputs) if each.mutates_data]
+    return range(count) if written and len(inputs) != count else written
 
 
 def _forward_and_backward(joint: GraphModule, *args: Any, **options: Any) -> Any:
@@ -104,6 +116,7 @@ def _fall_back_entirely(entry: GraphReport, graph: Graph, reason: str) -> None:
     entry.record_failure([str(each) for each in calls if each is not operator.getitem], reason)
 
 
+@fewer_collections()
 def _compile(
     report: Report, is_timed: bool, target: TargetLike | None, mode: _Mode, kind: str, module: GraphModule, inputs: Any
 ) -> Any:
@@ -114,9 +127,9 @@ def _compile(
     # A size varies from call to call in serving, where a build would stall a request.
     options = ("all_sizes",) * (kind == "inference") + ("autotune",) * mode.is_tuned
     run = _CompiledGraph(module, entry, target, options, is_timed)
-    # In training, copying out the saved activations would cost more than the launches.
-    if mode.is_replayed and kind == "inference" and can_replay(module.graph):
-        return Replayer(run, main_device(module.graph), written_positions(module.graph))
+    # In training, copying out the saved activations would cost more than the launches. A fusion replays itself.
+    if mode.is_replayed and kind == "inference" and entry.fallbacks and can_replay(module.graph):
+        return Replayer(run, module.graph, entry)
     return run
 
 

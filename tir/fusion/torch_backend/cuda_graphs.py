@@ -1,4 +1,4 @@
-"""Replaying an inference graph as a CUDA graph, for the modes "reduce-overhead" and "max-autotune".
+"""Replaying an inference graph with ops of PyTorch as a CUDA graph, for "reduce-overhead" and "max-autotune".
 
 The first call with some sizes runs as usual, and the second is captured. An input whose address has not changed, such
 as a weight or a KV cache, is used where it lies. Any other is copied in, and the results are copied out, so that a
@@ -7,14 +7,18 @@ later call never overwrites an earlier result.
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 from tir import forks
-from tir.fusion.torch_backend.metadata import example, is_tensor
+from tir.fusion.torch_backend.metadata import example, is_tensor, main_device
+from tir.fusion.torch_backend.mutations import written_positions
+from tir.fusion.torch_backend.report import GraphReport
+from tir.ir import Call, walk
+from tir.ir.checks import CHECK_DIVISOR
 
 _MAX_CAPTURES = 16  # Each keeps the memory of a run.
 _MAX_FIRST_CALLS = 1024
@@ -43,10 +47,12 @@ class _Capture(NamedTuple):
 
 
 class Replayer:
-    """Wraps a boxed function. `written` are the positions of the arguments that it writes."""
+    """Wraps the boxed function of a graph, which `report` describes."""
 
-    def __init__(self, run: Callable[[list[Any]], Any], device: torch.device, written: Collection[int]) -> None:
-        self._run, self._device, self._written = run, device, written
+    def __init__(self, run: Callable[[list[Any]], Any], graph: Graph, report: GraphReport) -> None:
+        self._run, self._device, self._written = run, main_device(graph), written_positions(graph)
+        self._report = report
+        self._numbers = [at for at, each in enumerate(graph.find_nodes(op="placeholder")) if not is_tensor(each)]
         self._boxed_call = True
         self._first_calls: dict[Hashable, Addresses] = {}
         self._captures: dict[Hashable, _Capture] = {}
@@ -56,8 +62,7 @@ class Replayer:
         if torch.cuda.is_current_stream_capturing():
             return self._run(arguments)
         # Each stream has buffers of its own. The numbers include every size that may vary.
-        numbers = [each for each in arguments if not isinstance(each, torch.Tensor)]
-        key = (torch.cuda.current_stream(self._device), *numbers)
+        key = (torch._C._cuda_getCurrentRawStream(self._device.index), *(arguments[at] for at in self._numbers))
         with self._lock:
             capture = self._captures.get(key)
             if capture is None or any(arguments[at].data_ptr() != each for at, each in capture.in_place.items()):
@@ -75,7 +80,7 @@ class Replayer:
         state = torch.cuda.get_rng_state(self._device)
         results = self._run(arguments)
         is_random = not torch.equal(state, torch.cuda.get_rng_state(self._device))
-        if is_random or not given.keys().isdisjoint(_storages(results)):
+        if is_random or _checks_divisors(self._report) or not given.keys().isdisjoint(_storages(results)):
             self._captures_left = 0
         if len(self._first_calls) >= _MAX_FIRST_CALLS:
             self._first_calls.clear()
@@ -97,6 +102,12 @@ class Replayer:
             return None
         self._captures[key] = _Capture(graph, in_place, copied, results)
         return self._captures[key]
+
+
+def _checks_divisors(report: GraphReport) -> bool:
+    """It is the host code of the next call that raises a divisor of zero, and a replay would skip that."""
+    functions = {segment.func for each in report.fusions for segment in each.last_segments() if segment.func}
+    return any(call.op is CHECK_DIVISOR for func in functions for call in walk(func, Call))
 
 
 @contextlib.contextmanager

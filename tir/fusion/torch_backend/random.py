@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from tir.fusion.dtypes import DataType
 from tir.fusion.errors import require
+from tir.fusion.torch_backend.indexing import FEEDS_WRITE
 from tir.fusion.torch_backend.metadata import example, is_tensor, shape_of
 from tir.fusion.torch_backend.translation import OpContext, OpKind, rule
 
@@ -75,6 +76,8 @@ def _bernoulli(call: OpContext, arg: Node, p: Any = None, generator: Any = None)
     draws, given = _draw(call, "uniform"), arg if p is None else p
     chance = call.as_type(given, draws.dtype())
     if is_tensor(given):
+        # A check fails only after its fusion, and on the CPU the caller can catch that and look at the input.
+        require(call.is_on_gpu or FEEDS_WRITE not in call.node.meta, "a bad probability would reach an input")
         call.check((chance >= 0) & (chance <= 1), "a probability of {op} is not from 0 to 1")
     else:
         require(isinstance(given, int | float) and 0 <= given <= 1, "its probability is symbolic, or not from 0 to 1")
