@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 
 from tir.runtime.arguments import Array, describe_all
 from tir.runtime.launch_list import LaunchList
@@ -18,7 +19,7 @@ def guarded_against_overlaps(
     compiled: Callable[..., Any], captured: Callable[..., Any], examples: Sequence[Any], written: Collection[int]
 ) -> Callable[..., Any]:
     """`written` has the positions of the inputs that the graph may write."""
-    devices = {at: each.device for at, each in enumerate(examples) if _has_memory(each)}
+    devices = {at: each.device for at, each in enumerate(examples) if written and _has_memory(each)}
     for device in dict.fromkeys(each for at, each in devices.items() if at in written):
         positions = [at for at, each in devices.items() if each == device]
         if len(positions) > 1:
@@ -27,7 +28,8 @@ def guarded_against_overlaps(
 
 
 def _has_memory(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_cpu or value.is_cuda) and not why_unreadable(value)
+    is_real = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)  # DDP's pieces get fake ones.
+    return is_real and (value.is_cpu or value.is_cuda) and not why_unreadable(value)
 
 
 def _guarded(
