@@ -10,6 +10,7 @@ from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR
 from tir.transforms.autoschedule.gpu.matmul import write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
+from tir.transforms.autoschedule.gpu.sliding_windows import write_sliding_windows
 from tir.transforms.autoschedule.gpu.tensor_cores import (
     write_block_scaled_gemm, write_gemm_pair, write_tensor_core_matmul,
 )  # fmt: skip
@@ -50,6 +51,8 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
         return rest
     if contraction := find_contraction(graph):
         if thin := find_thin(graph, contraction, work):
+            if (rest := write_sliding_windows(graph, work)) is not None:
+                return rest
             return as_gemvs(graph, thin, work) or write_reduction(graph, work)
         if narrow_factors(graph, contraction, gpu):
             return write_tensor_core_matmul(graph, contraction, work)
@@ -57,4 +60,6 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
             return write_matmul(graph, contraction, work)
     elif (tiled := find_reuse(graph)) and fills_a_tile(tiled, work):
         return write_gemm(*laid_out(graph, tiled, work), (), SCALAR, work)
+    elif (rest := write_sliding_windows(graph, work)) is not None:
+        return rest
     return write_reduction(graph, work)
