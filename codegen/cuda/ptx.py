@@ -293,7 +293,9 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     instruction = f"atom.global.add{noftz}{f'.v{count}' * (count > 1)}.{suffix}"
     registers = placeholders(0, count) if count == 1 else f"{{{placeholders(0, count)}}}"
     operands = ", ".join(f'"+{"f" if is_float else "r"}"(r.lane[{at}])' for at in range(count))
-    is_tiny = " | ".join(f"!is_exact_atomic_term(x.lane[{at}])" for at in range(count))
+    is_tiny = " | ".join(f"(!is_exact_atomic_term(x.lane[{at}]) & (x.lane[{at}] != 0))" for at in range(count))
+    has_zero = " | ".join(f"!is_exact_atomic_term(x.lane[{at}])" for at in range(count))
+    add = f'asm volatile("{instruction} {registers}, [%{count}], {registers};" : {operands} : "l"(p) : "memory");'
     # The lanes are shifted, since indexing them in a loop that stays rolled would put them in local memory.
     x, old = (", ".join(f"{each}.lane[{at}]" for at in range(1, count)) for each in ("x", "old"))
     keep_subnormals = f"""
@@ -303,12 +305,19 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     for (int at = 0; at < {count}; ++at, x = {{{{{x}}}}})
       old = {{{{{old}, atomic_add_float(p + at, x.lane[0])}}}};
     return old;
+  }}
+  if ({has_zero}) {{  // That is too common to go lane by lane. If it flushes an element, that is added back.
+    auto r = x;
+    {add}
+    #pragma unroll
+    for (int at = 0; at < {count}; ++at)
+      if (x.lane[at] == 0 && r.lane[at] != 0 && fabsf(r.lane[at]) < 0x1p-126f) atomic_add_float(p + at, r.lane[at]);
+    return r;
   }}"""
     vector = f"vec<{kind}, {lanes}>"
     return f"""__device__ inline {vector} {name}({kind}* p, {vector} x) {{{keep_subnormals * is_float}
   auto r = bit_cast<vec<{"float" if is_float else "unsigned"}, {count}>>(x);
-  asm volatile("{instruction} {registers}, [%{count}], {registers};"
-               : {operands} : "l"(p) : "memory");
+  {add}
   return bit_cast<{vector}>(r);
 }}"""
 

@@ -46,7 +46,8 @@ CASES = {
     "maximum": ("if X[i, d] > Out[Idx[i, 0], d]: Out[Idx[i, 0], d] = X[i, d]", 20, 4, 3, "float32", 1),
     "degrees": ("Out[Idx[i, 0], d] += 1; Out[Idx[i, 1], d] -= X[i, d]", 50, 2, 9, "int32", 2),
     "histogram": ("Out[Idx[i, 0], d] = T.max(Out[Idx[i, 0], d], X[i, d])", 2100, 2, 70, "int64", 1),
-    "many_stores": ("if i % 5 > 0: Out[Idx[i, 0], d] = X[i, d]", 8200, 2, 3000, "float32", 3),
+    "few_bins": ("Out[Idx[i, 0], d] += X[i, d]", 1100, 1, 5, "int64", 1),
+    "many_stores": ("if i % 5 > 0: Out[Idx[i, 0], d] = X[i, d]", 2100, 2, 800, "float32", 3),
     "beside_a_copy": ("Out[Idx[i, 0], d] = X[i, d]; Other[i, d] = X[i, d]", 6, 8, 6, "float32", 1),
 }
 
@@ -57,6 +58,15 @@ def test_a_scatter_gives_the_bits_of_its_loops(device, name):
     func = program(body, *sizes)
     assert kernels_of(func) == launches
     assert_as_written(device.build(func), func, *sizes)
+
+
+def test_a_sum_that_is_written_with_atomics_adds_whole_vectors(device):
+    func = program("T.atomic_add(Out[Idx[i, 0], d], T.floor(X[i, d]))", 40, 8, 5)
+    (index, x, out, other), expected = arguments(40, 8, 5), np.zeros((5, 8))
+    device(func, index, x, out := np.zeros_like(out), other)
+    np.add.at(expected, index[:, 0], np.floor(x))
+    assert out.tolist() == expected.tolist()
+    assert "atomic_add_floatx4" in tir.build(func, "cuda-sim").device_source
 
 
 def test_two_slices_of_one_buffer_share_a_launch(device):

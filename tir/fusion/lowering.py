@@ -1,7 +1,6 @@
 """Writing a segment as plain loop nests, for the automatic schedules to inline, fuse and tile."""
 
 import itertools
-import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from tir.analysis.symbols import variables
@@ -23,8 +22,6 @@ from tir.script import T
 _SCAN_OPERATORS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
 # With this many rows side by side in memory, one thread for each keeps a GPU busy.
 _MANY_ROWS = 4096
-# Atomics are the faster scatter for rows of 64 elements, and the slower for rows of 1,024.
-_LONG_ROW = 512
 _MAX_INDEX_NODES = 128
 _UNTELLING, _COMMON, _NAMED_OPS = ("cast", "reduce", "matmul", "scan"), ("add", "sub", "mul", "truediv", "div"), 3
 _OWN_DETAIL = ("argument", "update")  # It only says which scalar or array is meant.
@@ -189,7 +186,8 @@ class _Nests:
         positions = elements.scattered_to(indirect, point)
         used = variables(*positions)
         row = list(itertools.takewhile(lambda axis: point[axis] not in used, reversed(axes)))[::-1]
-        is_atomic = self._is_gpu and _suits_atomics(value, row)
+        is_float_sum = addressing.combine == "add" and value.dtype.is_float
+        is_atomic = self._is_gpu and is_float_sum and not addressing.is_repeatable
         # The automatic schedule orders a scatter only if it sees loads that tell all the colliding points apart.
         is_plain = all(each.contains(BufferLoad) and each.node_count <= _MAX_INDEX_NODES for each in positions)
         if self._is_gpu and colliding and not is_atomic and not (is_plain and used >= {point[x] for x in colliding}):
@@ -247,12 +245,6 @@ def _is_range(index: Value, length: int) -> bool:
     while index.op in ("slice", "arrange"):
         (index,) = index.operands
     return index.op == "iota" and index.extents[0] <= length
-
-
-def _suits_atomics(scatter: Value, row: Sequence[int]) -> bool:
-    """Whether it adds floats in any order, in rows that are too short for the schedule that keeps their order."""
-    is_unordered = not scatter.detail.is_repeatable and scatter.detail.combine == "add" and scatter.dtype.is_float
-    return is_unordered and math.prod(scatter.operands[1].extents[axis] for axis in row) < _LONG_ROW
 
 
 def _loop_variables(value: Value) -> list[Expr]:

@@ -179,8 +179,7 @@ def _tangled_buffers(body: Seq, uses: Counter[Buffer]) -> set[Buffer]:
     finder = AccessFinder()
     ways: dict[Var, set[Buffer | None]] = {}
     for access in finder.find(body):
-        is_plain = (
-            isinstance(access.node, BufferLoad | BufferStore) and access.buffer and access.buffer.data is access.root
-        )
+        is_direct = access.is_atomic or isinstance(access.node, BufferLoad | BufferStore)
+        is_plain = is_direct and access.buffer and access.buffer.data is access.root
         ways.setdefault(access.root, set()).add(access.buffer if is_plain else None)
     return {each for each in uses if any(ways.get(root) != {each} for root in finder.roots(each.data))}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tir.analysis.reduction_patterns import match_reduction
 from tir.analysis.symbols import variables
 from tir.ir import (
-    Bind, Block, BufferLoad, BufferStore, Compare, Expr, For, If, Reducer, Seq, Stmt, Var, new_buffer, ops, rewrite,
-    seq, serial_loop, structural_equal, substitute, walk,
+    AddressOf, Bind, Block, BufferLoad, BufferStore, Call, Compare, Evaluate, Expr, For, If, Reducer, Seq, Stmt, Var,
+    intrinsics, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute, walk,
 )  # fmt: skip
 from tir.ir.checks import without_checks
 from tir.transforms.autoschedule.independence import Independence
@@ -23,6 +23,7 @@ class Update(NamedTuple):
     axes: tuple[Axis, ...]
     guard: Expr
     store: BufferStore
+    is_atomic: bool = False  # It stands for an atomic addition, and so may run in any order.
 
     @property
     def overwrites(self) -> bool:
@@ -73,15 +74,16 @@ class Update(NamedTuple):
 
 def find_scatters(nest: For) -> list[Update] | None:
     """The updates that do, in any order, what a nest without blocks does, if one of them is a scatter."""
-    if not is_plain_nest(nest):
+    is_atomic = not nest.contains(BufferStore)
+    if not is_plain_nest(plain := rewrite(nest, {Evaluate: _as_store}) if is_atomic else nest):
         return None
     try:
-        updates = list(_updates(seq(nest), (), TRUE))
+        updates = [each._replace(is_atomic=is_atomic) for each in _updates(seq(plain), (), TRUE)]
     except _NoUpdatesError:
         return None
     written = [each.store.buffer for each in updates]
     for update in updates:
-        _, guard, store = update
+        guard, store = update.guard, update.store
         own = without_checks(place_of(store))
         old = [load for load in walk(store.value, BufferLoad) if load.buffer in written]
         if any(reads(each, written) for each in (guard, *store.indices)):
@@ -92,6 +94,13 @@ def find_scatters(nest: For) -> list[Update] | None:
         if len(siblings) > 1 and not _commute(siblings):
             return None
     return updates if any(each.is_scatter() for each in updates) else None
+
+
+def _as_store(stmt: Evaluate) -> Stmt:
+    match stmt.value:
+        case Call(_, intrinsics.ATOMIC_ADD, (AddressOf(buffer, indices), value)) if value.dtype is buffer.dtype:
+            return BufferStore(buffer, BufferLoad(buffer, indices).at(stmt) + value, indices).at(stmt)
+    return stmt
 
 
 def _commute(updates: Sequence[Update]) -> bool:

@@ -1,7 +1,8 @@
 """Scatters, with the results of the loops as written however often an index repeats.
 
-Integer reductions commute, and use atomics. Anything else is ordered by giving each element to one thread, which runs
-the iterations that touch it in turn. For many narrow stores it is faster to find the last iteration of each element.
+Integer reductions commute, and use atomics, as does a sum that is written with them. Anything else is ordered by
+giving each element to one thread, which runs the iterations that touch it in turn. For many narrow stores it is faster
+to find the last iteration of each element.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tir.analysis.symbols import variables
+from tir.arith.algebra import linearize
 from tir.ir import (
     BOOL, INT32, INT64, UINT32, Add, AddressOf, Buffer, BufferLoad, Call, Expr, ForKind, Max, Min, ThreadAxis,
     Var, While, intrinsics, ops, structural_equal, substitute, with_fresh_symbols,
@@ -30,9 +32,10 @@ _THREADS = 128
 _BLOCKS_PER_SM = 12  # So many are resident, even with 40 registers a thread.
 _KEYS_PER_THREAD = WARP_SIZE * WARP_SIZE // _THREADS  # A block then has one ballot for each lane of a warp.
 _MAX_SHARED_BINS = 4096
-_MIN_SHARE = 16  # The iterations of a thread, and those of a block for each bin, that pay for private bins.
+_SPREAD_BINS = 256  # Fewer bins get copies, or else a warp's lanes would take turns at one.
+_MIN_SHARE = 8  # The iterations of a thread, and those of a block for each bin, that pay for private bins.
 # Up to here, one launch in which every block reads all the keys beats three that read each once.
-_MAX_SCANNED_KEYS, _WIDE_ROW_BYTES = 8192, 1024
+_MAX_SCANNED_KEYS, _WIDE_ROW_BYTES = 2048, 1024
 _MAX_TABLE, _MAX_TABLE_PER_KEY = 1 << 26, 16  # Elements of scratch, of which only those with a key are touched.
 _GOLDEN_RATIO = 2654435761  # Fibonacci hashing, which spreads consecutive keys evenly.
 _ATOMICS = {Add: "add", Min: "min", Max: "max", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
@@ -89,6 +92,10 @@ def write_scatter(scatter: Scatter, work: Workspace) -> None:
     first = scatter.updates[0]
     if atomic := _atomic_for(first):
         _write_atomics(first, atomic, work)
+    elif first.is_atomic:
+        for point, column, lanes in _vectors(scatter, work):
+            with work.code.when(substitute(scatter.guard, point)):
+                _update_vector(scatter, point, column, lanes, work.code)
     elif work.sizes.holds(_has_enough_free_axes(scatter, work)):
         _write_in_order(scatter, work)
     elif _can_use_table(scatter) and work.sizes.holds(_is_table_faster(scatter, work)):
@@ -178,24 +185,20 @@ def _write_atomics(update: Update, atomic: _Atomic, work: Workspace) -> None:
             with code.loop("round", ceil_div(limit - first, at_least_one(stride))) as number:
                 yield code.let("position", first + number * stride)
 
-        bins = code.buffer("bins", place.dtype, [ops.constant_value(size) or _MAX_SHARED_BINS], "shared")
-        for position in strided(long(thread), long(_THREADS), size):
+        capacity = ops.constant_value(size) or _MAX_SHARED_BINS
+        copies = min(max(_SPREAD_BINS // capacity, 1), WARP_SIZE)
+        bins = code.buffer("bins", place.dtype, [capacity * copies], "shared")
+        for position in strided(long(thread), long(_THREADS), size * copies):
             code.store(_element(bins, position), atomic.identity)
         code.barrier()
+        own = linearize(list(map(long, place.indices)), shape) * copies + long(thread % copies)
         for position in strided(long(block) * _THREADS + long(thread), blocks * _THREADS, count):
-            iteration(position, _element(bins, _linearized(place.indices, shape)).at(place))
+            iteration(position, _element(bins, own).at(place))
         code.barrier()
-        for position in strided(long(thread), long(_THREADS), size):
-            total = code.let("total", _element(bins, position))
+        for position in strided(long(thread), long(_THREADS), size * copies):
+            total, indices = code.let("total", _element(bins, position)), safe_delinearize(position // copies, shape)
             with code.when(total != atomic.identity):
-                _emit_atomic(code, atomic.name, place.replace(indices=tuple(safe_delinearize(position, shape))), total)
-
-
-def _linearized(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    position = long(0)
-    for index, size in zip(indices, shape, strict=True):
-        position = position * long(size) + long(index)
-    return position
+                _emit_atomic(code, atomic.name, place.replace(indices=tuple(indices)), total)
 
 
 # Many short scatters side by side, as in `Out[b, Idx[b, k]] = X[b, k]`.
@@ -251,7 +254,7 @@ def _is_table_faster(scatter: Scatter, work: Workspace) -> Expr:
 
 def _write_last_stores(scatter: Scatter, work: Workspace) -> None:
     """A table has the last iteration of each key. It is cleared by a scatter too, so its size costs no time."""
-    code, count, width = work.code, work.count(scatter.rows), work.count(scatter.columns)
+    code, count = work.code, work.count(scatter.rows)
     table = code.buffer("last", INT32, _table_shape(scatter), "global")
     last = _element(table, *scatter.key.values()).at(scatter.updates[0].store)
 
@@ -265,12 +268,19 @@ def _write_last_stores(scatter: Scatter, work: Workspace) -> None:
         code.store(entry, ops.const(0, INT32))
     for row, entry in rows():
         _emit_atomic(code, "max", entry, row)
-    lanes = _lanes(scatter, work) if work.sizes.is_known(width) else 1
-    with _one_thread_each(code, count * (width // lanes)) as position:
-        row, column = safe_delinearize(position, [count, width // lanes])
-        point = _point(code, scatter.rows, row)
+    for point, column, lanes in _vectors(scatter, work):
+        row = linearize([long(point[axis.var]) for axis in scatter.rows], [long(axis.extent) for axis in scatter.rows])
         with code.when(ops.logical_and(substitute(scatter.guard, point), long(substitute(last, point)) == row)):
-            _update_vector(scatter, point, column * lanes, lanes, code)
+            _update_vector(scatter, point, column, lanes, code)
+
+
+def _vectors(scatter: Scatter, work: Workspace) -> Iterator[tuple[dict[Var, Expr], Expr, int]]:
+    """A kernel with a thread for each vector of each row. It gives the row, the first column, and the lanes."""
+    count, width = work.count(scatter.rows), work.count(scatter.columns)
+    lanes = _lanes(scatter, work) if work.sizes.is_known(width) else 1
+    with _one_thread_each(work.code, count * (width // lanes)) as position:
+        row, vector = safe_delinearize(position, [count, width // lanes])
+        yield _point(work.code, scatter.rows, row), vector * lanes, lanes
 
 
 def _lanes(scatter: Scatter, work: Workspace) -> int:
@@ -295,7 +305,10 @@ def _update_vector(scatter: Scatter, row: dict[Var, Expr], column: Expr, lanes: 
         value = update.with_old_value(place)
         with code.loop("lane", lanes, ForKind.VECTORIZED) as lane:
             own = point | {var: point[var] + ops.cast(var.dtype, lane) for var in last}
-            code.store(substitute(place, own), with_fresh_symbols(value, own))
+            if update.is_atomic and isinstance(value, Add):
+                _emit_atomic(code, "add", _moved(place, own), with_fresh_symbols(value.b, own))
+            else:
+                code.store(substitute(place, own), with_fresh_symbols(value, own))
 
 
 # Owner computes.
