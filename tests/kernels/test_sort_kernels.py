@@ -45,6 +45,8 @@ def test_the_top_k_for_any_k(target):
     cases = [(0, 9, 2), (2, 9, 0), (1, 1, 1), (70, 60, 4), (2, 129, 1), (2, 256, 129), (2, 257, 128), (1, 1800, 100)]
     for rows, length, k in [*cases, (2, 600, 129)]:
         check(target, top_k, awkward((rows, length), "bfloat16"), k, True, items=1)
+    for length, k in [(8, 2), (33, 32), (64, 3)]:  # A warp for each row.
+        check(target, top_k, awkward((9, length), "bfloat16"), k, True, items=2)
     for row in (np.ones(700), np.full(700, -np.inf), np.arange(700.0)):
         check(target, top_k, row[None].astype(numpy_type("bfloat16")), 50, True, items=1)
 
@@ -87,7 +89,7 @@ def sampled(target, probs, top_p, uniform):
 
 def test_sampling_inverts_the_distribution_of_the_nucleus(target):
     rng = np.random.default_rng(0)
-    for shape in [(0, 3), (2, 1), (8, 100), (3, 8192 + 300)]:
+    for shape in [(0, 3), (2, 1), (8, 100), (3, 8192 + 300), (1, 3 * 8192 + 5)]:
         probs, (top_p, uniform) = rng.random(shape, "float32") ** 8, rng.random((2, shape[0]), "float32")
         assert sampled(target, probs, top_p, uniform) == drawn(probs, top_p, uniform)
 

@@ -1,24 +1,39 @@
 """Top-p sampling on the GPU, with no sort.
 
 A block takes a row, and rounds its probabilities to integer weights. One radix select on the scores finds the least
-that is in the nucleus, and a second on the columns finds where the weights in the nucleus pass the random number.
+that is in the nucleus, and a second on the columns finds where the weights in the nucleus pass the random number. If
+the rows are few and long, several blocks take each, and add up their results at a barrier of the grid.
 """
 # mypy: disable-error-code="arg-type, call-overload, no-any-return, return-value, valid-type"
 
 import math
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tir.errors import TirError, entry_point
 from tir.ir import Buffer, Expr, PrimFunc
 from tir.ir.target import WARP_SIZE
-from tir.kernels.sort_digits import BINS, Index, select, shifted
+from tir.kernels.sort_digits import BINS, DIGIT_BITS, Index, select, shifted
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_rows import ATTRIBUTES
 from tir.script import T
 
 _THREADS, _TILE_SIZE = 512, 8192
 _TOTAL_WEIGHT = 2.0**31  # A uint32 holds this and all that rounding adds to it.
+_ONE_BLOCK = {"tir.min_blocks_per_sm": 1}  # Left alone, NVRTC would spill registers to fit two.
+_MIN_PARTS = 4  # Of a row. Fewer would not pay for the barriers.
+
+
+class _Part(NamedTuple):
+    """A block's share of a row is every `parts`-th tile, from the tile `number`. The blocks meet in the scratch."""
+
+    Scores: Buffer
+    row: Expr
+    number: Index = 0
+    parts: Index = 1
+    Results: Buffer | None = None  # (reduction, row, part)
+    Weights: Buffer | None = None  # (digit, row, part, bin)
 
 
 @entry_point
@@ -42,11 +57,16 @@ def top_p_sampling(dtype: str, *, logits: bool = False, seeded: bool = False) ->
         length, stride = T.int32(), T.int64()
         Scores = T.match_buffer(scores, (rows, length), dtype, strides=(stride, 1))
         TopP, Tokens = T.match_buffer(top_p, (rows,), "float32"), T.match_buffer(tokens, (rows,), "int64")
-        # Left alone, NVRTC would spill registers to fit two blocks.
-        with T.Kernel(rows, threads=_THREADS, attrs={"tir.min_blocks_per_sm": 1}) as row:
-            token = _draw(Scores, order, logits, TopP[row], uniform(row))
-            if T.get_thread_binding() == 0:
-                Tokens[row] = token
+        parts = T.int32(T.min(T.multiprocessor_count() // T.max(rows, 1), T.ceildiv(length, _TILE_SIZE)))
+        if parts >= _MIN_PARTS:
+            Results = T.decl_buffer((2, rows, parts), Scores.dtype.compute_type)
+            Weights = T.decl_buffer((order.digits + 32 // DIGIT_BITS, rows, parts, BINS), "uint32")
+            with T.Kernel(parts, rows, threads=_THREADS, attrs=_ONE_BLOCK) as (number, row):
+                part = _Part(Scores, row, number, parts, Results, Weights)
+                _draw(part, order, logits, TopP[row], uniform(row), Tokens)
+        else:
+            with T.Kernel(rows, threads=_THREADS, attrs=_ONE_BLOCK) as row:
+                _draw(_Part(Scores, row), order, logits, TopP[row], uniform(row), Tokens)
 
     @T.prim_func
     def from_numbers(scores: T.handle, top_p: T.handle, uniform: T.handle, tokens: T.handle) -> None:
@@ -63,35 +83,43 @@ def top_p_sampling(dtype: str, *, logits: bool = False, seeded: bool = False) ->
 
 
 @T.macro
-def _visit(
-    Scores: Buffer, visit: Callable[[Expr, Expr, Expr], None], start: Index = 0, stop: Expr | None = None
-) -> None:
-    """Call `visit(i, column, score)` for the tiles of the block's row from `start` to `stop`, with `i` in a tile."""
-    Tile, length = T.alloc_fragment(_TILE_SIZE, Scores.dtype), Scores.shape[1]
-    for tile in range(start // _TILE_SIZE, T.ceildiv(length if stop is None else stop, _TILE_SIZE)):
-        T.copy(Scores[T.get_block_binding(), tile * _TILE_SIZE], Tile)
+def _visit(part: _Part, visit: Callable[[Expr, Expr, Expr], None], start: Index = 0, stop: Expr | None = None) -> None:
+    """Call `visit(i, column, score)` for the block's tiles from `start` to `stop`, with `i` in a tile."""
+    Tile, length = T.alloc_fragment(_TILE_SIZE, part.Scores.dtype), part.Scores.shape[1]
+    first = start // _TILE_SIZE + (part.number - start // _TILE_SIZE) % part.parts
+    for tile in range(first, T.ceildiv(length if stop is None else stop, _TILE_SIZE), part.parts):
+        T.copy(part.Scores[part.row, tile * _TILE_SIZE], Tile)
         for i in T.Parallel(_TILE_SIZE):
             if tile * _TILE_SIZE + i < length:
                 visit(i, tile * _TILE_SIZE + i, Tile[i])
 
 
 @T.macro
-def _reduced(Scores: Buffer, term: Callable[[Expr], Expr], op: str) -> Expr:
-    dtype, combine = Scores.dtype.compute_type, {"max": T.fmax, "sum": operator.add}[op]
-    Parts, Whole = T.alloc_fragment(_TILE_SIZE, dtype), T.alloc_fragment(1, dtype)
-    T.fill(Parts, -math.inf if op == "max" else 0)
+def _reduced(part: _Part, term: Callable[[Expr], Expr], op: str) -> Expr:
+    dtype, combine = part.Scores.dtype.compute_type, {"max": T.fmax, "sum": operator.add}[op]
+    Partials, Whole = T.alloc_fragment(_TILE_SIZE, dtype), T.alloc_fragment(1, dtype)
+    T.fill(Partials, -math.inf if op == "max" else 0)
 
     def update(i: Expr, column: Expr, score: Expr) -> None:
-        Parts[i] = combine(Parts[i], term(T.Cast(dtype, score)))
+        Partials[i] = combine(Partials[i], term(T.Cast(dtype, score)))
 
-    _visit(Scores, update)
-    T.reduce(Parts, Whole, op)
-    return Whole[0]
+    _visit(part, update)
+    T.reduce(Partials, Whole, op)
+    whole, slot = Whole[0], int(op == "sum")
+    if part.Results is not None:
+        if T.get_thread_binding() == 0:
+            part.Results[slot, part.row, part.number] = whole
+        T.sync_grid()
+        whole = part.Results[slot, part.row, 0]
+        for other in range(1, part.parts):
+            whole = combine(whole, part.Results[slot, part.row, other])
+    return whole
 
 
 @T.macro
 def _weights_in_bins(
-    Scores: Buffer,
+    part: _Part,
+    slot: Expr,
     bin_of: Callable[[Expr, Expr], Expr],
     weight_of: Callable[[Expr], Expr],
     start: Index = 0,
@@ -107,11 +135,19 @@ def _weights_in_bins(
         if own < BINS:
             T.atomic_add(Bins[T.int32(own), thread % WARP_SIZE], weight_of(score))
 
-    _visit(Scores, add, start, stop)
+    _visit(part, add, start, stop)
     weight = T.uint32(0)
     if thread < BINS:
         for lane in T.unroll(WARP_SIZE):
             weight += Bins[thread, (thread + lane) % WARP_SIZE]
+    if part.Weights is not None:
+        if thread < BINS:
+            part.Weights[slot, part.row, part.number, thread] = weight
+        T.sync_grid()
+        weight = T.uint32(0)
+        if thread < BINS:
+            for other in range(part.parts):
+                weight += part.Weights[slot, part.row, other, thread]
     return weight
 
 
@@ -121,33 +157,41 @@ def _quota(part_of: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 @T.macro
-def _draw(Scores: Buffer, order: Order, logits: bool, top_p: Expr, uniform: Expr) -> Expr:
-    length, token = Scores.shape[1], T.int32(-1)
-    best = _reduced(Scores, lambda x: x, "max")
+def _draw(part: _Part, order: Order, logits: bool, top_p: Expr, uniform: Expr, Tokens: Buffer) -> None:
+    """Rows that meet at barriers must all take the same steps, even one that has no probability."""
+    length, token = part.Scores.shape[1], T.int32(-1)
+    best = _reduced(part, lambda x: x, "max")
+    has_any = best > (-math.inf if logits else 0)
 
     def odds(x: Expr) -> Expr:
         """Against the best score, which may be infinite."""
-        return T.Select(x == best, 1.0, T.fmax(T.exp(x - best) if logits else x / best, 0.0))
+        return T.Select(x == best or not has_any, 1.0, T.fmax(T.exp(x - best) if logits else x / best, 0.0))
 
-    if T.tvm_thread_invariant(best > (-math.inf if logits else 0)):
-        unit = _TOTAL_WEIGHT / _reduced(Scores, odds, "sum")
+    if length > 0:
+        unit = _TOTAL_WEIGHT / _reduced(part, odds, "sum")
 
         def weight(score: Expr) -> Expr:
             return T.uint32(T.round(odds(T.Cast(best.dtype, score)) * unit))
 
         def by_score(low: Expr, shift: Expr) -> Expr:
-            return _weights_in_bins(Scores, lambda _, score: shifted(order.key(score) - low, shift), weight)
+            def bin_of(column: Expr, score: Expr) -> Expr:
+                return shifted(order.key(score) - low, shift)
 
-        _, last = select(by_score, order.dtype, order.bits, _quota(lambda total: T.ceil(top_p * total)))
+            return _weights_in_bins(part, shift // DIGIT_BITS, bin_of, weight)
+
+        nucleus = _quota(lambda total: T.ceil(top_p * total))
+        _, last = select(by_score, order.dtype, order.bits, nucleus, stops_early=part.Weights is None)
 
         def by_column(low: Expr, shift: Expr) -> Expr:
             def bin_of(column: Expr, score: Expr) -> Expr:
                 return T.Select(order.key(score) <= last, shifted(T.uint32(column) - low, shift), BINS)
 
             stop = T.int32(T.min(T.int64(low) + (T.int64(BINS) << shift), length))
-            return _weights_in_bins(Scores, bin_of, weight, T.int32(low), stop)
+            slot = order.digits + T.ceildiv(shift, DIGIT_BITS)
+            return _weights_in_bins(part, slot, bin_of, weight, T.int32(low), stop)
 
         bits = T.max(T.int32(T.ceil_log2(length)), 1)
         column, _ = select(by_column, "uint32", bits, _quota(lambda total: uniform * total + 1), stops_early=False)
-        token = T.int32(column)
-    return token
+        token = T.Select(has_any, T.int32(column), -1)
+    if T.get_thread_binding() == 0 and part.number == 0:
+        Tokens[part.row] = token

@@ -3,15 +3,17 @@
 A block holds a tile in registers, finds its k-th key by a radix select, and passes on k candidates. The candidates of
 a row are the next round's row, until they are few enough for one block to sort.
 """
-# mypy: disable-error-code="return-value"
+# mypy: disable-error-code="call-overload, return-value"
 
 from tir.errors import entry_point
-from tir.ir import Expr, PrimFunc
+from tir.ir import INT32, Expr, PrimFunc
+from tir.ir.target import WARP_SIZE
 from tir.kernels.sort import sort_long_rows, sort_short_rows
 from tir.kernels.sort_digits import BINS, THREADS, Index, position, rank, reordered, select, shifted
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_rows import (
-    ITEMS, Rows, column_reader, function, load_keys, occupancy, pass_on, tile_window, with_scratch,
+    ITEMS, Rows, Window, column_reader, function, load_keys, occupancy, pass_on, store_result, tile_window,
+    with_scratch,
 )  # fmt: skip
 from tir.script import T
 
@@ -28,12 +30,46 @@ def top_k(dtype: str, largest: bool = True, *, items: int = ITEMS) -> PrimFunc:
 @T.macro
 def select_rows(s: Rows) -> None:
     length, half = T.meta_var(s.A.shape[1]), s.tile_size // 2
-    if s.k > half and length > s.tile_size:  # A round would not even halve the row.
+    if s.k <= WARP_SIZE and length <= WARP_SIZE * s.items:
+        _select_in_warps(s)
+    elif s.k > half and length > s.tile_size:  # A round would not even halve the row.
         sort_long_rows(s)
     elif _needs_round(s, length):
         _play_tournament(with_scratch(s, _candidates(s, length)))
     else:
         sort_short_rows(s, 0, length)
+
+
+@T.macro
+def _select_in_warps(s: Rows) -> None:
+    """A warp holds a short row, and takes its first key k times over. Lane i keeps the i-th."""
+    (rows, length), warps = s.A.shape, THREADS // WARP_SIZE
+    with T.Kernel(T.ceildiv(rows, warps), threads=THREADS) as block:
+        row, lane = block * warps + T.get_thread_binding() // WARP_SIZE, T.get_thread_binding() % WARP_SIZE
+        window = Window(T.min(row, rows - 1), 1, 0, length)
+        Keys = load_keys(s, 0, window, lambda item: (0, item * WARP_SIZE + lane))
+        taken, own_key, own_column = T.uint32(0), s.order.last, T.int32(0)
+        for place in range(s.k):
+            key, column = s.order.last, T.int32(INT32.highest)
+            for back in T.unroll(s.items):  # Of equal keys, the earliest is seen last.
+                item = s.items - 1 - back
+                if item * WARP_SIZE < length and taken >> T.uint32(item) & 1 == 0 and Keys[item] <= key:
+                    key, column = Keys[item], item * WARP_SIZE + lane
+            least = _least_in_warp(key)
+            winner = _least_in_warp(T.Select(key == least, column, INT32.highest))
+            taken |= T.uint32(winner == column) << T.uint32(winner // WARP_SIZE)
+            if lane == place:
+                own_key, own_column = least, winner
+        if row < rows:
+            store_result(s, row, lane, own_key, own_column)
+
+
+@T.macro
+def _least_in_warp(value: Expr) -> Expr:
+    least = value
+    for level in T.unroll(5):
+        least = T.min(least, T.tvm_warp_shuffle_xor(0xFFFFFFFF, least, 1 << level))
+    return least
 
 
 def _needs_round(s: Rows, length: Expr) -> Expr:

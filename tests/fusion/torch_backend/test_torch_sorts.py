@@ -32,3 +32,10 @@ def test_topk_and_its_gradient(gpu):
     x = torch.randn(6, 16, requires_grad=True)
     report = check_training(torch.nn.Identity(), x, run=lambda x: x.topk(3, largest=False).values, **gpu)
     assert not report.fallbacks and "sort" in schedulers(report)
+
+
+def test_the_indices_of_a_top_k_are_sorted_by_the_bytes_that_they_need(gpu):
+    report = check(lambda x: tuple(x.topk(2).indices.reshape(-1).sort(stable=True)), torch.randn(40, 256), **gpu)
+    assert (
+        '"uint8"' in [each for each in report.fusions[0].last_segments() if each.scheduler == "sort"][1].func.script()
+    )
