@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tir
-from tests.fusion.support import run
+from tests.fusion.support import HOST_TARGETS, define, execute, run
 from tests.tile.programs import integers, product
 
 ENDS = np.array([5, 5, 21], "int32")
@@ -39,3 +39,13 @@ def test_an_empty_sum_is_zero():
 def test_operands_that_do_not_fit(b, ends, message):
     with pytest.raises(tir.TirError, match=message):
         run(lambda ops, *args: [ops.grouped_mm(*args)], integers(21, 8), integers(*b), ends)
+
+
+@pytest.mark.parametrize("target", HOST_TARGETS)
+@pytest.mark.parametrize("b", [(3, 8, 8), (8, 8)], ids=["m", "k"])
+def test_bad_offsets_are_reported_at_the_line_of_the_op(target, b):
+    a, b = integers(8, 8), integers(*b)
+    fd = define(lambda ops, *args: [ops.grouped_mm(*args)], a, b, ENDS)
+    for ends in ([-1, 4, 8], [4, 3, 8], [2, 4, 9]):
+        with pytest.raises(tir.TirError, match=r"(?s)grouped_mm: .*offsets must ascend.*ops\.grouped_mm"):
+            execute(fd, [a, b, np.array(ends, "int32")], target)

@@ -20,8 +20,6 @@ def test_groups_of_rows(target):
     run(a, b, OFFSETS, c := np.ones((157, 24), "float16"))
     expected = [product(a[start:end], each.T) for (start, end), each in zip(GROUPS, b, strict=True)]
     np.testing.assert_array_equal(c, np.concatenate([*expected, np.zeros((7, 24))]))
-    run(a, b, np.array([200, -5, 9, 2**31 - 1], "int32"), c)
-    np.testing.assert_array_equal(c, product(a, b[0].T))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -40,6 +40,7 @@ _EXACT: dict[str, Callable[..., int]] = {
 }
 # A size may be computed in float32, as in `n * reciprocal(m)`.
 _ROUNDING = 1e-6
+_CHANNEL_VECTOR = 8
 
 
 class Concretizer(Values):
@@ -170,7 +171,15 @@ class Concretizer(Values):
         for size in (*arg.shape[1:], *shape[1:]):
             self.symbols.fix(size)
         shape[1:] = map(number, self.symbols.extents(shape[1:]))
+        # The channels of a group are the GEMM's k, which it reads in vectors. The copy fuses with the producer.
+        if arg.extents[-1] >= _CHANNEL_VECTOR and not self._has_channels_last(arg):
+            arg = self.copy(arg, range(arg.rank))
         return self.make("windows", arg.dtype, shape, (arg,), node.detail)
+
+    def _has_channels_last(self, image: Value) -> bool:
+        source = image.operands[0] if image.op == "pad" else image
+        layout = self.layout(source, view_base(source))
+        return layout is not None and layout.strides[-1] == 1
 
     def _select(self, node: OpNode, arg: Value) -> Value:
         return shape_rules.selected(self, arg, node.detail, *self._sizes(node))
@@ -242,7 +251,7 @@ class Concretizer(Values):
         return self._results[node][0]
 
     def _grouped_mm(self, node: OpNode, a: Value, b: Value, ends: Value) -> Value:
-        return grouped_product(self, a, b, ends, self._gpu)
+        return grouped_product(self, a, b, ends, self._gpu, node.origin)
 
     def _attention(self, node: OpNode, query: Value, key: Value, value: Value, *rest: Value) -> Value:
         dropout_p, is_causal, scale = (self._scalars.number(self.bound[each]) for each in node.sizes)
@@ -344,8 +353,14 @@ class _ScalarEvaluator:
             combine = (lambda x: x) if scalar.detail == "cast" else _POLYNOMIAL.get(scalar.detail)
             if combine and self._symbols.value(size := combine(*map(self.size, scalar.operands))) == value:
                 return size
-        is_fixed = all(each.op in ("constant", "map") for each in postorder([scalar], lambda value: value.operands))
+        is_fixed = all(map(self._is_constant, postorder([scalar], lambda value: value.operands)))
         return number(value) if is_fixed or value < 0 else self._symbols.new(value)
+
+    def _is_constant(self, scalar: Value) -> bool:
+        """Provided that its operands are."""
+        if scalar.op == "size":
+            return self._symbols.resolved(scalar.detail).constant is not None
+        return scalar.op in ("constant", "map")
 
 
 class _ConstantFolder(Rewriter):

@@ -38,7 +38,7 @@ class OpNode:
             divisor = self.operands[1]
             source = divisor.operands[0] if divisor.detail == "cast" else divisor
             return not (source.op == "constant" and source.dtype.is_integer and divisor.dtype.wrap(source.detail))
-        return self.op in ("gather", "scatter") and not self.detail.clamps
+        return self.op == "grouped_mm" or (self.op in ("gather", "scatter") and not self.detail.clamps)
 
 
 class Declaration(NamedTuple):

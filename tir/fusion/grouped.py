@@ -2,16 +2,16 @@
 
 import functools
 
-from tir.fusion.errors import require
+from tir.fusion.errors import Origin, require
 from tir.fusion.kernel_calls import KernelCall, called, compact
 from tir.fusion.parameters import Lowered
 from tir.fusion.values import Value, Values, numel
-from tir.ir import INT32, PrimFunc
+from tir.ir import INT32, Assert, PrimFunc, rewrite
 from tir.ir.target import DEFAULT_GPU, Gpu
 from tir.kernels.grouped_gemm import grouped_function
 
 
-def grouped_product(values: Values, a: Value, b: Value, ends: Value, gpu: Gpu | None) -> Value:
+def grouped_product(values: Values, a: Value, b: Value, ends: Value, gpu: Gpu | None, origin: Origin | None) -> Value:
     """The groups lie along M if `b` has a matrix for each, and along K if not."""
     sizes = {"M": a.shape[0], "K": a.shape[1], "N": b.shape[-1], "groups": ends.shape[0]}
     shape = [sizes[name] for name in (("M", "N") if b.rank == 3 else ("groups", "M", "N"))]
@@ -21,7 +21,10 @@ def grouped_product(values: Values, a: Value, b: Value, ends: Value, gpu: Gpu | 
     (left, transpose_a), (right, transpose_b) = _as_stored(values, a), _as_stored(values, b)
     constants = tuple((name, each) for name, size in sizes.items() if (each := values.symbols.resolved(size).constant))
     func = _function(str(a.dtype), b.rank == 3, (transpose_a, transpose_b), gpu or DEFAULT_GPU, constants)
-    lowered = Lowered(func, [left, right, compact(values, ends)], {}, is_slow_to_build=True)
+    if origin:  # Bad offsets show the user's line.
+        func = rewrite(func, {Assert: lambda check: Assert(check.condition, check.message).at(origin.span)})
+    origins = (origin,) if origin else ()
+    lowered = Lowered(func, [left, right, compact(values, ends)], {}, origins=origins, is_slow_to_build=True)
     result = values.make("result", a.dtype, shape, is_shared=False)
     return called(values, KernelCall("grouped_gemm", lowered, (result,)))[0]
 

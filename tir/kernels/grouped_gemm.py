@@ -1,12 +1,19 @@
 """GEMMs of many groups in one launch, as the experts of a mixture need. Only the GPU knows the groups' sizes."""
+# mypy: disable-error-code="call-overload"
 
 from typing import Any, NamedTuple
 
+from tir.arith.algebra import delinearize
 from tir.errors import TirError, entry_point
 from tir.ir import PrimFunc, Target, Var
 from tir.ir.target import DEFAULT_GPU, Gpu
+from tir.ir.tiles import rasterize
 from tir.runtime.cuda import current_arch
 from tir.script import T
+
+
+_CHUNK = 128  # The groups that are looked at together.
+_PANEL = 8  # The rows of tiles that are taken together, so that a wave shares its operands in L2.
 
 
 class _Tiling(NamedTuple):
@@ -14,11 +21,12 @@ class _Tiling(NamedTuple):
     n: int
     k: int
     threads: int
-    stages: int = 3
+    stages: int
+    resident: int  # Blocks on a multiprocessor.
 
 
 def _tiling(gpu: Gpu) -> _Tiling:
-    return _Tiling(128, 256, 64, 256) if "wgmma" in gpu.features else _Tiling(128, 128, 32, 128)
+    return _Tiling(128, 256, 64, 256, 3, 1) if "wgmma" in gpu.features else _Tiling(128, 128, 32, 128, 3, 2)
 
 
 def _swapped(x: Any, y: Any, is_swapped: bool) -> tuple[Any, Any]:
@@ -26,75 +34,115 @@ def _swapped(x: Any, y: Any, is_swapped: bool) -> tuple[Any, Any]:
 
 
 @T.macro
-def _loaded(Matrix: Any, outer: Any, row: Any, column: Any, shape: Any, is_transposed: bool) -> Any:
-    """A shared tile of a matrix, or of its transpose as that lies in memory."""
-    tile = T.alloc_shared(_swapped(shape[0], shape[1], is_transposed), Matrix.dtype)
-    T.copy(Matrix[(*outer, *_swapped(row, column, is_transposed))], tile)
-    return tile
+def _operand_tiles(dtype: Any, tile: _Tiling, transposes: Any) -> Any:
+    """Each is as its matrix lies in memory."""
+    a = T.alloc_shared(_swapped(tile.m, tile.k, transposes[0]), dtype)
+    b = T.alloc_shared(_swapped(tile.k, tile.n, transposes[1]), dtype)
+    return a, b
 
 
 @T.macro
-def _end(Offsets: Any, group: Any, start: Any, length: Any) -> Any:
-    """Offsets that decrease, or that pass the end, make no access go astray."""
-    return T.max(T.min(Offsets[group], length), start)
+def _check(Offsets: Any, length: Any) -> None:
+    """This is for a kernel before the GEMM's, in which a thread that stopped would leave the others waiting."""
+    for group in T.Parallel(Offsets.shape[0]):
+        start = T.if_then_else(group > 0, Offsets[group - 1], 0)
+        assert 0 <= start <= Offsets[group] <= length, "the offsets must ascend from 0, and not pass the end"
+
+
+@T.macro
+def _bounds(Offsets: Any, group: Any, length: Any) -> Any:
+    """The group after the last has the rest. The GEMM runs even if the check fails, so they are clamped."""
+    start = T.max(T.min(T.if_then_else(group > 0, Offsets[group - 1], 0), length), 0)
+    end = T.max(T.min(T.if_then_else(group < Offsets.shape[0], Offsets[group], length), length), start)
+    return start, end
+
+
+def _blocks(tiles: Any, tile: _Tiling) -> Any:
+    """They are persistent, so that the loads of one tile overlap the epilogue of the last."""
+    return T.min(tiles, T.multiprocessor_count() * tile.resident)
+
+
+@T.macro
+def _list_rows_of_tiles(Offsets: Any, M: Any, height: int) -> Any:
+    """For each, its group and its place in that. A block that searched the groups would take longer than its GEMM."""
+    groups = Offsets.shape[0] + 1
+    most = M // height + groups
+    Rows, Count = T.decl_buffer((most, 2), "int32"), T.decl_buffer(1, "int32")
+    with T.Kernel(1, threads=_CHUNK):
+        Ends, listed = T.alloc_shared(_CHUNK, "int32"), T.int32(0)
+        for chunk in range(0, groups, _CHUNK):
+            thread = T.get_thread_binding()
+            start, end = _bounds(Offsets, chunk + thread, M)
+            count = T.Select(chunk + thread < groups, T.ceildiv(end - start, height), 0)
+            Ends[thread] = count
+            T.cumsum(Ends, Ends)
+            first = listed + Ends[thread] - count
+            for row in range(T.min(count, most - first)):
+                Rows[first + row, 0], Rows[first + row, 1] = chunk + thread, row
+            listed = T.min(listed + Ends[_CHUNK - 1], most)
+        if T.get_thread_binding() == 0:
+            Count[0] = listed
+        _check(Offsets, M)
+    return Rows, Count
 
 
 @T.macro
 def _along_m(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
     """`C[rows of g] = A[rows of g] @ B[g]`. Each group starts a tile of its own, and rows past the last get zeros."""
     (M, N), groups, tile = C.shape, Offsets.shape[0], _tiling(gpu)
-    K = A.shape[0 if transposes[0] else 1]
-    with T.Kernel(T.ceildiv(N, tile.n), T.ceildiv(M, tile.m) + groups, threads=tile.threads) as (n, number):
-        acc = T.alloc_fragment((tile.m, tile.n), "float32")
-        group, start, end, skipped = T.int32(0), T.int32(0), M, T.int32(0)
-        while group < groups:
-            end = _end(Offsets, group, start, M)
-            count = T.ceildiv(end - start, tile.m)
-            if number < skipped + count:
-                break
-            group, start, end, skipped = group + 1, end, M, skipped + count
-        first, stop, expert = start + (number - skipped) * tile.m, end, T.max(T.min(group, groups - 1), 0)
-        iterations = T.if_then_else(group < groups, T.ceildiv(K, tile.k), 0)
-        T.clear(acc)
-        for k in T.Pipelined(iterations, num_stages=tile.stages):
-            a = _loaded(A, (), first, k * tile.k, (tile.m, tile.k), transposes[0])
-            b = _loaded(B, (expert,), k * tile.k, n * tile.n, (tile.k, tile.n), transposes[1])
-            T.gemm(a, b, acc, transposes[0], transposes[1])
-        for i, j in T.Parallel(tile.m, tile.n):
-            if first + i < stop:
-                C[first + i, n * tile.n + j] = acc[i, j]
+    K, columns = A.shape[0 if transposes[0] else 1], T.ceildiv(N, tile.n)
+    Rows, Count = _list_rows_of_tiles(Offsets, M, tile.m)
+    blocks = _blocks(Rows.shape[0] * columns, tile)
+    with T.Kernel(blocks, threads=tile.threads) as block:
+        (a, b), acc = _operand_tiles(A.dtype, tile, transposes), T.alloc_fragment((tile.m, tile.n), "float32")
+        for number in range(block, Count[0] * columns, blocks):
+            row = number // T.max(columns, 1)
+            group, earlier = Rows[row, 0], (row - Rows[row, 1]) * columns
+            (start, end), expert = _bounds(Offsets, group, M), T.max(T.min(group, groups - 1), 0)
+            n, m = rasterize(number - earlier, columns, T.ceildiv(end - start, tile.m), _PANEL)
+            first = start + m * tile.m
+            T.clear(acc)
+            for k in T.Pipelined(T.Select(group < groups, T.ceildiv(K, tile.k), 0), num_stages=tile.stages):
+                T.copy(A[_swapped(first, k * tile.k, transposes[0])], a)
+                T.copy(B[(expert, *_swapped(k * tile.k, n * tile.n, transposes[1]))], b)
+                T.gemm(a, b, acc, transposes[0], transposes[1])
+            for i, j in T.Parallel(tile.m, tile.n):
+                if first + i < end:
+                    C[first + i, n * tile.n + j] = acc[i, j]
 
 
 @T.macro
 def _along_k(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
     """`C[g] = A[:, k of g] @ B[k of g]`, which is the gradient of the other's weights."""
     (groups, M, N), tile = C.shape, _tiling(gpu)
-    K = A.shape[0 if transposes[0] else 1]
-    with T.Kernel(T.ceildiv(N, tile.n), T.ceildiv(M, tile.m), groups, threads=tile.threads) as (n, m, group):
-        acc = T.alloc_fragment((tile.m, tile.n), "float32")
-        start = T.if_then_else(group > 0, _end(Offsets, group - 1, 0, K), 0)
-        length = _end(Offsets, group, start, K) - start
-        T.clear(acc)
-        for k in T.Pipelined(length // tile.k, num_stages=tile.stages):
-            a = _loaded(A, (), m * tile.m, start + k * tile.k, (tile.m, tile.k), transposes[0])
-            b = _loaded(B, (), start + k * tile.k, n * tile.n, (tile.k, tile.n), transposes[1])
-            T.gemm(a, b, acc, transposes[0], transposes[1])
-        # Both sides of the last iteration are masked, since zero times the next group's infinity would be NaN.
-        last, rest = start + length // tile.k * tile.k, length % tile.k
-        if rest > 0:
-            a_rest = _masked(A, m * tile.m, last, rest, tile.m, tile.k, transposes[0])
-            b_rest = _masked(B, n * tile.n, last, rest, tile.n, tile.k, not transposes[1])
-            T.gemm(a_rest, b_rest, acc, transposes[0], transposes[1])
-        T.copy(acc, C[group, m * tile.m, n * tile.n])
-
-
-@T.macro
-def _masked(Matrix: Any, first: Any, k: Any, count: Any, side: int, depth: int, is_k_outer: bool) -> Any:
-    tile = T.alloc_shared(_swapped(side, depth, is_k_outer), Matrix.dtype)
-    for x, y in T.Parallel(*tile.shape):
-        i, j = _swapped(x, y, is_k_outer)
-        tile[x, y] = T.if_then_else(j < count, Matrix[_swapped(first + i, k + j, is_k_outer)], 0)
-    return tile
+    K, rows, columns = A.shape[0 if transposes[0] else 1], T.ceildiv(M, tile.m), T.ceildiv(N, tile.n)
+    with T.Kernel(1):
+        _check(Offsets, K)
+    tiles = groups * rows * columns
+    blocks = _blocks(tiles, tile)
+    with T.Kernel(blocks, threads=tile.threads) as block:
+        (a, b), acc = _operand_tiles(A.dtype, tile, transposes), T.alloc_fragment((tile.m, tile.n), "float32")
+        for wave in T.Pipelined(T.ceildiv(tiles - block, blocks), num_stages=tile.stages):
+            group, number = delinearize(block + wave * blocks, [groups, rows * columns])
+            (m, n), (start, end) = rasterize(number, rows, columns, _PANEL), _bounds(Offsets, group, K)
+            rest = (end - start) % tile.k
+            T.clear(acc)
+            for k in T.Pipelined((end - start) // tile.k, num_stages=tile.stages):
+                T.copy(A[_swapped(m * tile.m, start + k * tile.k, transposes[0])], a)
+                T.copy(B[_swapped(start + k * tile.k, n * tile.n, transposes[1])], b)
+                T.gemm(a, b, acc, transposes[0], transposes[1])
+            if rest > 0:
+                T.copy(A[_swapped(m * tile.m, end - rest, transposes[0])], a)
+                T.copy(B[_swapped(end - rest, n * tile.n, transposes[1])], b)
+                # Both sides are masked, since zero times the next group's infinity would be NaN. With one loop for
+                # the two, they still share the main loop's stages.
+                for k, i in T.Parallel(tile.k, tile.m):
+                    if k >= rest:
+                        a[_swapped(i, k, transposes[0])] = 0
+                        for part in T.unroll(tile.n // tile.m):
+                            b[_swapped(k, part * tile.m + i, transposes[1])] = 0
+                T.gemm(a, b, acc, transposes[0], transposes[1])
+            T.copy(acc, C[group, m * tile.m, n * tile.n])
 
 
 @entry_point
