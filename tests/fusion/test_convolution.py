@@ -33,11 +33,12 @@ def both_ways(options):
         ((2, 3, 7, 6), (4, 3, 3, 2), {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}),
         ((2, 4, 11), (6, 2, 3), {"stride": 3, "padding": 4, "dilation": 2, "groups": 2}),
         ((1, 3, 6, 5), (3, 1, 3, 3), {"padding": 1, "groups": 3}),
+        ((1, 2, 8, 7), (2, 2, 3, 4), {"stride": 2, "padding": 1}),
         ((2, 3, 6, 7), (2, 3, 1, 1), {"stride": 2}),
         ((1, 1, 4, 3, 5), (1, 1, 2, 3, 2), {"stride": 2}),
         ((0, 2, 5), (3, 2, 2), {}),
     ],
-    ids=["uneven", "grouped", "depthwise", "pointwise", "3-d", "empty"],
+    ids=["uneven", "grouped", "depthwise", "phases", "pointwise", "3-d", "empty"],
 )
 def test_each_geometry(image, filters, options):
     x, w, bias = (integers(*shape, dtype="float32") for shape in (image, filters, filters[:1]))
@@ -61,6 +62,16 @@ def test_half_floats_go_to_the_tensor_cores_with_no_copy_of_the_image(target, st
     execute(fd, [x, w], target)
     assert [each for each in schedulers(fd) if each != "alias"] == ["matmul"]
     assert "mma" in fd.last_cuda_code()
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize(("side", "stride", "layout"), [(7, 1, channels_last), (3, 2, channels_last), (3, 1, np.array)])
+def test_depthwise_in_tiles_of_registers(target, side, stride, layout):
+    x, w, bias = layout(integers(2, 4, 11, 9)), integers(4, 1, side, side), integers(4)
+    options = {"stride": stride, "padding": side // 2, "groups": 4}
+    result, seed, *gradients = reference(x, w, bias, **options)
+    inputs = [x, w, bias, layout(seed.astype("float16"))]
+    assert_close(execute(define(both_ways(options), *inputs), inputs, target), [result, *gradients], 0)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ class Outputs:
         if source.op == "map" and base.op == "reshape":  # The work was moved before the reshape.
             (base,) = base.operands
         is_stored_anyway = source.op == "input" or source in self._returned
-        layout = concretizer.layout(value, base)
+        layout, is_whole = concretizer.layout(value, base), is_whole or numel(unexpanded(value)) == numel(base)
         if layout is None or base in self._written or numel(value) == 0 or not (is_whole or is_stored_anyway):
             return None
         if order is not None:

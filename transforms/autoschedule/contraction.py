@@ -124,10 +124,15 @@ def laid_out(graph: Graph, contraction: Contraction, work: Workspace) -> tuple[G
     if innermost(graph, store, work) in {axis.var for axis in contraction.rows}:
         contraction = contraction.transposed()
     product, depth = contraction.product, contraction.depth
+    # An operand that does not run along its tile's rows has to be packed, which costs the widest one most.
+    loads = [each for side in (product.a, product.b) for each in operand_loads(graph, side, work)[:1]]
+    main = next(iter(widest(graph, loads, work)), None)
     if product.reduction.is_ordered:
         depth = [axis for var in product.reduction.axes for axis in depth if axis.var is var]
     else:
-        depth = in_memory_order(depth, next(iter(operand_loads(graph, product.a, work)), None), work)
+        depth = in_memory_order(depth, main, work)
     kept = [in_memory_order(axes, store, work) for axes in (contraction.batch, contraction.rows, contraction.columns)]
+    if main and store not in widest(graph, [store, main], work) and innermost(graph, main, work) is not depth[-1].var:
+        kept[-1] = in_memory_order(kept[-1], main, work)
     graph, groups = joined(graph, [*kept, depth], work)
     return graph, Contraction(product._replace(reduction=graph.reductions[0]), *groups)

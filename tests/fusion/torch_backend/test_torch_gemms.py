@@ -78,11 +78,18 @@ def test_a_convolution_with_its_epilogue_and_its_gradients(gpu):
     assert not report.fallbacks
 
 
-def test_a_convolution_with_its_channels_first_stays_in_pytorch(gpu):
-    report = check(
-        F.conv2d, integers(1, 8, 5, 5, dtype=torch.float16), integers(8, 8, 3, 3, dtype=torch.float16), **gpu
-    )
-    assert "channels_last" in report.fallbacks[0].reason
+def test_an_image_with_its_channels_first_is_transposed_once_for_a_whole_network(gpu):
+    def network(x, dense, depthwise):
+        return F.conv2d(F.conv2d(x, dense, padding=1).relu(), depthwise, padding=1, groups=8)
+
+    shapes = (1, 8, 5, 5), (8, 8, 3, 3), (8, 1, 3, 3)
+    report = check(network, *(integers(*each, dtype=torch.float16) for each in shapes), **gpu)
+    assert not report.fallbacks and schedulers(report) == ["transpose", "matmul", "reduction"]
+
+
+def test_a_convolution_in_small_groups_stays_in_pytorch(gpu):
+    x, w = integers(1, 8, 5, 5, dtype=torch.float16), integers(8, 4, 3, 3, dtype=torch.float16)
+    assert "faster" in check(lambda x, w: F.conv2d(x, w, groups=2), x, w, **gpu).fallbacks[0].reason
 
 
 def test_a_grouped_gemm_and_its_gradients(gpu):

@@ -208,3 +208,25 @@ def test_ops_on_lists_of_tensors(device):
 def test_a_decomposition_with_nothing_to_do_still_gives_a_new_tensor(device):
     x = torch.randn(1, 1, 3, device=device)
     assert compiled(lambda x: F.pixel_shuffle(x, 1))[0](x).data_ptr() != x.data_ptr()
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_the_gradient_of_a_large_embedding_of_half_floats(gpu, is_scaled):
+    def gradient(grad, tokens):
+        return torch.ops.aten.embedding_dense_backward(grad, tokens, 50, 7, is_scaled)
+
+    tokens = torch.tensor([[49, 7, 0, 3], [3, 3, 49, 3]])
+    assert not check(gradient, torch.randint(-9, 9, (2, 4, 8)).half(), tokens, tolerance=0, **gpu).fallbacks
+
+
+@pytest.mark.parametrize("p", [0, 1, torch.inf])
+def test_distances_with_a_nan(device, p):
+    x = torch.tensor([[0, 1, torch.nan], [2, torch.inf, 1], [2, 1, 1]], device=device)
+    check(lambda x: torch.cdist(x, x, p), x)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_resizing_an_image_of_bytes(mode):
+    image = torch.randint(256, (1, 3, 4, 5), dtype=torch.uint8)
+    report = check(lambda x: F.interpolate(x, (7, 9), mode=mode) // 1, image, tolerance=0)
+    assert report.graphs[0].kind == "inference"

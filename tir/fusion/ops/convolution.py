@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from tir.fusion.errors import require
 from tir.fusion.graph import OpNode, Window
-from tir.fusion.ops.elementwise import add, converted, div, mul, sub, wide
+from tir.fusion.ops.elementwise import add, converted, div, le, mul, sub, where, wide
 from tir.fusion.ops.networks import require_same_dtype
 from tir.fusion.ops.operands import OPS, Operand, describe, op, scalars, shape_of, size_of, tensor, with_same_sizes
 from tir.fusion.ops.reductions import reduced
-from tir.fusion.ops.shapes import pad, permute, placed, reshape, slice
+from tir.fusion.ops.shapes import pad, permute, placed, reshape, segment_set, slice
 
 Option = int | Sequence[int]
 
@@ -118,9 +118,12 @@ def convolution_backward(
     require_same_dtype(input, grad_output)
     y, r, grad = _named("y", axes), _named("r", axes), _grouped_image(grad_output, groups)
     columns = _unfolded(_grouped_image(input, groups), shape_of(weight)[2:], axes)
+    grad = with_same_sizes(grad, columns, *((at, at) for at in range(len(axes) + 1)))
     of_weight = _contracted(grad, ["n", *y, "g", "f"], columns, ["n", *y, "g", *r, "c"], ["g", "f", *r, "c"])
     of_weight = reshape(converted(of_weight, input.dtype), [size_of(weight, 0), *shape_of(of_weight)[2:]])
-    of_input = _input_gradient(grad, _grouped_weight(weight, groups), shape_of(input)[2:], axes)
+    # The sizes of windows are constants, which the GEMM's divisions need here too.
+    filters = with_same_sizes(_grouped_weight(weight, groups), columns, *((at, at) for at in range(-len(axes) - 1, 0)))
+    of_input = _input_gradient(grad, filters, shape_of(with_same_sizes(input, columns))[2:], axes)
     return _image(of_input), permute(of_weight, [0, weight.ndim - 1, *range(1, weight.ndim - 1)])
 
 
@@ -129,35 +132,42 @@ def _input_gradient(grad: OpNode, filters: OpNode, lengths: Sequence[OpNode], ax
 
     With the padded position `stride * y + phase`, the result sums `grad[y - tap] * weight[stride * tap + phase]`.
     """
-    counts, windows, widths = list[OpNode](), list[Window](), list[tuple[Operand, Operand]]()
+    counts, starts, windows = list[OpNode](), list[OpNode](), list[Window]()
+    widths: list[tuple[Operand, Operand]] = []
     for at, (length, each) in enumerate(zip(lengths, axes, strict=True)):
-        filters, step = _in_phases(filters, 2 + 2 * at, each), each.dilation if each.stride == 1 else 1
-        counts.append(div(add(length, each.padding % each.stride + each.stride - 1), each.stride))
+        (filters, lead), step = _in_phases(filters, 2 + 2 * at, each), each.dilation if each.stride == 1 else 1
+        starts.append(OPS["mod"](padding := add(lead, each.padding), each.stride))
+        counts.append(div(add(add(length, starts[-1]), each.stride - 1), each.stride))
         reach = mul(sub(size_of(filters, 2 + 2 * at), 1), step)
-        before = sub(reach, each.padding // each.stride)
+        before = sub(reach, div(padding, each.stride))
         widths.append((before, sub(sub(add(counts[-1], reach), before), size_of(grad, 1 + at))))
         windows.append(Window(1, -step))
+    if any(each.stride > 1 for each in axes):  # Once its zeros are stored, TMA can copy it.
+        filters = segment_set(filters)
     columns = _windows(_padded(grad, 1, widths), counts, shape_of(filters)[2:-1:2], windows)
     y, r, p = (_named(prefix, axes) for prefix in "yrp")
-    taps = [name for pair in zip(r, p, strict=True) for name in pair]
-    result = _contracted(columns, ["n", *y, "g", *r, "f"], filters, ["g", "f", *taps, "c"], ["n", *y, "g", *p, "c"])
-    result, rank = converted(result, grad.dtype), len(axes)
+    # With each phase after its position, the GEMM stores the image as it is to lie in memory.
+    taps, space = ([name for pair in zip(each, p, strict=True) for name in pair] for each in (r, y))
+    result = _contracted(columns, ["n", *y, "g", *r, "f"], filters, ["g", "f", *taps, "c"], ["n", *space, "g", "c"])
+    n, *_, groups, channels = shape = shape_of(result := converted(result, grad.dtype))
     # A filter that is shorter than the stride leaves some phases without a gradient.
-    phases = shape_of(result)[rank + 2 :]
-    result = _padded(result, rank + 2, [(0, sub(each.stride, size)) for each, size in zip(axes, phases, strict=False)])
-    interleaved = [axis for at in range(rank) for axis in (1 + at, rank + 2 + at)]
-    n, groups, channels = (size_of(result, axis) for axis in (0, rank + 1, -1))
+    missing = [sub(each.stride, phases) for each, phases in zip(axes, shape[2::2], strict=False)]
+    result = _padded(result, 1, [width for count in missing for width in ((0, 0), (0, count))])
     padded = [mul(count, each.stride) for count, each in zip(counts, axes, strict=True)]
-    result = reshape(permute(result, [0, *interleaved, rank + 1, 2 * rank + 2]), [n, *padded, groups, channels])
-    starts = [each.padding % each.stride for each in axes]
+    result = reshape(result, [n, *padded, groups, channels])
     return slice(result, [0, *starts, 0, 0], [n, *map(add, lengths, starts), groups, channels])
 
 
-def _in_phases(filters: OpNode, axis: int, geometry: _Geometry) -> OpNode:
-    """With one axis of taps as two: those of a phase, and the phases."""
+def _in_phases(filters: OpNode, axis: int, geometry: _Geometry) -> tuple[OpNode, OpNode]:
+    """With one axis of taps as two, those of a phase and the phases, and how many zeros now lead the taps.
+
+    Where the taps leave room, those zeros make the padding a multiple of the stride, so that the image starts a phase.
+    """
     before, after, size = shape_of(filters)[:axis], shape_of(filters)[axis + 1 :], size_of(filters, axis)
     if geometry.stride > 1 and geometry.dilation > 1:
         spread = _padded(reshape(filters, [*before, size, 1, *after]), axis + 1, [(0, geometry.dilation - 1)])
         filters = reshape(spread, [*before, size := mul(size, geometry.dilation), *after])
     taps, phases = div(add(size, geometry.stride - 1), geometry.stride), OPS["minimum"](size, geometry.stride)
-    return reshape(_padded(filters, axis, [(0, sub(mul(taps, phases), size))]), [*before, taps, phases, *after])
+    room, wanted = sub(mul(taps, phases), size), -geometry.padding % geometry.stride
+    lead = where(le(wanted, room), wanted, 0)
+    return reshape(_padded(filters, axis, [(lead, sub(room, lead))]), [*before, taps, phases, *after]), lead

@@ -17,7 +17,7 @@ from tir.errors import did_you_mean
 from tir.fusion.errors import require
 from tir.fusion.executor import DonatedInputs
 from tir.fusion.torch_backend.cuda_graphs import Replayer, can_replay
-from tir.fusion.torch_backend.decompositions import decompositions
+from tir.fusion.torch_backend.decompositions import decompositions, keep_resizing_of_bytes_whole
 from tir.fusion.torch_backend.launcher import FusionRunner
 from tir.fusion.torch_backend.metadata import main_device, origin_of, sizes_from_data_allowed
 from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, writes_of_doubles_kept
@@ -60,6 +60,7 @@ def backend(
     if target is not None:
         resolve_target(target)
     compiler = functools.partial(_compile, report, "report" in options, target, _MODES[mode])
+    keep_resizing_of_bytes_whole(module.graph)
     try:
         with sizes_from_data_allowed(), writes_of_doubles_kept(module.graph):
             compiled = aot_autograd(

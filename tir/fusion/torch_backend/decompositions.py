@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
+from torch._decomp import decompositions as by_pytorch, get_decompositions
+from torch._dispatch.python import no_python_dispatcher
+from torch.fx import Graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tir.fusion.torch_backend.attention import DECOMPOSITIONS
@@ -43,8 +45,8 @@ _BY_PYTORCH = {
         replication_pad1d replication_pad2d replication_pad3d rot90 select_backward slice_backward
         split_with_sizes_copy squeeze_copy stack t_copy transpose_copy tril triu unbind_copy unsqueeze_copy
         view_copy""",
-    "indexing": """_unsafe_masked_index _unsafe_masked_index_put_accumulate col2im embedding_dense_backward index_add
-        index_copy index_fill max_unpool2d max_unpool3d unfold_backward""",
+    "indexing": """_unsafe_masked_index _unsafe_masked_index_put_accumulate col2im index_add index_copy
+        index_fill max_unpool2d max_unpool3d unfold_backward""",
 }
 
 # Their kernels compute in float32 and round once, but their decompositions would round, or overflow, at each op.
@@ -82,6 +84,22 @@ def decompositions() -> dict[Any, Decomposition]:
     for op in (op for name in ("index_add", "index_copy", "index_fill") for op in _overloads(name) if op in table):
         table[op] = functools.partial(_with_index_from_start, table[op], "fill" in op.name())
     return {op: functools.partial(_if_supported, function) for op, function in table.items()} | DECOMPOSITIONS
+
+
+def keep_resizing_of_bytes_whole(graph: Graph) -> None:
+    """In Dynamo's graph. Tracing would decompose it into floats, which round unlike eager's fixed point."""
+
+    def whole(function: Callable[..., Any]) -> Callable[..., Any]:
+        def resize(*args: Any, **options: Any) -> Any:
+            with no_python_dispatcher():
+                return function(*args, **options)
+
+        return resize
+
+    for node in graph.nodes:
+        name, result = getattr(node.target, "__name__", ""), node.meta.get("example_value")
+        if name.startswith(("interpolate", "upsample")) and isinstance(result, Tensor) and result.dtype is torch.uint8:
+            node.target = whole(node.target)
 
 
 def _overloads(name: str) -> list[Any]:
@@ -174,6 +192,41 @@ for _mode in ("reflection", "replication"):
     )
 
 
+@_decomposes("embedding_dense_backward")
+def _embedding_gradient(grad: Tensor, tokens: Tensor, count: int, padding: int, is_scaled: bool) -> Any:
+    """Half floats are added in float32. With few tokens, a row of sums for each spares a whole table of that type."""
+    flat, last = tokens.reshape(-1), tokens.numel()
+    if grad.dtype not in _HALVES or not 0 < 2 * last < count:
+        return by_pytorch.embedding_dense_backward(grad, tokens, count, padding, is_scaled)
+    # A token's sums are in the row of its first use. The last row stays zero, and serves all the unused tokens.
+    is_used = (flat >= 0) & (flat < count) & (flat != padding)
+    uses = torch.where(is_used, torch.arange(last, dtype=torch.int32, device=flat.device), last)
+    flat = flat.long().clamp(0, count - 1)
+    firsts = uses.new_full([count], last).scatter_reduce(0, flat, uses, "amin")
+    rows = torch.where(is_used, aten._unsafe_index(firsts, [flat]), last)
+    sums = by_pytorch.embedding_dense_backward(grad.reshape(last, -1).float(), rows, last + 1, last, is_scaled)
+    return aten._unsafe_index(sums, [firsts]).to(grad.dtype)
+
+
+@_decomposes("convolution")
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """cuDNN leaves the bias to a slow kernel of PyTorch's. As an op of its own, it fuses with its neighbours."""
+    if bias is None or not x.is_cuda:
+        return NotImplemented
+    return aten.convolution(x, weight, None, *options) + bias.view(-1, *[1] * (weight.ndim - 2))
+
+
+@_decomposes("convolution_backward")
+def _convolution_backward(grad: Tensor, *args: Any) -> Any:
+    """Each gradient is an op of its own, since tir is the faster for some and cuDNN for others."""
+    *operands, mask = args
+    if not grad.is_cuda or (sum(mask) == 1 and not mask[2]):
+        return NotImplemented
+    of_input = aten.convolution_backward(grad, *operands, [True, False, False])[0] if mask[0] else None
+    of_weight = aten.convolution_backward(grad, *operands, [False, True, False])[1] if mask[1] else None
+    return of_input, of_weight, grad.sum([0, *range(2, grad.ndim)]) if mask[2] else None
+
+
 @_decomposes("take")
 def _take(x: Tensor, index: Tensor) -> Any:
     return aten.index(x.reshape(-1), [index])
@@ -236,6 +289,6 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -
 
 
 @_decomposes("_cdist_forward")
-def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    distances: Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
-    return distances
+def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
+    """For the orders 0 and infinity, each of PyTorch's kernels has its own way with a NaN, and none has the norm's."""
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1) if 0 < p < math.inf else NotImplemented
