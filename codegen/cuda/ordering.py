@@ -47,7 +47,8 @@ def _in_order(body: Seq) -> Iterator[Stmt]:
 
 
 def _touches_memory(call: Call) -> bool:
-    return call.op not in (ptx.MBARRIER_INIT, ptx.CLUSTER_RANK) and bool(call.op.effects & (READS_MEMORY | HAS_EFFECT))
+    is_exempt = call.op in (ptx.MBARRIER_INIT, ptx.CLUSTER_RANK) or call.op.name == "tvm_warp_shuffle"
+    return not is_exempt and bool(call.op.effects & (READS_MEMORY | HAS_EFFECT))
 
 
 def wgmma_accumulators(func: PrimFunc) -> set[Var]:

@@ -29,6 +29,8 @@ NUM_STAGES = "num_stages"  # Of a pipelined loop.
 # Of a function or a tile kernel.
 DISABLE_TMA = "tir.disable_tma"
 DISABLE_WARP_SPECIALIZATION = "tir.disable_warp_specialization"
+# Of a tile kernel: no thread accesses an element of a tensor that another one writes, so tensors need no barriers.
+DISJOINT_STORES = "tir.disjoint_stores"
 # The key of an `Attr` around code that some of a block's threads run. Its value is the first of them and their count.
 THREAD_GROUP = "tir.thread_group"
 # That of an `Attr` around a lowered tile operation, within which no thread depends on another. See `ThreadSync`.

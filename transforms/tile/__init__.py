@@ -1,7 +1,7 @@
 """From tile kernels to threads and intrinsics. Each pass leaves a program that can be printed and interpreted.
 
 legalize.py           reduces the operations to a few, and makes the versions that the call chooses among
-infer_layouts.py      chooses instructions (gemm.py), gives fragments and loops layouts, and inserts conversions
+infer_layouts.py      chooses instructions (gemm.py, gemm_fma.py), gives layouts, and inserts conversions
 specialize_warps.py   gives the copies of pipelined loops to a producer warpgroup, where TMA (tma.py) can make some
 pipeline_loops.py     prefetches them with cp.async otherwise. Both find the copies with producers.py
 gemm_waits.py         lets each wgmma run on until its result is needed

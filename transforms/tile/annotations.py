@@ -10,7 +10,7 @@ from tir.ir.tiles import COLLECTIVE, Copy, Gemm, WaitGemm, constant_shape
 LAYOUT = "tir.layout"  # Of a fragment, or of the outermost loop of a parallel nest.
 SWIZZLE = "tir.swizzle"  # Of a shared tile: its width in bytes.
 CONVERTS = "tir.converts"  # Of a shared tile: the name of the fragment that goes through it to another layout.
-INSTRUCTION = "tir.instruction"  # Of a GEMM: "wgmma" or "mma".
+INSTRUCTION = "tir.instruction"  # Of a GEMM: "wgmma", "mma" or "fma".
 ASYNC = "tir.async"  # Of a copy or a nest: its stores are visible only after a wait.
 MULTICAST = "tir.multicast"  # Of a copy: so many blocks make the same one, and each loads a share for all.
 STAGES = "tir.stages"  # Of a shared tile whose first axis is a ring of stages.

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from tir.analysis.symbols import defined_symbols, variables
 from tir.analysis.tile_semantics import Nest
-from tir.ir import BufferLoad, Expr, For, Stmt, Var, allocate, rewrite, seq, substitute, tiles, walk
+from tir.ir import BufferLoad, Division, Expr, For, Stmt, Var, allocate, rewrite, seq, substitute, tiles, walk
 from tir.ir.equality import ValueNumbering
 from tir.transforms.tile.accesses import coalesced_layout, contiguous_axis, elements_of, memory_accesses
 from tir.transforms.tile.annotations import LAYOUT, Tiles, annotated, layout_of
@@ -26,8 +26,8 @@ def with_rows_loaded_first(loop: For, group: range, known: Tiles, written: Conta
     nest = nest._replace(body=with_lets_written_out(nest.body))
     inner, accesses = defined_symbols(nest.body), memory_accesses(nest)
 
-    def axes_of(load: BufferLoad) -> list[int]:
-        return [axis for axis, var in enumerate(nest.vars) if var in variables(*load.indices)]
+    def axes_of(value: Expr) -> list[int]:
+        return [axis for axis, var in enumerate(nest.vars) if var in variables(value)]
 
     def is_row_number(load: BufferLoad) -> bool:
         is_fixed = load.buffer.scope() == "global" and load.buffer.data not in written and load.dtype.lanes == 1
@@ -36,10 +36,13 @@ def with_rows_loaded_first(loop: For, group: range, known: Tiles, written: Conta
 
     used = [index for each in elements_of(nest.body) if each.buffer.scope() == "global" for index in each.indices]
     loads = [load for index in used for load in walk(index, BufferLoad) if is_row_number(load)]
-    if not loads or nest.shape is None:
+    columns = {axis for each in accesses if (axis := contiguous_axis(each, nest)) is not None}
+    # A row whose place takes divisions, as a pixel's does, is costly too.
+    costly = [*loads, *(each for index in used for each in walk(index, Division))]
+    rows = {axis for each in costly for axis in axes_of(each)}
+    if not (loads or rows - columns) or nest.shape is None:
         return loop
-    rows = {axis for load in loads for axis in axes_of(load)}
-    columns = {axis for each in accesses if (axis := contiguous_axis(each, nest)) is not None} - rows
+    columns -= {axis for load in loads for axis in axes_of(load)}
     layout = layout_of(loop) or coalesced_layout([nest], group, dict.fromkeys(columns, _ROW_LANES))
 
     numbers, before, held = ValueNumbering(), list[Stmt](), dict[tuple[object, ...], Expr]()

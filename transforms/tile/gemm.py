@@ -217,8 +217,11 @@ def lower_mma(gemm: Gemm, known: Tiles, loops: LoopLowerer) -> Stmt:
 
         return seq(load_a, load_b, unrolled((m // layer_rows, n // partition.columns // 8), instruction))
 
+    return seq(cleared(gemm, loops), unrolled((k // depth,), step))
+
+
+def cleared(gemm: Gemm, loops: LoopLowerer) -> Stmt:
+    """For an instruction that always adds to its accumulator."""
     sums = loops.registers(gemm.c.buffer)
-    clear = unrolled(
-        (layout.register_count,), lambda at: tiles.assign(BufferLoad(sums, (at,)), ops.const(0, sums.dtype))
-    )
-    return seq(If(gemm.clear, seq(clear)), unrolled((k // depth,), step))
+    count, zero = ops.constant_value(sums.shape[0]) or 1, ops.const(0, sums.dtype)
+    return If(gemm.clear, seq(unrolled((count,), lambda at: tiles.assign(BufferLoad(sums, (at,)), zero))))

@@ -28,6 +28,7 @@ from tir.transforms.tile.accesses import (
     FragmentAccess, coalesced_layout, fragment_accesses, memory_accesses, sample, serial_ranges,
 )  # fmt: skip
 from tir.transforms.tile.annotations import CONVERTS, INSTRUCTION, LAYOUT, SWIZZLE, annotated, layout_of, swizzle_of
+from tir.transforms.tile.gemm_fma import plan_fma
 from tir.transforms.tile.registers import SCALAR_REGISTERS, fragment_registers, initial_registers
 
 # A row is reduced within these many lanes if there are rows enough. They still read 128 contiguous bytes.
@@ -76,7 +77,7 @@ class _GemmPlanner(GroupRewriter):
         super().__init__(kernel, analyzer)
         self._gpu, self._row_major = gpu, _row_major_tiles(kernel)
         self._homes = {data: min(groups, key=len) for data, groups in groups_of_fragments(kernel).items()}
-        self._plans: dict[Var, tuple[str, tensor_cores.Partition]] = {}
+        self._plans: dict[Var, tuple[str, tensor_cores.Partition | None]] = {}
         self.layouts: dict[Var, Layout] = {}
         self.swizzles: dict[Var, int] = {}  # The widest that each operand of a GEMM may have.
         for access, _ in kernel.scalar_accesses():
@@ -97,8 +98,10 @@ class _GemmPlanner(GroupRewriter):
                     self.swizzles[root] = min(width, self.swizzles.get(root, width))
             elif partition := tensor_cores.plan_mma(gemms, group, self._gpu, self._has_fragment_operands()):
                 self._plans[data] = "mma", partition
-                for root in (region.buffer.data for gemm in gemms for region in (gemm.a, gemm.b)):
-                    self.swizzles.setdefault(root, tensor_cores.SWIZZLE_WIDTHS[0])
+            elif layout := plan_fma(gemms, group):
+                self._plans[data], self.layouts[data] = ("fma", None), layout
+            for root in (region.buffer.data for gemm in gemms for region in (gemm.a, gemm.b) if data in self._plans):
+                self.swizzles.setdefault(root, tensor_cores.SWIZZLE_WIDTHS[0])
             if partition and data in self._plans:
                 self.layouts[data] = partition.accumulator(*gemms[0].shape[:2])
         return super().run()
@@ -139,7 +142,7 @@ class _GemmPlanner(GroupRewriter):
         if gemm.c.buffer.data not in self._plans:
             return gemm.plain()
         (instruction, partition), before = self._plans[gemm.c.buffer.data], list[Stmt]()
-        if is_fragment(a := gemm.a.buffer):
+        if partition and is_fragment(a := gemm.a.buffer):
             layout = partition.a_operand(gemm.shape[0], gemm.shape[2], a.dtype)
             if gemm.transpose_a or self.layouts.get(a.data, layout) != layout or self._homes[a.data] != self.group:
                 before, gemm = self._through(gemm, "a", tiles.FRAGMENT, gemm.transpose_a)

@@ -21,14 +21,24 @@ from tir.ir.layout import CHUNK_BYTES, SWIZZLE_ROWS
 from tir.ir.stmt import UNROLL_LATE
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import (
-    SHARED_OFFSET, TILE_KERNEL, TILE_RULE, Copy, Gemm, Reduce, WaitGemm, is_fragment, is_parallel,
+    DISJOINT_STORES, SHARED_OFFSET, TILE_KERNEL, TILE_RULE, Copy, Gemm, Reduce, WaitGemm, is_fragment, is_parallel,
 )  # fmt: skip
 from tir.transforms.base import prim_func_pass
 from tir.transforms.lower_blocks import ORDERED
 from tir.transforms.tile import host, tma
-from tir.transforms.tile.annotations import ASYNC, PENDING, RELEASE, Tiles, collective, layout_of
+from tir.transforms.tile.annotations import (
+    ASYNC,
+    INSTRUCTION,
+    IS_SPECIALIZED,
+    PENDING,
+    RELEASE,
+    Tiles,
+    collective,
+    layout_of,
+)
 from tir.transforms.tile.gathers import with_rows_loaded_first
 from tir.transforms.tile.gemm import lower_mma, lower_wgmma
+from tir.transforms.tile.gemm_fma import lower_fma
 from tir.transforms.tile.gemm_waits import is_wgmma
 from tir.transforms.tile.loops import LoopLowerer, when
 from tir.transforms.tile.reduce import lower_reduce
@@ -64,7 +74,7 @@ def _lower(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Containe
     kernel = chooser.run()
     lowerer = _Lowerer(kernel.with_body(guarded(kernel.body, analyzer)), analyzer, known, gpu, planner, allocated)
     kernel = _Swizzler(lowerer.run(), analyzer, known, lowerer.loops).run()
-    attrs = {key: value for key, value in kernel.region.attrs.items() if key != TILE_KERNEL}
+    attrs = {key: value for key, value in kernel.region.attrs.items() if key not in (TILE_KERNEL, DISJOINT_STORES)}
     region = kernel.joined().replace(attrs={RULE: TILE_RULE, **attrs})
     return seq(planner.tensor_maps, region)
 
@@ -120,7 +130,7 @@ class _Lowerer(GroupRewriter):
             not self._fenced.isdisjoint(self._effects.of(each).writes) for each in prefetches
         )
         self._signals_prefetches = any(call.op is mma.CP_ASYNC_ARRIVE for call in walk(kernel.body, Call))
-        self._ordered = self._global_hazards()
+        self._ordered = [] if kernel.region.attrs.get(DISJOINT_STORES) else self._global_hazards()
         # The tiles that a store by TMA may still be reading, and whether the next must follow it. Sums need no order.
         self._loop_depth, self._deferred = 0, dict[Var, bool]()
         self._later_stores: dict[Var, int] = {}  # How many follow that of a tile before it is written again.
@@ -189,8 +199,9 @@ class _Lowerer(GroupRewriter):
 
     def _completes_prefetches(self, stmt: Stmt) -> bool:
         op = stmt.value.op if isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) else None
+        is_producer = self.kernel.region.attrs.get(IS_SPECIALIZED) and self.group.start > 0
         return self._has_fenced_prefetches and (
-            op is mma.CP_ASYNC_WAIT or (op is ptx.MBARRIER_WAIT and self._signals_prefetches)
+            op is mma.CP_ASYNC_WAIT or (op is ptx.MBARRIER_WAIT and self._signals_prefetches and not is_producer)
         )
 
     def _scalar(self, stmt: Stmt) -> Stmt:
@@ -283,7 +294,8 @@ class _Lowerer(GroupRewriter):
     def visit_gemm(self, gemm: Gemm) -> Stmt:
         gemm = self.visit_children(gemm)
         if not is_wgmma(gemm):
-            return self._collective(gemm, lower_mma(gemm, self._known, self.loops))
+            lower = lower_fma if gemm.annotations[INSTRUCTION] == "fma" else lower_mma
+            return self._collective(gemm, lower(gemm, self._known, self.loops))
         warp = self._warp - self._known.layouts[gemm.c.buffer.data].first // WARP_SIZE
         return self._collective(gemm, lower_wgmma(gemm, self._known, warp, self.loops.registers, self._register_limit))
 

@@ -23,14 +23,15 @@ from tir.arith import Analyzer, simplify
 from tir.ir import (
     INT32, UINT64, AddressOf, Allocate, AllReduce, Assert, Attr, Bind, Buffer, BufferLoad, BufferStore, Call, Evaluate,
     Expr, For, If, PrimFunc, Return, Rewriter, Seq, Stmt, Var, While, allocate, indexing, intrinsics, mma, new_buffer,
-    ops, ptx, rewrite, seq, substitute, walk, with_fresh_symbols,
+    ops, ptx, rewrite, seq, serial_loop, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.function import CLUSTER, MIN_BLOCKS, as_attribute
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import DISABLE_WARP_SPECIALIZATION, Copy, Gemm, PermuteStorage, TileOp, is_parallel
 from tir.transforms.base import prim_func_pass
-from tir.transforms.tile.annotations import ASYNC, IS_SPECIALIZED, MULTICAST, RELEASE, Tiles, annotated
+from tir.transforms.tile.annotations import ASYNC, INSTRUCTION, IS_SPECIALIZED, MULTICAST, RELEASE, Tiles, annotated
 from tir.transforms.tile.gemm import wgmma_registers
+from tir.transforms.tile.gemm_fma import fma_registers
 from tir.transforms.tile.gemm_waits import is_wgmma
 from tir.transforms.tile.liveness import bodies_of
 from tir.transforms.tile.producers import Producer, ProducerFinder, Taint, as_serial, in_stage, stages_of
@@ -41,7 +42,7 @@ from tir.transforms.tile.shared_memory import shared_bytes
 from tir.transforms.tile.tma import TmaPlanner
 
 # The registers of a producer that only drives TMA, the fewest that it can do with, and those of one that copies.
-_TMA_REGISTERS, _MIN_REGISTERS, _COPYING_REGISTERS = 40, 24, 64
+_TMA_REGISTERS, _MIN_REGISTERS, _COPYING_REGISTERS, _GATHERING_REGISTERS = 40, 24, 64, 88
 _RESERVED_SHARED_BYTES = 1024  # For each resident block.
 _FEATURES = {"tma", "setmaxnreg"}
 _HAND_WRITTEN = (
@@ -161,13 +162,18 @@ class _Budget:
 def _budget(kernel: TileKernel, has_copying_threads: bool, size: int, gpu: Gpu) -> _Budget | None:
     """As many resident blocks as leave the consumers enough. None if they would spill only because of the producer."""
     count, fragments = len(kernel.everyone), fragment_registers(kernel)
+    by_threads = [each for each in walk(kernel.body, Gemm) if each.annotations.get(INSTRUCTION) == "fma"]
+    # Not all of the operands are needed at once.
+    fragments += max((fma_registers(each, Tiles(kernel)) / 2 for each in by_threads), default=0)
     widest = max(
         (wgmma_registers(each, Tiles(kernel)) for each in walk(kernel.body, Gemm) if is_wgmma(each)), default=0
     )
     most = (gpu.max_shared_bytes + _RESERVED_SHARED_BYTES) // (size + _RESERVED_SHARED_BYTES)
     options: tuple[int, ...]
     options = (_MIN_REGISTERS,) if kernel.region.attrs.get(SMALL_PRODUCER) else (_TMA_REGISTERS, _MIN_REGISTERS)
-    options = (_COPYING_REGISTERS,) if has_copying_threads else options
+    if has_copying_threads:  # It keeps the place of each of its rows, where the consumers have registers to spare.
+        has_spare = consumer_registers(count, _GATHERING_REGISTERS, 1, gpu) >= fragments + 2 * SCALAR_REGISTERS
+        options = (_GATHERING_REGISTERS, _COPYING_REGISTERS) if has_spare else (_COPYING_REGISTERS,)
     for blocks in range(min(most, 2048 // (count + WARPGROUP)), 0, -1):
         initial = initial_registers(count + WARPGROUP, blocks, gpu)
         for producer in (each for each in options if each <= initial and (blocks == 1 or initial >= widest)):
@@ -335,8 +341,6 @@ class _Writer:
                 self._thread >= count,
                 *(seq(thread_group(group, role)) for group, role in zip(groups, roles, strict=True)),
             ),
-            # No block may end while another can still arrive at its barriers.
-            [ops.execute(ptx.CLUSTER_SYNC)] * is_clustered,
         )
         attrs = {key: value for key, value in old.region.attrs.items() if key != CLUSTER or is_clustered}
         attrs |= {IS_SPECIALIZED: True, MIN_BLOCKS: budget.blocks if budget else 1}
@@ -372,6 +376,11 @@ class _Writer:
                 [each.at(ring.full) for each in seq(advance, wait, stmts, ops.execute(ptx.MBARRIER_ARRIVE, full))]
             )
         code = seq([each.start() for each in positions.values()], self._plan.taint.sliced(self._kernel.body, fills.get))
+        for ring in (each for each in self._rings if each.blocks > 1):
+            # No block may end while another can still arrive at its barriers.
+            advance, stage, phase = positions[ring].advance()
+            wait = ops.execute(ptx.MBARRIER_WAIT, _at(ring.empty, stage), phase ^ 1).at(ring.full)
+            code = seq(code, serial_loop(Var("later"), ring.stages, advance, wait))
         code, first = with_fresh_symbols(code), self._consumers
         if self.has_copying_threads:
             return code
