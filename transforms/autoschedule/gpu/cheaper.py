@@ -1,6 +1,8 @@
 """Forms with fewer instructions for what an element costs most. With 16-bit data, instructions limit the speed."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from tir.analysis.products import is_negation
@@ -8,6 +10,12 @@ from tir.ir import FLOAT16, FLOAT32, Add, Call, Cast, Div, Expr, FloatImm, Max, 
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
 from tir.transforms.autoschedule.online import make_reducer
 from tir.transforms.autoschedule.stages import Axis
+
+# A minimax polynomial for log2(erfc(x)) / x, the highest power first. That is negative, so large x need no clamp.
+_LOG_ERFC = (
+    -2.54461229e-05, 2.92181474e-04, -1.02989818e-03, -1.4595614e-03, 2.87909247e-02, -0.148696885, -0.918377459,
+    -1.62791085,
+)  # fmt: skip
 
 
 def with_cheaper_forms(graph: Graph) -> Graph:
@@ -22,20 +30,29 @@ def with_cheaper_forms(graph: Graph) -> Graph:
                 return Select(condition, _widened(a), _widened(b))
         return cast
 
-    def shifted_tanh(total: Add) -> Expr:
+    def shifted(total: Add) -> Expr:
         for one, other in ((total.a, total.b), (total.b, total.a)):
             match graph.resolve(one), graph.resolve(other):
-                case FloatImm(dtype, 1), Call(_, op, (x,)) if op.name == "tanh" and dtype is FLOAT32:
+                case FloatImm(dtype, 1), Call(_, op, (x,)) if op.name in _ONE_PLUS and dtype is FLOAT32:
                     definitions[argument := Var("argument", FLOAT32)] = x
-                    return _one_plus_tanh(argument)
+                    return _ONE_PLUS[op.name](argument, definitions)
         return total
+
+    def logistic(quotient: Div) -> Expr:
+        """A true division is a branch, which keeps a thread from overlapping its elements."""
+        total = graph.resolve(quotient.b)
+        for one, other in ((total.a, total.b), (total.b, total.a)) if isinstance(total, Add) else ():
+            match graph.resolve(one), graph.resolve(other):
+                case FloatImm(dtype, 1), Call(_, op, (x,)) if op.name == "exp" and dtype is FLOAT32:
+                    return quotient.a * ops.call(ptx.RECIPROCAL_APPROX, 1 + _exp(x))
+        return quotient
 
     stores_halves = all(store.value.dtype.is_half for store in graph.stores)
     for var, definition in graph.definitions.items():
         if isinstance(definition, Reduction) and len(definition.results) == 1 and not definition.is_ordered:
             definition = _with_native_extremum(definition, graph.axes, definitions)
         elif isinstance(definition, Expr):
-            definition = rewrite(definition, {Cast: cheaper, Add: shifted_tanh} if stores_halves else {Cast: cheaper})
+            definition = rewrite(definition, {Cast: cheaper} | ({Add: shifted, Div: logistic} if stores_halves else {}))
         definitions[var] = definition
     return Graph(graph.axes, definitions, graph.stores).with_stores(graph.stores)
 
@@ -45,10 +62,25 @@ def _widened(x: Expr) -> Expr:
     return ops.negate(_widened(x.a)) if isinstance(x, Mul) and is_negation(x) else ops.cast(FLOAT32, x)
 
 
-def _one_plus_tanh(x: Var) -> Expr:
+def _exp(x: Expr, factor: int = 1) -> Expr:
+    """Of `factor * x`. Its relative error grows with x, and is 2**-18 where it overflows."""
+    return ops.call(ptx.EXP2_APPROX, x * ops.const(factor * math.log2(math.e), FLOAT32))
+
+
+def _one_plus_tanh(x: Var, _: object) -> Expr:
     """Within 2**-21. Most of tanh's own instructions go into small results, whose digits adding 1 rounds away."""
-    power = ops.call(ptx.EXP2_APPROX, x * ops.const(-2 * math.log2(math.e), FLOAT32))
-    return ops.call(ptx.RECIPROCAL_APPROX, ops.elementwise("fma", power, *[ops.const(0.5, FLOAT32)] * 2))
+    return ops.call(ptx.RECIPROCAL_APPROX, ops.elementwise("fma", _exp(x, -2), *[ops.const(0.5, FLOAT32)] * 2))
+
+
+def _one_plus_erf(x: Var, definitions: dict[Var, Definition]) -> Expr:
+    """Within 2**-21, from erfc. erf itself needs a second polynomial for small results."""
+    size, (first, *others) = ops.absolute(x), (ops.const(each, FLOAT32) for each in _LOG_ERFC)
+    ratio = functools.reduce(lambda value, term: ops.elementwise("fma", value, size, term), others, first)
+    definitions[tail := Var("tail", FLOAT32)] = ops.call(ptx.EXP2_APPROX, ratio * size)
+    return Select(x < 0, tail, 2 - tail)
+
+
+_ONE_PLUS: dict[str, Callable[[Var, dict[Var, Definition]], Expr]] = {"tanh": _one_plus_tanh, "erf": _one_plus_erf}
 
 
 def _with_native_extremum(
