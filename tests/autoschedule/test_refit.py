@@ -7,19 +7,20 @@ import pytest
 from scripts.bench import refit
 from tir.ir.target import DEFAULT_GPU
 from tir.transforms.autoschedule.gpu import cost_model
-from tir.transforms.autoschedule.gpu.gemm_configs import GemmShape, best_configs
+from tir.transforms.autoschedule.gpu.gemm_configs import EpilogueShape, GemmShape, best_configs
 
 OLD = cost_model.rates_of(DEFAULT_GPU)
-OTHER = OLD._replace(l2_bytes=20, iteration=700)
+OTHER = OLD._replace(copied_bytes=30, copy=4000)
 
 
 def test_the_fit_finds_the_rates_that_decide_a_choice_and_keeps_the_others():
-    shapes = [GemmShape(*sizes, 1, 2, (False, False)) for name, *sizes in refit.cases(12, 0) if name == "linear"]
+    plain = 1, "wgmma", 2, (False, False), (True, True), (True, True), EpilogueShape()
+    shapes = [GemmShape(*sizes, *plain) for name, *sizes in refit.cases(12, 0) if name == "linear"]
     offered = [[each.workload for each in best_configs(shape, DEFAULT_GPU, True)] for shape in shapes]
     timed = [[(work, cost_model.cycles(work, DEFAULT_GPU, OTHER) / 1.7e9) for work in case] for case in offered]
     fitted = refit.fit(OLD, timed, DEFAULT_GPU)
     assert refit.error(fitted, timed, DEFAULT_GPU) < refit.error(OLD, timed, DEFAULT_GPU) / 10
-    assert fitted.cluster_barrier == OLD.cluster_barrier
+    assert fitted.l2_bytes == OLD.l2_bytes
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])

@@ -158,7 +158,7 @@ def test_the_simulator_prepares_only_the_kernels_that_a_call_takes():
         ("column_sum", (512, 4096), {"reduction"}),
         ("gemv", (512, 4096), {"gemv"}),
         ("matmul", (2048, 2048, 512), {"matmul"}),
-        ("matmul", (512, 512, 512), {"matmul", "reduction"}),
+        ("matmul", (128, 128, 4096), {"matmul", "reduction"}),
     ],
 )
 def test_the_module_names_the_rule_of_each_kernel(name, sizes, rules):

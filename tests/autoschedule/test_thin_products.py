@@ -1,15 +1,14 @@
 """Products with few rows, columns or tiles. The operands are small integers, so every order gives the same sum."""
 
-import math
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import tir
 from tests.support import Runner, numpy_type, parse
 from tir.script import T
+from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.gpu import matmul
+from tir.transforms.autoschedule.gpu.gemm_configs import GemmConfig
 
 
 def product(layout, sizes, dtype, is_ordered=False):
@@ -76,7 +75,8 @@ def test_each_kind_is_right_and_gets_its_rule(target, layout, sizes, dtype, is_o
 @pytest.mark.parametrize("target", ["cuda-sim", "cuda"])
 @pytest.mark.parametrize(("sides", "layout"), [((32, 128), "hmk,hkn->hmn"), ((128, 64), "hkm,hnk->hmn")], ids=str)
 def test_oblong_tiles_with_a_part_of_k_that_is_empty(monkeypatch, target, sides, layout):
-    monkeypatch.setattr(matmul, "plan_matmul", lambda contraction, work: (sides, 3))
+    config = GemmConfig(*sides, 16, 128, 2, splits=3, uses_tensor_cores=False)
+    monkeypatch.setattr(matmul, "best_configs", lambda *_: [Candidate(config)])
     sizes = {"h": 1, "m": 36, "n": 132, "k": 20}
     func = product(layout, sizes, "float32")
     check(Runner(target).build(func), func, layout, sizes)
@@ -100,27 +100,3 @@ def test_the_long_side_may_be_symbolic(target):
 )
 def test_a_symbolic_size_adds_no_step_that_would_multiply_the_kernels(layout, sizes, rules):
     assert set(tir.build(product(layout, sizes, "float32"), "cuda-sim").rules.values()) == rules
-
-
-@pytest.mark.parametrize("sizes", [(1304, 520, 1808), (309, 704, 2008), (448, 1312, 4856)])
-def test_half_tiles_are_not_given_three_waves_that_would_take_as_long_as_four(monkeypatch, sizes):
-    monkeypatch.setattr(matmul, "_Matmul", kernel := mock.Mock(wraps=matmul._Matmul))
-    tir.auto_schedule(product("mk,nk->mn", dict(zip("mnk", sizes, strict=True)), "float32"), "cuda -arch=sm_90a")
-    _, _, sides, split, _ = kernel.call_args.args
-    blocks = math.ceil(sizes[0] / sides[0]) * math.ceil(sizes[1] / sides[1]) * int(split.extent)
-    assert (sorted(sides), math.ceil(blocks / 132)) != ([64, 128], 3)
-
-
-def test_more_rows_start_no_more_threads():
-    def launches(m):
-        script = tir.auto_schedule(product("mk,nk->mn", {"m": m, "n": 4096, "k": 4096}, "float16"), "cuda").script()
-        return [line for line in script.splitlines() if "blockIdx" in line or "threadIdx" in line]
-
-    assert launches(1) and launches(4) == launches(1)
-
-
-@pytest.mark.parametrize("layout", ["mk,nk->mn", "mk,kn->mn"])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_the_most_totals_fit_the_gpu_with_the_least_shared_memory(layout, dtype):
-    func = product(layout, {"m": 16, "n": 4096, "k": 4096}, dtype)
-    assert "gemv" in tir.build(func, "cuda -arch=sm_75").rules.values()

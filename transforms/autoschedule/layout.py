@@ -1,7 +1,7 @@
 """Putting a graph's axes in the order of memory, and joining those that every buffer lays out as one."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -42,6 +42,16 @@ def dense_start(graph: Graph, access: Access, work: Workspace) -> Expr | None:
     base, strides, is_linear = _offset(access, graph, work)
     row_major = {axis.var: work.algebra.poly(work.count(graph.axes[at + 1 :])) for at, axis in enumerate(graph.axes)}
     return work.algebra.expr(base) if is_linear and strides == row_major else None
+
+
+def flat_stride(strides: Mapping[Var, Polynomial], axes: Sequence[Axis], work: Workspace) -> Polynomial | None:
+    """The stride along the axes taken as one, if they are evenly spaced."""
+    own = [strides.get(axis.var) for axis in axes]
+    steps = zip(own, own[1:], axes[1:], strict=False)
+    is_even = all(own) and all(
+        inner and outer == inner * work.algebra.poly(axis.extent) for outer, inner, axis in steps
+    )
+    return own[-1] if is_even else None
 
 
 def accesses_of(graph: Graph) -> list[Access]:

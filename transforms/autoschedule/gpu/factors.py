@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tir.ir import (
     FLOAT16, FLOAT32, INT32, Add, Call, Cast, Choice, DType, Expr, FloatImm, IntImm, Mul, Var, math_ops, ops,
+    rewrite,
 )  # fmt: skip
 from tir.ir.target import Gpu
 from tir.transforms.autoschedule.contraction import Contraction, Product, contraction_of, find_contraction
@@ -62,6 +63,16 @@ def narrow_factors(graph: Graph, contraction: Contraction, gpu: Gpu) -> tuple[Ex
     return (ops.cast(half, a), ops.cast(half, b)) if fits else None
 
 
+def scalar_factors(graph: Graph, contraction: Contraction) -> tuple[Expr, Expr] | None:
+    """The factors for a `T.gemm` without tensor cores, if it would round as the term does."""
+    product = contraction.product
+    if product.casts or product.a.dtype.bits < 32:
+        return None
+    a, b = (_narrowed(graph, each) for each in (product.a, product.b))
+    is_narrower = a.dtype is b.dtype and a.dtype.is_float == product.a.dtype.is_float and a.dtype.bits >= 8
+    return (a, b) if is_narrower else (product.a, product.b)
+
+
 def widened(factor: Expr, dtype: DType) -> Expr:
     """One of the `narrow_factors` as the term had it. Those of float32 were TF32."""
     return math_ops.tf32(factor) if factor.dtype is FLOAT32 else ops.cast(dtype, factor)
@@ -108,16 +119,28 @@ def find_block_scaled(graph: Graph, gpu: Gpu) -> tuple[Contraction, Expr] | None
     return None
 
 
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, IntImm | FloatImm) and value.value == 0
+
+
 def with_accumulator(graph: Graph, reduction: Reduction, dtype: DType, scales: list[Expr] | None = None) -> Graph:
     """With the sum kept in `dtype` from zero. Its start is added, and it is rounded, at the end."""
     total, (result,), zero = Var("total", dtype), reduction.results, ops.const(0, dtype)
     reducer = make_reducer((zero,), lambda a, b: (a + b,))
     wide = Reduction((total,), reducer, (ops.cast(dtype, reduction.operands[0]),), reduction.axes, (zero,))
     definitions: dict[Var, Definition] = {}
+
+    def without_zero(addition: Add) -> Expr:
+        """A sum from zero is never -0, so adding a zero changes nothing."""
+        return result if addition.b is result and _is_zero(graph.resolve(addition.a)) else addition
+
     for var, definition in graph.definitions.items():
         if var is result:
             definitions[total] = replace(wide, is_ordered=reduction.is_ordered)
             scaled = math.prod(scales or [], start=total)
-            definition = ops.cast(result.dtype, ops.cast(dtype, reduction.starts[0]) + scaled)
+            start = ops.cast(dtype, reduction.starts[0])
+            definition = ops.cast(result.dtype, scaled if _is_zero(start) and not scales else start + scaled)
+        elif isinstance(definition, Expr) and _is_zero(reduction.starts[0]) and not scales:
+            definition = rewrite(definition, {Add: without_zero})
         definitions[var] = definition
     return Graph(graph.axes, definitions, ()).with_stores(graph.stores)

@@ -5,19 +5,25 @@ has its loads staged there, and is computed in registers. With factors that the 
 `T.gemm`, and otherwise the reduction's own update.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tir.arith import Analyzer, simplify
 from tir.ir import (
     FLOAT32, INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, For, ForKind, If,
-    Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, substitute, tiles,
+    Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, serial_loop, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
+from tir.ir.function import CLUSTER
+from tir.ir.stmt import KEEP_ROLLED
 from tir.ir.tiles import FRAGMENT, Gemm, assign
 from tir.transforms.autoschedule.code import ceil_div, long, safe_delinearize
 from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.gemm_configs import GemmConfig
+from tir.transforms.autoschedule.gpu.gemm_epilogue import Epilogue, EpilogueWriter, Tile
 from tir.transforms.autoschedule.gpu.tile_values import Span, TileValues
 from tir.transforms.autoschedule.graph import Definition, Graph, Load
 from tir.transforms.autoschedule.layout import innermost, period_of, reach
@@ -25,7 +31,7 @@ from tir.transforms.autoschedule.splitting import in_parts
 from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 from tir.transforms.autoschedule.workspace import Workspace
 
-_PANEL = 8  # The columns of tiles that are taken together, so that a wave shares its operands in L2.
+_PANEL = 2048  # The columns that are taken together, so that a wave shares its operands in L2.
 
 Factors = Sequence[tuple[Expr, Expr]]  # Those of each reduction, for the tensor cores.
 
@@ -76,71 +82,96 @@ class _GemmWriter:
         scale: Expr | None,
         work: Workspace,
     ) -> None:
-        self._graph, self._contraction, self._config, self._split = graph, contraction, config, split
+        self._epilogue = Epilogue(graph, contraction)
+        self._graph, self._contraction, self._config, self._split = self._epilogue.graph, contraction, config, split
         self._scale, self._work, self._code = scale, work, work.code
-        self._values = TileValues(graph, contraction.sizes(work), contraction.batch, work, [split])
+        self._all_tiles = self._values = TileValues(
+            self._graph, contraction.sizes(work), contraction.batch, work, [split], contraction[2:]
+        )
+        m, n, k = contraction.sizes(work)
+        grid = map(ceil_div, (m, n), (config.block_m * config.cluster[0], config.block_n * config.cluster[1]))
+        # Of the clusters' tiles.
+        self._counts = [
+            ops.cast(INT32, each) for each in (*(axis.extent for axis in (split, *contraction.batch)), *grid)
+        ]
+        self._iterations = ops.cast(self._values.index_type, ceil_div(k, config.block_k * config.splits))
 
     # The kernel.
 
     def write(self, factors: Factors) -> None:
-        code, config, contraction = self._code, self._config, self._contraction
-        m, n, _ = contraction.sizes(self._work)
-        outer = [self._split, *contraction.batch]
-        rows, columns = (ops.cast(INT32, each) for each in (ceil_div(m, config.block_m), ceil_div(n, config.block_n)))
-        counts = [*(ops.cast(INT32, axis.extent) for axis in outer), rows * columns]
-        total = blocks = ops.product(counts, INT32)
+        code, config, size = self._code, self._config, math.prod(self._config.cluster)
+        total = clusters = ops.product(self._counts, INT32)
         if config.is_persistent:
-            blocks = code.let("blocks", ops.minimum(total, ops.call(ptx.MULTIPROCESSOR_COUNT)))
+            clusters = code.let("clusters", ops.minimum(total, ops.call(ptx.MULTIPROCESSOR_COUNT) // size))
+        attrs = {tiles.TILE_KERNEL: True, tiles.DISJOINT_STORES: True, CLUSTER: size if size > 1 else 0}
         with (
-            code.kernel("matmul", {tiles.TILE_KERNEL: True}),
-            code.threads("block", ThreadAxis.BLOCK_X, blocks) as block,
+            code.kernel("matmul", attrs),
+            code.threads("block", ThreadAxis.BLOCK_X, clusters * size) as block,
             code.threads("thread", ThreadAxis.THREAD_X, config.threads),
-            code.loop(
-                "wave", ops.ceildiv(total - block, ops.maximum(blocks, 1)) if config.is_persistent else 1
-            ) as wave,
         ):
-            *indices, number = safe_delinearize(code.let("tile", block + wave * blocks), counts)
-            indices += tiles.rasterize(number, rows, columns, _PANEL)
-            # The proofs that follow need the ranges, and cannot derive them from the quotients.
-            *indices, row, column = (
-                code.let("tile", simplify(ops.maximum(ops.minimum(index, count - 1), 0)))
-                for index, count in zip(indices, [*counts[:-1], rows, columns], strict=True)
-            )
-            self._values.fixed = {axis.var: index for axis, index in zip(outer, indices, strict=True)}
-            self._write_tile(
-                self._values.span(contraction.rows, row, config.block_m),
-                self._values.span(contraction.columns, column, config.block_n),
-                factors,
-            )
 
-    def _write_tile(self, rows: Span, columns: Span, factors: Factors) -> None:
+            def tile_of(wave: Expr) -> Tile:
+                return self._tile(block // size + wave * clusters, block % size)
+
+            waves = ops.ceildiv(total - block // size, ops.maximum(clusters, 1)) if config.is_persistent else 1
+            epilogue = EpilogueWriter(self._epilogue, config, self._work.sizes.estimate(self._iterations), self._work)
+            with code.loop("wave", waves) as wave:
+                tile = tile_of(wave)
+                is_deferred = config.is_persistent and epilogue.has_chunks(tile)
+                before = tile_of(ops.maximum(wave - 1, 0)) if is_deferred else None
+                epilogue.prefetch(tile)
+                with self._main_loop(tile, factors) as (iteration, totals):
+                    if before:
+                        self._defer(epilogue, before, wave > 0, iteration)
+                epilogue.from_accumulators(tile, totals)
+            if epilogue.has_chunks(tile):
+                epilogue.at_once(tile_of(ops.as_expr(waves) - 1) if is_deferred else tile)
+
+    def _tile(self, number: Expr, rank: Expr) -> Tile:
+        """That of the block with this rank in the cluster that has the given piece of work."""
+        code, config, (*outer, rows, columns) = self._code, self._config, self._counts
+        *indices, number = safe_delinearize(code.let("tile", number), [*outer, rows * columns])
+        indices += tiles.rasterize(number, rows, columns, max(_PANEL // (config.block_n * config.cluster[1]), 1))
+        *indices, row, column = (
+            code.let("tile", _clamped(index, count)) for index, count in zip(indices, self._counts, strict=True)
+        )
+        values, (tall, wide) = copy.copy(self._all_tiles), config.cluster
+        values.fixed = {axis.var: at for axis, at in zip((self._split, *self._contraction.batch), indices, strict=True)}
+        down = values.span(self._contraction.rows, row * tall + rank if tall > 1 else row, config.block_m, tall)
+        across = values.span(
+            self._contraction.columns, column * wide + rank if wide > 1 else column, config.block_n, wide
+        )
+        return Tile(values, (down, across))
+
+    @contextmanager
+    def _main_loop(self, tile: Tile, factors: Factors) -> Iterator[tuple[Expr, list[Buffer]]]:
+        """The caller may add to each iteration. It gets the iteration's number, and the accumulators."""
         code, config, graph = self._code, self._config, self._graph
-        shape = rows.size, columns.size
+        self._values, (rows, columns) = tile
         self._values.hoist([each for pair in factors for each in pair] or graph.reductions[0].operands)
-        results = [var for each in graph.reductions for var in each.results]
-        totals = [code.buffer("acc", var.dtype, shape, FRAGMENT) for var in results]
-        for total, start in zip(totals, [start for each in graph.reductions for start in each.starts], strict=True):
+        totals = [code.buffer("acc", var.dtype, (rows.size, columns.size), FRAGMENT) for var in self._epilogue.results]
+        starts = [start for each in graph.reductions for start in each.starts]
+        for total, start in zip(totals, starts, strict=True):
             code.emit(self._values.filled(total, start, rows, columns, {}, is_zero_outside=False))
 
-        steps = ceil_div(self._work.count(self._contraction.depth), config.block_k * config.splits)
-        steps, step = ops.cast(self._values.index_type, steps), Var("k", self._values.index_type)
-        loop = For(
-            step, ops.like(step, 0), steps, seq(), ForKind.PIPELINED, annotations={tiles.NUM_STAGES: config.stages}
-        )
+        k, stages = Var("k", self._iterations.dtype), {tiles.NUM_STAGES: config.stages}
+        loop = For(k, ops.like(k, 0), self._iterations, seq(), ForKind.PIPELINED, annotations=stages)
         with code.nested(lambda body: loop.replace(body=body)):
-            number = self._values.fixed[self._split.var] * steps + step
+            number = self._values.fixed[self._split.var] * self._iterations + k
             depth = self._values.span(self._contraction.depth, number, config.block_k, config.splits)
             if factors:
                 self._multiply(factors, totals, rows, columns, depth)
             else:
                 self._update(totals, rows, columns, depth)
-        held = dict(zip(results, totals, strict=True))
-        code.emit(tiles.loop_nest(shape, lambda i, j: self._epilogue(held, rows, columns, i, j)))
+            yield k, totals
 
-    def _epilogue(self, totals: Mapping[Var, Buffer], rows: Span, columns: Span, i: Expr, j: Expr) -> Stmt:
-        stores, point = self._graph.stores, rows.point(i) | columns.point(j)
-        point |= {var: BufferLoad(each, (i, j)) for var, each in totals.items()}
-        return self._values.stored(stores, point, ops.logical_and(rows.contains(i), columns.contains(j)))
+    def _defer(self, epilogue: EpilogueWriter, tile: Tile, is_pending: Expr, iteration: Expr) -> None:
+        """This iteration's share of the epilogue of the tile before."""
+        share = ops.ceildiv(ops.like(iteration, epilogue.chunks), ops.maximum(self._iterations, 1))
+        with self._code.rolled("part", simplify(share)) as part:
+            chunk = self._code.let("chunk", iteration * share + part)
+            with self._code.when(ops.logical_and(is_pending, chunk < epilogue.chunks)):
+                epilogue.deferred(tile, ops.cast(INT32, chunk))
 
     # Operands.
 
@@ -189,31 +220,49 @@ class _GemmWriter:
 
     def _multiply(self, factors: Factors, totals: Sequence[Buffer], rows: Span, columns: Span, depth: Span) -> None:
         """Several GEMMs share their left operand."""
-        a, is_a_k_major = self._operand(factors[0][0], rows, depth, FRAGMENT)
+        code, uses_tensor_cores = self._code, self._config.uses_tensor_cores
+        a, is_a_k_major = self._operand(factors[0][0], rows, depth, FRAGMENT if uses_tensor_cores else "shared.dyn")
         rights = [self._operand(b, columns, depth, "shared.dyn") for _, b in factors]
         for (b, is_b_k_major), total in zip(rights, totals, strict=True):
             gemm = Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major)
-            self._accumulate(
-                gemm.replace(precision="tf32") if a.buffer.dtype is FLOAT32 else gemm, rows, columns, depth
-            )
+            if not uses_tensor_cores:
+                code.emit(gemm if depth.is_whole else _without_padding(gemm, depth))
+            # The tensor cores add float8 products with fewer bits than float32 has.
+            elif self._scale is not None or a.buffer.dtype.is_float8:
+                self._promote(gemm, rows, columns, depth)
+            else:
+                code.emit(gemm.replace(precision="tf32") if a.buffer.dtype is FLOAT32 else gemm)
 
-    def _accumulate(self, gemm: Gemm, rows: Span, columns: Span, depth: Span) -> None:
-        total, scale = gemm.c.buffer, self._scale
-        # The tensor cores add float8 products with fewer bits than float32 has, so then too each step starts from zero.
-        if scale is None and not gemm.a.buffer.dtype.is_float8:
-            return self._code.emit(gemm)
+    def _promote(self, gemm: Gemm, rows: Span, columns: Span, depth: Span) -> None:
+        """The tensor cores start from zero, and their sums are scaled and added to the accumulator."""
+        graph, scale, total = self._graph, self._scale, gemm.c.buffer
+        readers: dict[Var, Callable[..., Expr]] = {}
+        for var in (each for each in graph.needed([] if scale is None else [scale]) if each in graph.loads):
+            spans = [each for each in (rows, columns) if graph.axes_of(var) & {axis.var for axis in each.axes}]
+            if len(spans) == 1 and readers.keys().isdisjoint(graph.needed([var])):
+                readers[var] = self._staged_scale(var, spans[0], depth, side=int(spans[0] is columns))
         part = self._code.buffer("partial", total.dtype, total.shape, FRAGMENT)
-        self._code.emit(gemm.replace(c=indexing.whole(part), clear=ops.as_expr(True)))
+        precision = "tf32" if gemm.a.buffer.dtype is FLOAT32 else gemm.precision
+        self._code.emit(gemm.replace(c=indexing.whole(part), clear=ops.as_expr(True), precision=precision))
 
         def add(i: Expr, j: Expr) -> Stmt:
             term: Expr = BufferLoad(part, (i, j))
             if scale is not None:
-                is_inside = ops.all_of([rows.contains(i), columns.contains(j), depth.contains(ops.as_expr(0))])
-                value = self._values.at(scale, rows.point(i) | columns.point(j) | depth.point(0))
-                term *= ops.if_then_else(is_inside, value, ops.const(0, FLOAT32))
+                point = rows.point(i) | columns.point(j) | depth.point(0)
+                value = self._values.at(scale, point | {var: read(i, j) for var, read in readers.items()})
+                is_inside = [depth.contains(ops.as_expr(0))]
+                if not self._values.is_total(scale, known=readers):
+                    is_inside += [rows.contains(i), columns.contains(j)]
+                term *= ops.if_then_else(ops.all_of(is_inside), value, ops.const(0, FLOAT32))
             return assign(BufferLoad(total, (i, j)), BufferLoad(total, (i, j)) + term)
 
-        return self._code.emit(tiles.loop_nest(total.shape, add))
+        self._code.emit(tiles.loop_nest(total.shape, add))
+
+    def _staged_scale(self, var: Var, span: Span, depth: Span, side: int) -> Callable[..., Expr]:
+        """It comes through the pipeline with the operands, or each iteration would wait for it."""
+        period = period_of(self._graph, var, span.axes[-1].var, span.size & -span.size if span.is_box else 1)
+        vector = self._staged(var, span, depth, is_k_major=False, stride=depth.size)
+        return lambda *at: BufferLoad(vector, (ops.as_expr(0), at[side] // period * period))
 
     def _update(self, totals: Sequence[Buffer], rows: Span, columns: Span, depth: Span) -> None:
         """One position along k at a time, in order."""
@@ -234,6 +283,27 @@ class _GemmWriter:
         count = depth.size if depth.is_whole else ops.cast(INT32, ops.minimum(depth.extent - depth.first, depth.size))
         with self._code.loop("k", count) as k:
             self._code.emit(tiles.loop_nest(totals[0].shape, lambda i, j: update(k, i, j)))
+
+
+def _without_padding(gemm: Gemm, depth: Span) -> Stmt:
+    """The zeros past the end of k would turn a sum of -0 into 0, so the last iteration takes just its own terms."""
+    sums, count = gemm.c.buffer, ops.cast(INT32, depth.extent - depth.first)
+
+    def add(k: Expr, i: Expr, j: Expr) -> Stmt:
+        a, b = (ops.cast(sums.dtype, each) for each in (gemm.a_at(i, k), gemm.b_at(k, j)))
+        return assign(BufferLoad(sums, (i, j)), BufferLoad(sums, (i, j)) + a * b)
+
+    last = serial_loop(
+        k := Var("k"), ops.minimum(count, depth.size), tiles.loop_nest(sums.shape, lambda i, j: add(k, i, j))
+    )
+    return If(
+        depth.contains(ops.as_expr(depth.size - 1)), seq(gemm), seq(last.replace(annotations={KEEP_ROLLED: True}))
+    )
+
+
+def _clamped(index: Expr, count: Expr) -> Expr:
+    """The proofs that follow need its range, and cannot derive that from the quotients."""
+    return count - 1 if ops.constant_value(count) == 1 else ops.maximum(ops.minimum(simplify(index), count - 1), 0)
 
 
 def _reader(tile: Buffer, stride: int, is_k_major: bool) -> Callable[..., Expr]:

@@ -6,3 +6,4 @@ MAX_THREADS = DEFAULT_GPU.max_threads
 VECTOR_BYTES = DEFAULT_GPU.vector_bytes
 REGISTER_BYTES = 4
 SECTOR_BYTES = 32  # The least that moves between the caches.
+LINE_BYTES = 128  # Of the caches.

@@ -7,13 +7,10 @@ from tir.transforms.autoschedule.contraction import find_contraction, find_pair,
 from tir.transforms.autoschedule.gpu.factors import find_block_scaled, narrow_factors, with_scale_in_epilogue
 from tir.transforms.autoschedule.gpu.gemm import write_gemm
 from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR
-from tir.transforms.autoschedule.gpu.matmul import write_matmul
+from tir.transforms.autoschedule.gpu.matmul import write_block_scaled_gemm, write_gemm_pair, write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
 from tir.transforms.autoschedule.gpu.sliding_windows import write_sliding_windows
-from tir.transforms.autoschedule.gpu.tensor_cores import (
-    write_block_scaled_gemm, write_gemm_pair, write_tensor_core_matmul,
-)  # fmt: skip
 from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, fills_a_tile, find_thin, is_tiny, with_unit_row
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
@@ -54,9 +51,7 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
             if (rest := write_sliding_windows(graph, work)) is not None:
                 return rest
             return as_gemvs(graph, thin, work) or write_reduction(graph, work)
-        if narrow_factors(graph, contraction, gpu):
-            return write_tensor_core_matmul(graph, contraction, work)
-        if not is_tiny(contraction, work):
+        if narrow_factors(graph, contraction, gpu) or not is_tiny(contraction, work):
             return write_matmul(graph, contraction, work)
     elif (tiled := find_reuse(graph)) and fills_a_tile(tiled, work):
         return write_gemm(*laid_out(graph, tiled, work), (), SCALAR, work)

@@ -13,7 +13,7 @@ from tir.ir.checks import has_checks
 from tir.ir.tiles import Copy, Fill, assign
 from tir.transforms.autoschedule.code import safe_delinearize, without_round_trips
 from tir.transforms.autoschedule.graph import Graph, Load, Store
-from tir.transforms.autoschedule.layout import Access, accesses_of
+from tir.transforms.autoschedule.layout import Access, accesses_of, flat_stride
 from tir.transforms.autoschedule.stages import Axis, is_true
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -29,19 +29,24 @@ class Span(NamedTuple):
     size: int
     is_whole: bool  # Whether no tile hangs over the end.
     is_box: bool  # Whether only the last axis varies within a tile.
+    position: Var | None = None  # Along all the axes, for a tensor in which they are one.
 
     def point(self, offset: Expr | int) -> dict[Var, Expr]:
         extents = [ops.cast(self.first.dtype, axis.extent) for axis in self.axes]
         indices = safe_delinearize(self.first if self.is_box else self.first + offset, extents)
         indices[-1:] = [each + offset if self.is_box else each for each in indices[-1:]]
-        return {axis.var: index for axis, index in zip(self.axes, indices, strict=True)}
+        point = {axis.var: index for axis, index in zip(self.axes, indices, strict=True)}
+        return point if self.position is None else point | {self.position: self.first + offset}
 
     def contains(self, offset: Expr) -> Expr:
         return ops.as_expr(True) if self.is_whole else self.first + offset < self.extent
 
 
 class TileValues:
-    """Tiles run along axes with the given `sizes`, and not along the `batch`. The stores may use `more_axes` too."""
+    """Tiles run along axes with the given `sizes`, and not along the `batch`. The stores may use `more_axes` too.
+
+    Each of the `groups` is the axes of a span.
+    """
 
     def __init__(
         self,
@@ -50,12 +55,14 @@ class TileValues:
         batch: Sequence[Axis],
         work: Workspace,
         more_axes: Sequence[Axis] = (),
+        groups: Sequence[Sequence[Axis]] = (),
     ) -> None:
         self._graph, self._work, self._code = graph, work, work.code
         self._extents = {axis.var: axis.extent for axis in (*more_axes, *graph.axes)}
         self._tiled = self._extents.keys() - {axis.var for axis in batch}
         fits = work.sizes.is_sure(ops.all_of(each < INT32.highest // 2 for each in sizes))
         self.index_type = INT32 if fits else INT64
+        self._groups = {Var("position", INT64): axes for axes in groups if len(axes) > 1}
         self._boxes = {each: box for each in accesses_of(graph) if (box := self._box(each)) is not None}
         self.fixed: dict[Var, Expr] = {}  # What is the same throughout a tile.
 
@@ -75,6 +82,10 @@ class TileValues:
             return place.replace(indices=tuple(indices))
         offset = algebra.poly(indexing.flat_offset(place.buffer, place.indices))
         base, strides, is_linear = algebra.strides(offset, extents.keys() | self._graph.definitions.keys())
+        for position, axes in self._groups.items():
+            if stride := flat_stride(strides, axes, self._work):
+                extents, strides = {**extents, position: self._work.count(axes)}, {**strides, position: stride}
+                strides = {var: each for var, each in strides.items() if all(var is not axis.var for axis in axes)}
         order = sorted((var for var in strides if strides[var]), key=lambda var: -self._work.estimate(strides[var]))
         steps = tuple(algebra.expr(strides[var]) for var in order)
         if not (is_linear and order and extents.keys() >= set(order)) or not all(
@@ -129,7 +140,9 @@ class TileValues:
             ops.cast(self.index_type, number) * size,
             len(axes) <= 1 or is_sure(axes[-1].extent % size == 0),
         )
-        return Span(axes, ops.cast(self.index_type, count), first, size, is_sure(count % (size * parts) == 0), is_box)
+        position = next((var for var, group in self._groups.items() if group is axes), None)
+        is_whole = is_sure(count % (size * parts) == 0)
+        return Span(axes, ops.cast(self.index_type, count), first, size, is_whole, is_box, position)
 
     def hoist(self, exprs: Sequence[Expr]) -> None:
         """Compute once what `exprs` need and is the same throughout the tile."""
@@ -137,6 +150,7 @@ class TileValues:
         for var in graph.needed(exprs):
             if graph.axes_of(var) <= self.fixed.keys():
                 self.fixed[var] = code.let(var.name, self.at(var, {}))
+        self._boxes = dict(self._boxes)  # A copy of these values may be for another tile.
         for access, box in self._boxes.items():  # A copy's corner is made of plain values.
             indices = [code.let("index", self.at(each, {})) if has_checks(each) else each for each in box.indices]
             self._boxes[access] = box.replace(indices=tuple(indices))
@@ -160,17 +174,26 @@ class TileValues:
                 result = ops.if_then_else(is_inside, result, ops.const(0, result.dtype))
             return assign(BufferLoad(tile, (i, j)), result)
 
-        ends: dict[Expr, Expr] = {
-            each.axes[-1].var: size for each, size in zip((down, across), tile.shape, strict=True)
-        }
-        if load and is_plain and down.is_box and across.is_box and strides == (1, 1):
-            template = self._boxes[load].indices
-            if [id(each) for each in template if each in ends] == list(map(id, ends)):
-                corner = self._place(load, down.point(0) | across.point(0), lambda each: self.at(each, {}))
-                sizes = [ends.get(each, 1) for each in template]
-                ranges = [Range(at, ops.cast(at.dtype, size)) for at, size in zip(corner.indices, sizes, strict=True)]
-                return Copy(BufferRegion(corner.buffer, tuple(ranges)).at(corner), indexing.whole(tile)).at(corner)
+        region = self.region(load, down, across) if load and is_plain and strides == (1, 1) else None
+        if region is not None:
+            return Copy(region, indexing.whole(tile)).at(region)
         return tiles.loop_nest(tile.shape, element)
+
+    def region(self, access: Access, down: Span, across: Span) -> BufferRegion | None:
+        """What an access covers in a tile, if that is a box of a tensor."""
+        template = self._boxes[access].indices if access in self._boxes else ()
+        ends: dict[Expr, int] = {}
+        for span in (down, across):
+            is_flat = any(each is span.position for each in template)
+            if not (is_flat or span.is_box):
+                return None
+            ends[span.position if is_flat and span.position is not None else span.axes[-1].var] = span.size
+        if [id(each) for each in template if each in ends] != list(map(id, ends)):
+            return None
+        corner = self._place(access, down.point(0) | across.point(0), lambda each: self.at(each, {}))
+        sizes = [ends.get(each, 1) for each in template]
+        ranges = [Range(at, ops.cast(at.dtype, size)) for at, size in zip(corner.indices, sizes, strict=True)]
+        return BufferRegion(corner.buffer, tuple(ranges)).at(corner)
 
     def stored(self, stores: Sequence[Store], point: Point, is_inside: Expr) -> Stmt:
         """The stores at one point of a tile."""
