@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tir.ir.target import Gpu
+from tir.ir.target import WARP_SIZE, Gpu
 from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.gpu.cost_model import Pipeline, Workload, ranked
 from tir.transforms.tile.registers import SCALAR_REGISTERS, WARPGROUP
@@ -42,6 +42,17 @@ class GemmConfig(NamedTuple):
     cluster: tuple[int, int] = (1, 1)  # Its blocks down and across, which share the loads of an operand.
     is_staged: bool = False  # The epilogue.
     uses_tensor_cores: bool = True
+
+    @property
+    def output_sides(self) -> tuple[int, int]:
+        return (self.block_n, self.block_m) if self.is_swapped else (self.block_m, self.block_n)
+
+    @property
+    def max_chunks(self) -> int:
+        """Of whole rows of the output, in which all threads have as many vectors of 8. Zero if there are none such."""
+        height, width = self.output_sides
+        count, rest = divmod(height * math.gcd(width // 8, WARP_SIZE), self.threads)
+        return 0 if rest else count
 
 
 SCALAR = GemmConfig(64, 64, 16, 128, 2, uses_tensor_cores=False)  # For a reduction that is no sum of products.
@@ -113,8 +124,10 @@ def _pipelines(config: GemmConfig, shape: GemmShape, gpu: Gpu) -> Iterator[GemmC
     stage = (config.block_m + config.block_n * shape.gemms) * config.block_k * shape.element_bytes
     has_producer = shape.instruction == "wgmma" and any(shape.are_matrices)
     # Rows of the staged results are copied in pieces of at least 64 bytes, and in chunks of at least 128.
-    width = config.block_m if config.is_swapped else config.block_n
-    can_stage = width % (32 if epilogue.is_a_copy else 64) == 0 and (config.uses_tensor_cores or not epilogue.is_a_copy)
+    width = config.output_sides[1]
+    can_stage = (
+        width % 32 == 0 and config.uses_tensor_cores if epilogue.is_a_copy else width % 64 == 0 and config.max_chunks
+    )
     for is_staged in (True, False) if can_stage else (False,):
         config = config._replace(is_staged=is_staged)
         staged = config.block_m * config.block_n * epilogue.staged_bytes * is_staged

@@ -14,7 +14,6 @@ from tir.ir import (
     AddressOf, Buffer, BufferLoad, BufferRegion, Call, Division, Expr, If, Range, Stmt, Var, indexing, ops, ptx, seq,
     tiles, walk,
 )  # fmt: skip
-from tir.ir.target import WARP_SIZE
 from tir.ir.tiles import FRAGMENT, Copy, assign
 from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.gemm_configs import EpilogueShape, GemmConfig
@@ -105,7 +104,7 @@ class EpilogueWriter:
         self._epilogue, self._config, self._code = epilogue, config, work.code
         self._sides = config.block_m, config.block_n
         self._order = -1 if config.is_swapped else 1  # From the accumulators' axes to the output's.
-        self._height, self._width = shape = self._sides[:: self._order]
+        self._height, self._width = shape = config.output_sides
         staged = epilogue.staged if config.is_staged else []
         self._staged = {var: self._code.buffer("staged", var.dtype, shape, "shared.dyn") for var in staged}
         self._early = epilogue.vectors(staged or epilogue.stored, epilogue.results)
@@ -121,8 +120,7 @@ class EpilogueWriter:
 
     def _chunks(self, wanted: int) -> int:
         """Each gives every thread whole vectors, and not too many."""
-        lanes = math.gcd(self._width * 2 // VECTOR_BYTES, WARP_SIZE)
-        most = self._height * lanes // self._config.threads or 1
+        most = self._config.max_chunks or 1
         least = self._height * self._width / (self._config.threads * _MAX_CHUNK_ELEMENTS)
         counts = [each for each in range(1, most + 1) if most % each == self._height % each == 0]
         fitting = [each for each in counts if each >= least] or counts[-1:]
