@@ -40,7 +40,7 @@ _EXACT: dict[str, Callable[..., int]] = {
 }
 # A size may be computed in float32, as in `n * reciprocal(m)`.
 _ROUNDING = 1e-6
-_CHANNEL_VECTOR = 8
+_VECTOR_BYTES = 16
 
 
 class Concretizer(Values):
@@ -172,7 +172,7 @@ class Concretizer(Values):
             self.symbols.fix(size)
         shape[1:] = map(number, self.symbols.extents(shape[1:]))
         # The channels of a group are the GEMM's k, which it reads in vectors. The copy fuses with the producer.
-        if arg.extents[-1] >= _CHANNEL_VECTOR and not self._has_channels_last(arg):
+        if arg.extents[-1] * arg.dtype.bytes >= _VECTOR_BYTES and not self._has_channels_last(arg):
             arg = self.copy(arg, range(arg.rank))
         return self.make("windows", arg.dtype, shape, (arg,), node.detail)
 

@@ -63,8 +63,9 @@ def test_the_gradient_of_a_norm_between_gemms_is_one_pass_with_that_of_the_bias_
     assert sorted(backward) == ["inner_outer_persistent", "matmul", "matmul", "matmul"]
 
 
-def test_a_convolution_with_its_epilogue_and_its_gradients(gpu):
-    shapes = (2, 8, 5, 5), (16, 8, 3, 3)
+@pytest.mark.parametrize("channels", [8, 3])
+def test_a_convolution_with_its_epilogue_and_its_gradients(gpu, channels):
+    shapes = (2, channels, 5, 5), (16, channels, 3, 3)
     x, w = (integers(*each, dtype=torch.float16).to(memory_format=torch.channels_last) for each in shapes)
     leaves = [each.requires_grad_() for each in (x, w, integers(16, dtype=torch.float16))]
 
@@ -73,7 +74,7 @@ def test_a_convolution_with_its_epilogue_and_its_gradients(gpu):
 
     ours, report = compiled(layer, **gpu)
     results = ours(*leaves), layer(*leaves)
-    assert schedulers(report) == ["matmul"]
+    assert schedulers(report) == ["pointwise"] * (channels == 3) * 2 + ["matmul"]
     torch.testing.assert_close(*([each, torch.autograd.grad(each.sum(), leaves)] for each in results))
     assert not report.fallbacks
 

@@ -11,7 +11,7 @@ from tir.fusion.errors import require
 from tir.fusion.torch_backend.metadata import example, is_empty, shape_of
 from tir.fusion.torch_backend.translation import SLOWER, OpContext, OpKind, rule
 
-_VECTOR = 8  # Of half floats.
+_VECTOR_BYTES = 16
 
 
 def _require_fast(
@@ -30,15 +30,27 @@ def _require_fast(
         return
     # The tensor cores cannot transpose TF32 operands, as the weight's gradient needs.
     require(is_half or (dtype is torch.float32 and _allows_tf32() and not is_of_weight), SLOWER)
-    require(filters % _VECTOR == 0 and (channels % _VECTOR == 0 or channels < _VECTOR), SLOWER)
+    require(filters * dtype.itemsize % _VECTOR_BYTES == 0, SLOWER)
 
 
 def _allows_tf32() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    """cuDNN's flag alone is on by default, and cuDNN often declines, so a user may count on all of float32's bits."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _with_precision(call: OpContext, result: Any) -> Any:
     return call.ops.with_tf32(result) if result.dtype() is DataType.Float and _allows_tf32() else result
+
+
+def _operands(call: OpContext, input: Node, weight: Node, stride: Sequence[int], groups: int) -> list[Any]:
+    """With zeros that fill the channels up to whole vectors, unless the windows are patches, which are read once."""
+    operands, (_, channels, *taps) = [call.tensor(input), call.tensor(weight)], shape_of(weight)
+    missing = -channels % (_VECTOR_BYTES // example(input).dtype.itemsize)
+    if groups > 1 or not missing or max(taps) <= min(stride):
+        return operands
+    image, filters = (call.ops.pad(each, [0, 0] * len(taps) + [0, missing]) for each in operands)
+    # An image in another layout is stored anyway, as it is transposed.
+    return [call.ops.segment_set(image) if example(input).stride(1) == 1 else image, call.ops.segment_set(filters)]
 
 
 @rule(OpKind.OTHER, "convolution")
@@ -47,7 +59,7 @@ def _convolution(
     dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int,
 ) -> Any:  # fmt: skip
     _require_fast(call, input, weight, transposed, groups)
-    operands = [each and call.tensor(each) for each in (input, weight, bias)]
+    operands = *_operands(call, input, weight, stride, groups), bias and call.tensor(bias)
     return _with_precision(call, call.ops.convolution(*operands, stride, padding, dilation, groups))
 
 
@@ -58,9 +70,8 @@ def _convolution_backward(
     output_mask: Sequence[bool],
 ) -> Any:  # fmt: skip
     _require_fast(call, input, weight, transposed, groups, is_of_weight=output_mask[1])
-    gradients = call.ops.convolution_backward(
-        *map(call.tensor, (grad, input, weight)), stride, padding, dilation, groups
-    )
-    return *(_with_precision(call, each) for each in gradients), call.ops.sum(
-        call.tensor(grad), [0, *range(2, example(grad).ndim)]
-    )
+    ops, seed, options = call.ops, call.tensor(grad), (stride, padding, dilation, groups)
+    of_input, _ = ops.convolution_backward(seed, call.tensor(input), call.tensor(weight), *options)
+    _, of_weight = ops.convolution_backward(seed, *_operands(call, input, weight, stride, groups), *options)
+    of_weight = ops.slice(_with_precision(call, of_weight), [0] * seed.ndim, shape_of(weight))
+    return _with_precision(call, of_input), of_weight, ops.sum(seed, [0, *range(2, seed.ndim)])
