@@ -99,6 +99,13 @@ def test_more_keys_than_a_block_reads_at_once():
     assert_as_written(Runner("cuda").build(func), func, 5000, 520, 300)
 
 
+def test_many_keys_are_sorted_first(device, monkeypatch):
+    monkeypatch.setattr("tir.transforms.autoschedule.gpu.scatter._MAX_UNSORTED_KEYS", 10)
+    func = program(CASES["float_sum"][0], 300, 6, 40)
+    assert kernels_of(func) == 2
+    assert_as_written(device.build(func, is_verified=False), func, 300, 6, 40)
+
+
 def test_many_short_scatters_have_a_thread_each(device):
     func = program("Out[i, Idx[i, d] % 2] += X[i, d]", 1700, 2, 1700)
     assert "ballot" not in tir.auto_schedule(func, "cuda").script()

@@ -6,14 +6,15 @@ to find the last iteration of each element.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tir.analysis.symbols import variables
 from tir.arith.algebra import linearize
 from tir.ir import (
-    BOOL, INT32, INT64, UINT32, Add, AddressOf, Buffer, BufferLoad, Call, Expr, ForKind, Max, Min, ThreadAxis,
-    Var, While, intrinsics, ops, structural_equal, substitute, with_fresh_symbols,
+    BOOL, INT32, INT64, UINT32, Add, AddressOf, Buffer, BufferLoad, Call, DType, Expr, ForKind, Max, Min,
+    ThreadAxis, Var, While, intrinsics, ops, structural_equal, substitute, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX
 from tir.ir.math_ops import popcount
@@ -23,7 +24,7 @@ from tir.transforms.autoschedule.code import (
 )  # fmt: skip
 from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
 from tir.transforms.autoschedule.scatters import Update
-from tir.transforms.autoschedule.stages import Axis
+from tir.transforms.autoschedule.stages import TRUE, Axis
 from tir.transforms.autoschedule.updates import place_of
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -37,6 +38,8 @@ _MIN_SHARE = 8  # The iterations of a thread, and those of a block for each bin,
 # Up to here, one launch in which every block reads all the keys beats three that read each once.
 _MAX_SCANNED_KEYS, _WIDE_ROW_BYTES = 2048, 1024
 _MAX_TABLE, _MAX_TABLE_PER_KEY = 1 << 26, 16  # Elements of scratch, of which only those with a key are touched.
+_MAX_UNSORTED_KEYS = 1 << 15  # With more, a sort costs less than it does for every block to read them all.
+_HASH = DType("uint16")  # Two passes sort it.
 _GOLDEN_RATIO = 2654435761  # Fibonacci hashing, which spreads consecutive keys evenly.
 _ATOMICS = {Add: "add", Min: "min", Max: "max", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 
@@ -93,13 +96,14 @@ def write_scatter(scatter: Scatter, work: Workspace) -> None:
     if atomic := _atomic_for(first):
         _write_atomics(first, atomic, work)
     elif first.is_atomic:
-        for point, column, lanes in _vectors(scatter, work):
-            with work.code.when(substitute(scatter.guard, point)):
-                _update_vector(scatter, point, column, lanes, work.code)
+        for row, column, lanes in _vectors(scatter, work):
+            _update_vector(scatter, row, column, lanes, work.code)
     elif work.sizes.holds(_has_enough_free_axes(scatter, work)):
         _write_in_order(scatter, work)
     elif _can_use_table(scatter) and work.sizes.holds(_is_table_faster(scatter, work)):
         _write_last_stores(scatter, work)
+    elif not first.overwrites and work.sizes.holds(_is_sorting_faster(work.count(scatter.rows))):
+        _write_sorted(scatter, work)
     else:
         _write_owners(scatter, work)
 
@@ -268,19 +272,17 @@ def _write_last_stores(scatter: Scatter, work: Workspace) -> None:
         code.store(entry, ops.const(0, INT32))
     for row, entry in rows():
         _emit_atomic(code, "max", entry, row)
-    for point, column, lanes in _vectors(scatter, work):
-        row = linearize([long(point[axis.var]) for axis in scatter.rows], [long(axis.extent) for axis in scatter.rows])
-        with code.when(ops.logical_and(substitute(scatter.guard, point), long(substitute(last, point)) == row)):
-            _update_vector(scatter, point, column, lanes, code)
+    for row, column, lanes in _vectors(scatter, work):
+        _update_vector(scatter, row, column, lanes, code, long(last) == row)
 
 
-def _vectors(scatter: Scatter, work: Workspace) -> Iterator[tuple[dict[Var, Expr], Expr, int]]:
+def _vectors(scatter: Scatter, work: Workspace) -> Iterator[tuple[Expr, Expr, int]]:
     """A kernel with a thread for each vector of each row. It gives the row, the first column, and the lanes."""
     count, width = work.count(scatter.rows), work.count(scatter.columns)
     lanes = _lanes(scatter, work) if work.sizes.is_known(width) else 1
     with _one_thread_each(work.code, count * (width // lanes)) as position:
         row, vector = safe_delinearize(position, [count, width // lanes])
-        yield _point(work.code, scatter.rows, row), vector * lanes, lanes
+        yield work.code.let("row", row), vector * lanes, lanes
 
 
 def _lanes(scatter: Scatter, work: Workspace) -> int:
@@ -292,23 +294,25 @@ def _lanes(scatter: Scatter, work: Workspace) -> int:
     return next(lanes for lanes in widths if work.sizes.holds(length % lanes == 0))
 
 
-def _update_vector(scatter: Scatter, row: dict[Var, Expr], column: Expr, lanes: int, code: Code) -> None:
-    point = row | _point(code, scatter.columns, column)
-    for update in scatter.updates:
-        # Outside the vector loop, each index is loaded and checked once.
-        store, last = update.store, [axis.var for axis in scatter.columns[-1:]]
-        indices = [
-            code.let("index", substitute(index, point)) if variables(index).isdisjoint(last) else index
-            for index in store.indices
-        ]
-        place = place_of(store).replace(indices=tuple(indices))
-        value = update.with_old_value(place)
-        with code.loop("lane", lanes, ForKind.VECTORIZED) as lane:
-            own = point | {var: point[var] + ops.cast(var.dtype, lane) for var in last}
-            if update.is_atomic and isinstance(value, Add):
-                _emit_atomic(code, "add", _moved(place, own), with_fresh_symbols(value.b, own))
-            else:
-                code.store(substitute(place, own), with_fresh_symbols(value, own))
+def _update_vector(scatter: Scatter, row: Expr, column: Expr, lanes: int, code: Code, is_due: Expr = TRUE) -> None:
+    """`is_due` may use the axes of the rows."""
+    point, last = _point(code, scatter.rows, row), [axis.var for axis in scatter.columns[-1:]]
+    with code.when(substitute(ops.logical_and(scatter.guard, is_due), point)):
+        point |= _point(code, scatter.columns, column)
+        for update in scatter.updates:
+            # Outside the vector loop, each index is loaded and checked once.
+            indices = [
+                code.let("index", substitute(index, point)) if variables(index).isdisjoint(last) else index
+                for index in update.store.indices
+            ]
+            place = place_of(update.store).replace(indices=tuple(indices))
+            value = update.with_old_value(place)
+            with code.loop("lane", lanes, ForKind.VECTORIZED) as lane:
+                own = point | {var: point[var] + ops.cast(var.dtype, lane) for var in last}
+                if update.is_atomic and isinstance(value, Add):
+                    _emit_atomic(code, "add", _moved(place, own), with_fresh_symbols(value.b, own))
+                else:
+                    code.store(substitute(place, own), with_fresh_symbols(value, own))
 
 
 # Owner computes.
@@ -334,27 +338,56 @@ def _write_owners(scatter: Scatter, work: Workspace) -> None:
         owner, strip = (code.let("place", each) for each in block_indices(block, [owners, strips]))
         vector = code.let("vector", strip * team_size + long(thread % team_size))
 
-        def team_of(point: dict[Var, Expr]) -> Expr:
-            return _hash([substitute(_unchecked(index), point) for index in scatter.key.values()], owners * teams)
+        team = _hash(scatter, owners * teams)
 
         def is_ours(row: Expr) -> Expr:
-            point = _point(code, scatter.rows, row)
-            return ops.logical_and(substitute(scatter.guard, point), team_of(point) // teams == ops.cast(INT32, owner))
+            is_own = ops.logical_and(scatter.guard, team // teams == ops.cast(INT32, owner))
+            return substitute(is_own, _point(code, scatter.rows, row))
 
         for row in _matching(code, count, thread, is_ours):
-            point = _point(code, scatter.rows, row)
             # A thread that fails a check leaves stale bits behind, so the row and its guard are tested again.
-            is_due = [row < count, vector < vectors, substitute(scatter.guard, point)]
-            is_due += [team_of(point) % teams == thread // team_size] * (teams > 1)
-            with code.when(ops.all_of(is_due)):
-                _update_vector(scatter, point, vector * lanes, lanes, code)
+            with code.when(ops.logical_and(row < count, vector < vectors)):
+                is_due = team % teams == thread // team_size if teams > 1 else TRUE
+                _update_vector(scatter, row, vector * lanes, lanes, code, is_due)
 
 
-def _hash(key: Sequence[Expr], buckets: Expr) -> Expr:
+def _is_sorting_faster(count: Expr) -> Expr:
+    return ops.logical_and(count > _MAX_UNSORTED_KEYS, count <= INT32.highest)
+
+
+def _write_sorted(scatter: Scatter, work: Workspace) -> None:
+    """A stable sort by the keys' hashes puts the iterations of each owner side by side. The first of them runs all."""
+    # Most builds need not wait for the library's kernels to load.
+    from tir.kernels.products import expand
+    from tir.kernels.sort import sort_long_rows
+    from tir.kernels.sort_keys import Order
+    from tir.kernels.sort_rows import ITEMS, Rows
+
+    code, count = work.code, work.count(scatter.rows)
+    hashes, owners, rows = (
+        code.buffer(name, dtype, [long(1), ops.cast(INT32, count)], "global")
+        for name, dtype in (("hashes", _HASH), ("owners", _HASH), ("rows", INT64))
+    )
+    with _one_thread_each(code, count) as row:
+        owner = ops.if_then_else(scatter.guard, _hash(scatter, long(1 << _HASH.bits)), ops.cast(INT32, row))
+        code.store(_element(hashes, 0, row), ops.cast(_HASH, substitute(owner, _point(code, scatter.rows, row))))
+    code.emit(expand(sort_long_rows, Rows(Order(str(_HASH), descending=False), ITEMS, hashes, owners, rows)))
+    for first, column, lanes in _vectors(scatter, work):
+        owner, at = code.let("owner", _element(owners, 0, first)), _element(code.buffer("at", INT64, [1]), 0)
+        code.store(at, first)
+        with (
+            code.when(ops.logical_or(first == 0, _element(owners, 0, first - 1) != owner)),
+            code.nested(functools.partial(While, ops.logical_and(at < count, _element(owners, 0, at) == owner))),
+        ):
+            _update_vector(scatter, code.let("row", _element(rows, 0, at)), column, lanes, code)
+            code.store(at, at + 1)
+
+
+def _hash(scatter: Scatter, buckets: Expr) -> Expr:
     """A number below `buckets`, of which there are at most 65,536."""
     mixed = ops.const(0, UINT32)
-    for index in key:
-        mixed = (mixed + ops.cast(UINT32, index)) * ops.const(_GOLDEN_RATIO, UINT32)
+    for index in scatter.key.values():
+        mixed = (mixed + ops.cast(UINT32, _unchecked(index))) * ops.const(_GOLDEN_RATIO, UINT32)
     return ops.cast(INT32, (mixed >> 16) * ops.cast(UINT32, buckets) >> 16)
 
 
