@@ -71,7 +71,7 @@ class CallWord(IntEnum):
 class DeviceWord(IntEnum):
     """A device table. Each function has the signature of the CUDA driver's that is named beside it."""
 
-    LAUNCH = 0  # cuLaunchKernelEx
+    LAUNCH = 0  # cuLaunchKernel
     ALLOCATE = 1  # cuMemAllocFromPoolAsync
     FREE = 2  # cuMemFreeAsync
     MEMSET = 3  # cuMemsetD32Async
@@ -82,13 +82,14 @@ class DeviceWord(IntEnum):
     POP_CONTEXT = 8  # cuCtxPopCurrent
     IS_CAPTURING = 9  # cuStreamIsCapturing
     ENCODE_TENSOR_MAP = 10  # cuTensorMapEncodeTiled
-    EXCHANGE_CAPTURE_MODE = 11  # cuThreadExchangeStreamCaptureMode
-    CONTEXT = 12
-    POOL = 13
-    MULTIPROCESSORS = 14
-    WAS_CAPTURED = 15  # Not zero once a CUDA graph may hold one of the kernels.
-    MAILBOX = 16  # Pinned memory in which a kernel reports a failed check, if any kernel has checks.
-    KERNELS = 17  # A handle for each kernel of the module, in order.
+    LAUNCH_EX = 11  # cuLaunchKernelEx
+    EXCHANGE_CAPTURE_MODE = 12  # cuThreadExchangeStreamCaptureMode
+    CONTEXT = 13
+    POOL = 14
+    MULTIPROCESSORS = 15
+    WAS_CAPTURED = 16  # Not zero once a CUDA graph may hold one of the kernels.
+    MAILBOX = 17  # Pinned memory in which a kernel reports a failed check, if any kernel has checks.
+    KERNELS = 18  # A handle for each kernel of the module, in order.
 
 
 # A mailbox has a failure's number in its first word. The details of failure `k` start at word `k * MAILBOX_DETAILS`.
@@ -195,7 +196,7 @@ class MoveWord(IntEnum):
 REPLAY_SYMBOL, NOT_REPLAYED = "tir.replay.run", -1
 REPLAY_HOOKS = {
     each: f"tir.replay.{each.name.lower()}"
-    for each in (DeviceWord.LAUNCH, DeviceWord.ALLOCATE, DeviceWord.FREE, DeviceWord.MEMSET)
+    for each in (DeviceWord.LAUNCH, DeviceWord.LAUNCH_EX, DeviceWord.ALLOCATE, DeviceWord.FREE, DeviceWord.MEMSET)
 }
 
 

@@ -22,7 +22,7 @@ from tir.runtime.mailbox import Mailbox
 from tir.runtime.signature import Failure, FailureKind
 
 _DRIVER_FUNCTIONS = {
-    DeviceWord.LAUNCH: "cuLaunchKernelEx",
+    DeviceWord.LAUNCH: "cuLaunchKernel",
     DeviceWord.ALLOCATE: "cuMemAllocFromPoolAsync",
     DeviceWord.FREE: "cuMemFreeAsync",
     DeviceWord.MEMSET: "cuMemsetD32Async",
@@ -33,6 +33,7 @@ _DRIVER_FUNCTIONS = {
     DeviceWord.POP_CONTEXT: "cuCtxPopCurrent_v2",
     DeviceWord.IS_CAPTURING: "cuStreamIsCapturing",
     DeviceWord.ENCODE_TENSOR_MAP: "cuTensorMapEncodeTiled",
+    DeviceWord.LAUNCH_EX: "cuLaunchKernelEx",
     DeviceWord.EXCHANGE_CAPTURE_MODE: "cuThreadExchangeStreamCaptureMode",
 }
 _WITHOUT_POOL = {

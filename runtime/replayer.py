@@ -24,7 +24,7 @@ from tir.runtime.native import I1, I32, I64, POINTER, WordBuilder, define, word
 
 _MIN_PENALTY = 8
 _SCRATCH_ALIGNMENT = 256
-_NODE_PARAMS_WORDS = 9  # A CUDA_KERNEL_NODE_PARAMS: the kernel, the sizes as a CUlaunchConfig has them, the arguments.
+_SIZES = 7  # Of a launch: the grid, the block and the shared bytes.
 _PROGRAMMATIC_EDGE = 1 | 1 << 16  # A CUgraphEdgeData, from the programmatic port and of the programmatic type.
 
 
@@ -151,9 +151,14 @@ def _enter_changed(b: WordBuilder, state: Any, call: Any, arguments: Any, values
 
 
 def _define_hooks(module: ir.Module) -> None:
-    with define(module, REPLAY_HOOKS[DeviceWord.LAUNCH], I32, *[POINTER] * 4) as (b, config, kernel, arguments, _):
-        _add_or_update_node(b, b.read(config, ConfigWord.STREAM, POINTER), config, kernel, arguments)
-        b.ret(I32(0))
+    with define(module, REPLAY_HOOKS[DeviceWord.LAUNCH], I32, POINTER, *[I32] * _SIZES, *[POINTER] * 3) as given:
+        b, kernel, *sizes, state, arguments, _ = given
+        _add_or_update_node(b, state, kernel, sizes, arguments, edge=0)
+    with define(module, REPLAY_HOOKS[DeviceWord.LAUNCH_EX], I32, *[POINTER] * 4) as (b, config, kernel, arguments, _):
+        state, attribute = (b.read(config, each, POINTER) for each in (ConfigWord.STREAM, ConfigWord.ATTRIBUTES))
+        _miss_unless(b, state, b.equal(b.read(attribute, 0), DEPENDENT_LAUNCH_ATTRIBUTE[0]))
+        sizes = [b.field(config, 4 * at, I32) for at in range(_SIZES)]
+        _add_or_update_node(b, state, kernel, sizes, arguments, _PROGRAMMATIC_EDGE)
     with define(module, REPLAY_HOOKS[DeviceWord.ALLOCATE], I32, POINTER, I64, I64, POINTER) as (b, out, size, _, state):
         # One function runs after another, so each has all of the scratch memory.
         size = b.and_(b.add(size, word(_SCRATCH_ALIGNMENT - 1)), word(-_SCRATCH_ALIGNMENT))
@@ -178,26 +183,25 @@ def _miss_unless(b: WordBuilder, state: Any, condition: Any) -> None:
         b.ret(I32(1))
 
 
-def _add_or_update_node(b: WordBuilder, state: Any, config: Any, kernel: Any, arguments: Any) -> None:
+def _add_or_update_node(b: WordBuilder, state: Any, kernel: Any, sizes: list[Any], arguments: Any, edge: int) -> None:
     def call_driver(name: str, *args: Any) -> None:
         _miss_unless(b, state, b.equal(b.call_named(name, I32, *args), 0))
 
-    params, sizes = b.slot(I64, _NODE_PARAMS_WORDS), [b.read(config, at) for at in range(ConfigWord.STREAM)]
-    for position, value in enumerate([kernel, *sizes, arguments, word(0), word(0), word(0)]):
-        b.write(params, position, value)
-    number = _add(b, state, ReplayWord.NODE, word(1))
+    # A CUDA_KERNEL_NODE_PARAMS, whose last three members are not needed.
+    members = [kernel, *sizes, arguments, *[POINTER(None)] * 3]
+    structure = ir.Constant(ir.LiteralStructType([each.type for each in members]), ir.Undefined)
+    for position, each in enumerate(members):
+        structure = b.insert_value(structure, each, position)
+    params, number = b.variable(structure), _add(b, state, ReplayWord.NODE, word(1))
     _miss_unless(b, state, b.less(number, b.read(state, ReplayWord.MAX_NODES)))
     node = b.at(state, b.add(word(ReplayWord.NODES), b.add(number, number)))
     with b.if_then(b.not_null(executable := b.read(state, ReplayWord.EXECUTABLE, POINTER)), likely=True):
         _miss_unless(b, state, b.equal(b.read(node, 1), b.ptrtoint(kernel, I64)))
         call_driver("cuGraphExecKernelNodeSetParams_v2", executable, b.read(node, 0), params)
         b.ret(I32(0))
-    graph, edge = b.read(state, ReplayWord.GRAPH), b.variable(word(0))
-    with b.if_then(b.not_(b.equal(b.field(config, 8 * ConfigWord.ATTRIBUTE_COUNT, I32), 0))):
-        attribute = b.read(b.read(config, ConfigWord.ATTRIBUTES, POINTER), 0)
-        _miss_unless(b, state, b.equal(attribute, DEPENDENT_LAUNCH_ATTRIBUTE[0]))
-        b.store(word(_PROGRAMMATIC_EDGE), edge)
+    graph = b.read(state, ReplayWord.GRAPH)
     call_driver("cuGraphAddKernelNode_v2", node, graph, POINTER(None), word(0), params)
     b.write(node, 1, kernel)
     with b.if_then(b.less(word(0), number)):
-        call_driver("cuGraphAddDependencies_v2", graph, b.at(node, -2), node, edge, word(1))
+        call_driver("cuGraphAddDependencies_v2", graph, b.at(node, -2), node, b.variable(word(edge)), word(1))
+    b.ret(I32(0))

@@ -84,21 +84,26 @@ def _start(e: Emitter, kernel: KernelRecord, sizes: list[Any], args: list[Any]) 
     pointers = b.slot(POINTER, max(len(args), 1))
     for position, arg in enumerate(args):
         b.write(pointers, position, arg)
-    handle, config = device_word(e, DeviceWord.KERNELS + kernel.position), _launch_config(e, kernel, sizes)
-    outcome = b.call_pointer(device_word(e, DeviceWord.LAUNCH), I32, config, handle, pointers, POINTER(None))
+    handle, stream = device_word(e, DeviceWord.KERNELS + kernel.position), b.read(e.call, CallWord.STREAM)
+    narrow = [b.trunc(size, I32) for size in sizes]
+    if kernel.is_dependent_launch or kernel.is_cooperative:
+        attribute = COOPERATIVE_LAUNCH_ATTRIBUTE if kernel.is_cooperative else DEPENDENT_LAUNCH_ATTRIBUTE
+        function, first = DeviceWord.LAUNCH_EX, [_launch_config(e, narrow, stream, attribute), handle]
+    else:
+        function, first = DeviceWord.LAUNCH, [handle, *narrow, stream]
+    outcome = b.call_pointer(device_word(e, function), I32, *first, pointers, POINTER(None))
     needs = ", with all its blocks resident for T.sync_grid" * kernel.is_cooperative
     check_driver(e, outcome, f"the kernel could not be launched{needs}")
 
 
-def _launch_config(e: Emitter, kernel: KernelRecord, sizes: list[Any]) -> Any:
-    b, config = e.b, e.b.slot(I64, int(ConfigWord.SIZE))
-    has_attribute = kernel.is_dependent_launch or kernel.is_cooperative
-    for position, size in enumerate(sizes):
-        b.store(b.trunc(size, I32), b.gep(config, [word(position)], source_etype=I32))
-    b.write(config, ConfigWord.STREAM, b.read(e.call, CallWord.STREAM))
-    b.write(config, ConfigWord.ATTRIBUTE_COUNT, word(has_attribute))
-    words = COOPERATIVE_LAUNCH_ATTRIBUTE if kernel.is_cooperative else DEPENDENT_LAUNCH_ATTRIBUTE
-    b.write(config, ConfigWord.ATTRIBUTES, attribute := b.slot(I64, len(words)) if has_attribute else word(0))
-    for position, value in enumerate(words if has_attribute else ()):
+def _launch_config(e: Emitter, sizes: list[Any], stream: Any, words: tuple[int, ...]) -> Any:
+    b = e.b
+    config, attribute = b.slot(I64, int(ConfigWord.SIZE)), b.slot(I64, len(words))
+    for position, value in enumerate(words):
         b.write(attribute, position, word(value))
+    for position, size in enumerate(sizes):
+        b.store(size, b.gep(config, [word(position)], source_etype=I32))
+    b.write(config, ConfigWord.STREAM, stream)
+    b.write(config, ConfigWord.ATTRIBUTES, attribute)
+    b.write(config, ConfigWord.ATTRIBUTE_COUNT, word(1))
     return config

@@ -27,7 +27,8 @@ _INVALID_VALUE, _OUT_OF_MEMORY, _FAILED = 1, 2, 999  # The driver's codes.
 _EMPTY_MAILBOX = _WORD()  # A simulated kernel raises its failure at once.
 
 _SIGNATURES: dict[DeviceWord, tuple[Any, ...]] = {
-    DeviceWord.LAUNCH: (_INTS, _WORD, _WORDS, _WORD),
+    DeviceWord.LAUNCH: (_WORD, *[_UNSIGNED] * 7, _WORD, _WORDS, _WORD),
+    DeviceWord.LAUNCH_EX: (_INTS, _WORD, _WORDS, _WORD),
     DeviceWord.ALLOCATE: (_WORDS, _WORD, _WORD, _WORD),
     DeviceWord.FREE: (_WORD, _WORD),
     DeviceWord.MEMSET: (_WORD, _UNSIGNED, _WORD, _WORD),
@@ -94,11 +95,15 @@ class _SimulatedCall:
         self._memories.clear()
         self._tensor_maps.clear()
 
-    def _launch(self, config: Any, handle: int, pointers: Any, extra: int) -> None:
-        """The arguments are those of cuLaunchKernelEx. A dependent launch finds that the kernel before has ended."""
+    def _launch(self, handle: int, *args: Any) -> None:
+        """The arguments are those of cuLaunchKernel."""
         kernel, params = self._kernels[handle]
-        grid, block = config[:3], config[3:6]
+        grid, block, pointers = args[:3], args[3:6], args[8]
         kernel.run(grid, block, {param: self._argument(param, pointers[at]) for at, param in enumerate(params)})
+
+    def _launch_ex(self, config: Any, handle: int, pointers: Any, extra: int) -> None:
+        """The arguments are those of cuLaunchKernelEx. The kernel would wait for the last, which here has ended."""
+        self._launch(handle, *config[:7], 0, pointers, extra)
 
     def _argument(self, param: Var, address: int) -> Any:
         if param.scope == ptx.TENSOR_MAP_SCOPE:
