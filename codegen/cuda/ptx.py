@@ -295,6 +295,7 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
     operands = ", ".join(f'"+{"f" if is_float else "r"}"(r.lane[{at}])' for at in range(count))
     is_tiny = " | ".join(f"(!is_exact_atomic_term(x.lane[{at}]) & (x.lane[{at}] != 0))" for at in range(count))
     has_zero = " | ".join(f"!is_exact_atomic_term(x.lane[{at}])" for at in range(count))
+    is_zero = " & ".join(f"(x.lane[{at}] == 0)" for at in range(count))
     add = f'asm volatile("{instruction} {registers}, [%{count}], {registers};" : {operands} : "l"(p) : "memory");'
     # The lanes are shifted, since indexing them in a loop that stays rolled would put them in local memory.
     x, old = (", ".join(f"{each}.lane[{at}]" for at in range(1, count)) for each in ("x", "old"))
@@ -308,6 +309,13 @@ def _define_vector_atomic(name: str, kind: str, lanes: str) -> str:
   }}
   if ({has_zero}) {{  // That is too common to go lane by lane. If it flushes an element, that is added back.
     auto r = x;
+    if ({is_zero}) {{  // As in a masked row. It can only change -0, and a load waits less than an atomic.
+      asm volatile("ld.relaxed.gpu.global.v{count}.f32 {registers}, [%{count}];" : {operands} : "l"(p) : "memory");
+      #pragma unroll
+      for (int at = 0; at < {count}; ++at)
+        if (__float_as_uint(r.lane[at]) == 0x80000000u) r.lane[at] = atomic_add_float(p + at, x.lane[at]);
+      return r;
+    }}
     {add}
     #pragma unroll
     for (int at = 0; at < {count}; ++at)

@@ -57,15 +57,15 @@ def test_each_way_to_name_the_place_gives_the_old_values(anywhere):
     assert old.tolist() == [[0, 1, 2, 3], [4, 5, 6, 7], [9, 10, 11, 0], [12, 13, 0, 0], [16, 18, 0, 0]]
 
 
-@pytest.mark.parametrize("first", [1e-40, 0])
-def test_subnormals_and_zeros_are_added_exactly(gpu, first):
+@pytest.mark.parametrize("terms", [(1e-40, 0, 0, 5), (0, 0, 0, 5), (0, -0.0, 0, 0), (0, 0, -0.0, 0)])
+def test_subnormals_and_zeros_are_added_exactly(gpu, terms):
     program = parse("""
         @T.prim_func
         def main(A: T.Buffer((4,), "float32"), X: T.Buffer((4,), "float32"), Old: T.Buffer((4,), "float32")):
             for t in T.thread_binding(1, thread="threadIdx.x"):
                 Old[0:4] = T.atomic_add(A[0], X[0:4])
     """)
-    before, x = np.array([1e-40, 3e-41, -0.0, 2], "float32"), np.array([first, 0, 0, 5], "float32")
+    before, x = np.array([1e-40, 3e-41, -0.0, 2], "float32"), np.array(terms, "float32")
     a, old = before.copy(), np.zeros(4, "float32")
     gpu(program, a, x, old)
     assert (a.tobytes(), old.tobytes()) == ((before + x).tobytes(), before.tobytes())
