@@ -4,14 +4,14 @@ from tir.arith import FactRewriter
 from tir.extern.calls import extern_as_intrinsic
 from tir.extern.sources import is_imported, sources_of
 from tir.ir import (
-    BFLOAT16, FLOAT16, INT32, Call, Cast, Div, DType, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, intrinsics,
-    math_ops, ops,
+    BFLOAT16, FLOAT16, INT32, UINT32, Call, Cast, Div, DType, Expr, FloorDiv, FloorMod, IRModule, Mod, PrimFunc, Sub,
+    intrinsics, math_ops, ops,
 )  # fmt: skip
 from tir.transforms.base import prim_func_pass
 from tir.tvm_intrinsics import lower_tvm_calls
 
-# The middle of the binade in which a float's last bit counts 1, and its bits.
-_BIASES = {FLOAT16: (1536, 0x6600), BFLOAT16: (192, 0x4340)}
+# The start of the binade in which a float's last bit counts 1, and its bits.
+_BIASES = {FLOAT16: (1024, 0x6400), BFLOAT16: (128, 0x4300)}
 
 
 @prim_func_pass
@@ -69,12 +69,24 @@ class _Lowerer(FactRewriter):
         if not (self._is_for_gpu and dtype.element in _BIASES and value.dtype.is_integer and not value.dtype.is_bool):
             return cast
         (bias, bits), (low, high) = _BIASES[dtype.element], self.analyzer.bounds(value)
-        if value.dtype.is_packed or low < -bias // 3 or high >= bias // 3:
+        if value.dtype.is_packed or low < -bias // 2 or high >= bias // 2:
             return cast
-        biased = ops.cast(INT32.with_lanes(dtype.lanes), value) + bits
-        return ops.reinterpret(dtype, ops.cast(DType("uint16").with_lanes(dtype.lanes), biased)) - ops.const(
-            bias, dtype
-        )
+        # Counted from its least value. That cancels the offset of a quantised weight, and leaves just its bit field.
+        field = ops.cast(INT32.with_lanes(dtype.lanes), value) - int(low)
+        match value:
+            case Sub(inner, offset) if self.analyzer.bounds(offset) == (-low, -low):
+                field = inner
+        return ops.reinterpret(dtype, self._with_bits(field, bits)) - ops.const(bias - low, dtype)
+
+    def _with_bits(self, field: Expr, bits: int) -> Expr:
+        """As 16-bit words. A pair is masked after it is packed, which takes one instruction for both."""
+        halves = DType("uint16").with_lanes(field.dtype.lanes)
+        match field:
+            case Call(_, op, (word, mask)) if op.name == "bitwise_and" and field.dtype.lanes == 2:
+                low, high = self.analyzer.bounds(mask)
+                if 0 <= low == high < 2**16:
+                    return ops.reinterpret(UINT32, ops.cast(halves, word)) & int(low) * 0x10001 | bits * 0x10001
+        return ops.cast(halves, field) | ops.const(bits, halves)
 
     def visit_floor_div(self, division: FloorDiv | FloorMod) -> Expr:
         # This is decided now because a kernel, once it stands alone, no longer knows that sizes are not negative.

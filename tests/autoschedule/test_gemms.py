@@ -128,6 +128,14 @@ def test_small_integers_are_converted_exactly(target, dtype, low, high):
     assert got.tobytes() == values[-1024:].clip(low, high).astype("f4").astype(got.dtype).tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("field", ["(X[i] >> 4 & 15) - 8", "X[i] & 63", "(X[i] & 7) + 20", "X[i] % 50 - 7"])
+def test_a_bit_field_is_converted_exactly(target, dtype, field):
+    x = np.arange(-500, 524, dtype="i4") * 77
+    got = Runner(target).map(f'T.Cast("{dtype}", {field})', dtype, X=x)
+    assert got.tobytes() == eval(field.replace("X[i]", "x")).astype("f4").astype(got.dtype).tobytes()
+
+
 def gated(m, n, k, dtype="float16", first="X[i, k]", second="X[i, k]", out="Y[i, j]"):
     return parse(f"""
         @T.prim_func
