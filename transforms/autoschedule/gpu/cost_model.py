@@ -54,7 +54,7 @@ class Rates(NamedTuple):
 
 # scripts/bench/refit.py writes the row of the GPU at hand. An architecture without one takes the first.
 RATES = {
-    "sm_90": Rates(48, 24, 1700, 300, 2000, 5000, 1000, 76, 12900, 1460),
+    "sm_90": Rates(48, 24, 1700, 300, 2000, 5000, 1000, 85, 12900, 1460),
 }
 
 

@@ -14,8 +14,7 @@ _K_BYTES = {"wgmma": 128, "mma": 64, "fma": 128}  # What an iteration takes of e
 # What a multiprocessor does in a cycle: bytes of a factor multiplied, bytes of shared memory read, instructions.
 _PRODUCT_BYTES = {"wgmma": 8192, "mma": 2048, "fma": 512}
 _SHARED_BYTES = _INSTRUCTIONS = 128
-_MIN_ITERATION_CYCLES = 240  # A warp's instructions on one accumulator wait for each other.
-_STORED_BYTES = 24  # What a block moves in a cycle, from its accumulators to memory.
+_STORED_BYTES = 18  # What a block moves in a cycle, from its accumulators to memory.
 _SIDES = {
     "wgmma": ((64, 128, 192, 256), range(16, 257, 16)),
     "mma": ((64, 128), (16, 32, 64, 128, 256)),
@@ -173,14 +172,14 @@ def _blocks(config: GemmConfig, shape: GemmShape) -> int:
     return shape.batch * config.splits * math.prod(-(-size // (side * count)) * count for size, side, count in sides)
 
 
-def _arithmetic_cycles(config: GemmConfig, shape: GemmShape) -> float:
+def _arithmetic_cycles(config: GemmConfig, shape: GemmShape, gpu: Gpu) -> float:
     """Of an iteration. Each warpgroup or warp reads its share of both operands from shared memory."""
     m, n, row = config.block_m, config.block_n * shape.gemms, config.block_k * shape.element_bytes
     products = m * n * row / _PRODUCT_BYTES[shape.instruction]
-    if shape.instruction == "fma":  # Its loads take the slots of multiply-adds, and a thread needs them all first.
-        return products * (1 + 4 / math.sqrt(m * n / config.threads))
-    reads = m / 64 * (64 + n) * row / _SHARED_BYTES
-    return max(products, reads, _MIN_ITERATION_CYCLES * row / _K_BYTES["wgmma"])
+    if shape.instruction == "fma":  # Its loads take the slots of multiply-adds, and a lone warp waits for each.
+        is_alone = config.threads <= WARPGROUP and _blocks(config, shape) <= gpu.multiprocessors
+        return products * (1 + 4 / math.sqrt(m * n / config.threads)) * (1.5 if is_alone else 1)
+    return max(products, m / 64 * (64 + n) * row / _SHARED_BYTES)
 
 
 def _epilogue_cycles(config: GemmConfig, shape: GemmShape) -> float:
@@ -204,12 +203,12 @@ def _workload(config: GemmConfig, shape: GemmShape, gpu: Gpu) -> Workload:
         blocks=_blocks(config, shape),
         resident=1 if config.is_persistent else _resident(config, shape),
         iterations=math.ceil(shape.k / config.block_k / config.splits),
-        tensor_core_cycles=_arithmetic_cycles(config, shape),
+        tensor_core_cycles=_arithmetic_cycles(config, shape, gpu),
         l2_bytes=0,
         computed_elements=computed * config.block_k,
         memory_bytes=operands * shape.element_bytes * (not computed) + results * shape.epilogue.stored_bytes,
         partial_bytes=results * shape.gemms * config.splits * _PARTIAL_BYTES * (config.splits > 1),
-        cluster_barriers=int(config.cluster != (1, 1)),
+        cluster_barriers=2 * (config.cluster != (1, 1)),  # Its blocks start and end together.
         pipeline=Pipeline(
             config.stages,
             copied_bytes=sum(sides) * row,

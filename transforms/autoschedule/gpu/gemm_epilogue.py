@@ -10,16 +10,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tir.ir import (
-    AddressOf, Buffer, BufferLoad, BufferRegion, Call, Division, Expr, If, Range, Stmt, Var, indexing, ops, ptx, seq,
-    tiles, walk,
-)  # fmt: skip
+from tir.ir import Buffer, BufferLoad, BufferRegion, Call, Division, Expr, Range, Stmt, Var, indexing, ops, tiles, walk
 from tir.ir.tiles import FRAGMENT, Copy, assign
 from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.gemm_configs import EpilogueShape, GemmConfig
-from tir.transforms.autoschedule.gpu.machine import LINE_BYTES, VECTOR_BYTES
+from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
 from tir.transforms.autoschedule.gpu.tile_values import Span, TileValues
-from tir.transforms.autoschedule.graph import Graph, Load, calls_function, is_slow, parts_of
+from tir.transforms.autoschedule.graph import Graph, calls_function, is_slow, parts_of
 from tir.transforms.autoschedule.layout import ONE, Access
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -156,7 +153,7 @@ class EpilogueWriter:
     # Before and after the main loop.
 
     def prefetch(self, tile: Tile) -> None:
-        """Start the loads that can be under way during the main loop. One thread computes each element of a vector."""
+        """Each element of a vector is computed by one thread, whose loads are under way during the main loop."""
 
         def element(var: Var, at: Expr) -> Expr:
             span = tile.spans[self._epilogue.sides_of(var)[0]]
@@ -164,21 +161,6 @@ class EpilogueWriter:
 
         for var in self._vectors:
             self._prefetched[var] = self._fill(self._vector(var, FRAGMENT), lambda at, var=var: element(var, *at))  # type: ignore[misc]
-        for var in self._epilogue.loads:
-            self._prefetch_lines(tile, self._epilogue.graph.loads[var])
-
-    def _prefetch_lines(self, tile: Tile, load: Load) -> None:
-        down, across = tile.spans[:: self._order]
-        region, line = tile.values.region(load, down, across), LINE_BYTES // load.place.dtype.bytes
-
-        def fetch(i: Expr, j: Expr) -> Stmt:
-            assert region is not None
-            address = AddressOf(region.buffer, tiles.element(region, (i, j * line)).indices)
-            is_inside = ops.logical_and(down.contains(i), across.contains(j * line))
-            return If(is_inside, seq(ops.execute(ptx.PREFETCH_L2, address)))
-
-        if region is not None and tile.values.is_total(*self._epilogue.loads):
-            self._code.emit(tiles.loop_nest((self._height, -(-self._width // line)), fetch))
 
     def from_accumulators(self, tile: Tile, totals: Sequence[Buffer]) -> None:
         """All that comes before the chunks."""
