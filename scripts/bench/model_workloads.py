@@ -50,6 +50,17 @@ def decoder(family: str, size: Any, **options: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **options))
 
 
+def from_timm(name: str, **options: Any) -> Any:
+    """In bfloat16, its truncated normal would make some weights 100 times too large, and the gradients chaotic."""
+    import timm
+
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    model = timm.create_model(name, **options).to(dtype)
+    torch.set_default_dtype(dtype)
+    return model
+
+
 def tokens(model: Any, *shape: int) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, shape)
 
@@ -126,10 +137,8 @@ def bert_padded(compiled: Compile, size: Any) -> Step:
 
 @workload
 def vit_training(compiled: Compile, size: Any) -> Step:
-    import timm
-
     side, batch = size(224, 32), size(64, 2)
-    model = timm.create_model("vit_base_patch16_224", img_size=side, embed_dim=size(768, 48), depth=size(12, 1))
+    model = from_timm("vit_base_patch16_224", img_size=side, embed_dim=size(768, 48), depth=size(12, 1))
     run, images, labels = compiled(model), torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
     return training(model, lambda: nn.functional.cross_entropy(run(images), labels))
 
@@ -149,10 +158,8 @@ def resnet50(compiled: Compile, size: Any) -> Step:
 
 @workload
 def convnext(compiled: Compile, size: Any) -> Step:
-    import timm
-
     depths, widths = [size(each, 1) for each in (3, 3, 9, 3)], [size(each, 16) for each in (96, 192, 384, 768)]
-    return convolutional(timm.create_model("convnext_tiny", depths=depths, dims=widths), compiled, size)
+    return convolutional(from_timm("convnext_tiny", depths=depths, dims=widths), compiled, size)
 
 
 class DiffusionBlock(nn.Module):
