@@ -7,6 +7,7 @@ The error is the root mean square of the difference from the model in float32, o
 
 import argparse
 import collections
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -163,14 +164,16 @@ def run_job(job: Job, options: argparse.Namespace, folder: Path, cores: list[int
     tune = turns.alone(CachingAutotuner.benchmark_all_configs)
     with mock.patch.object(CachingAutotuner, "benchmark_all_configs", tune):
         for name in job.names:
-            try:
-                result = measure(job.model, name, options, turns, job.is_warm or name == REFERENCE)
-                (folder / f"{job.model}.{name}{'.warm' * job.is_warm}").write_bytes(pickle.dumps(result))
-            except Exception:
-                print(f"{job.model} failed under {name}: {traceback.format_exc(limit=-6)}", flush=True)
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
+            # Several models in float32 at once could take all of the GPU's memory.
+            with FileLock(folder / REFERENCE) if name == REFERENCE else contextlib.nullcontext():
+                try:
+                    result = measure(job.model, name, options, turns, job.is_warm or name == REFERENCE)
+                    (folder / f"{job.model}.{name}{'.warm' * job.is_warm}").write_bytes(pickle.dumps(result))
+                except Exception:
+                    print(f"{job.model} failed under {name}: {traceback.format_exc(limit=-6)}", flush=True)
+                torch.compiler.reset()
+                gc.collect()
+                torch.cuda.empty_cache()
 
 
 def run_jobs(jobs: Sequence[Job], options: argparse.Namespace, folder: Path) -> None:
