@@ -47,5 +47,5 @@ def test_bad_offsets_are_reported_at_the_line_of_the_op(target, b):
     a, b = integers(8, 8), integers(*b)
     fd = define(lambda ops, *args: [ops.grouped_mm(*args)], a, b, ENDS)
     for ends in ([-1, 4, 8], [4, 3, 8], [2, 4, 9]):
-        with pytest.raises(tir.TirError, match=r"(?s)grouped_mm: .*offsets must ascend.*ops\.grouped_mm"):
+        with pytest.raises(tir.TirError, match=r"(?s)grouped_mm: .*the offsets.*ops\.grouped_mm"):
             execute(fd, [a, b, np.array(ends, "int32")], target)

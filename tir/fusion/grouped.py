@@ -6,7 +6,8 @@ from tir.fusion.errors import Origin, require
 from tir.fusion.kernel_calls import KernelCall, called, compact
 from tir.fusion.parameters import Lowered
 from tir.fusion.values import Value, Values, numel
-from tir.ir import INT32, Assert, PrimFunc, rewrite
+from tir.ir import INT32, Call, PrimFunc, ops, rewrite
+from tir.ir.checks import is_check
 from tir.ir.target import DEFAULT_GPU, Gpu
 from tir.kernels.grouped_gemm import grouped_function
 
@@ -22,11 +23,15 @@ def grouped_product(values: Values, a: Value, b: Value, ends: Value, gpu: Gpu | 
     constants = tuple((name, each) for name, size in sizes.items() if (each := values.symbols.resolved(size).constant))
     func = _function(str(a.dtype), b.rank == 3, (transpose_a, transpose_b), gpu or DEFAULT_GPU, constants)
     if origin:  # Bad offsets show the user's line.
-        func = rewrite(func, {Assert: lambda check: Assert(check.condition, check.message).at(origin.span)})
+        func = _with_checks_at(func, origin)
     origins = (origin,) if origin else ()
     lowered = Lowered(func, [left, right, compact(values, ends)], {}, origins=origins, is_slow_to_build=True)
     result = values.make("result", a.dtype, shape, is_shared=False)
     return called(values, KernelCall("grouped_gemm", lowered, (result,)))[0]
+
+
+def _with_checks_at(func: PrimFunc, origin: Origin) -> PrimFunc:
+    return rewrite(func, {Call: lambda call: ops.call(call.op, *call.args).at(origin.span) if is_check(call) else call})
 
 
 def _as_stored(values: Values, matrices: Value) -> tuple[Value, bool]:

@@ -43,10 +43,14 @@ def _operand_tiles(dtype: Any, tile: _Tiling, transposes: Any) -> Any:
 
 @T.macro
 def _check(Offsets: Any, length: Any) -> None:
-    """This is for a kernel before the GEMM's, in which a thread that stopped would leave the others waiting."""
+    """This is for a kernel before the GEMM's, in which a thread that stopped would leave the others waiting.
+
+    With an `assert`, the call would wait for the GPU, and could not be captured in a CUDA graph.
+    """
     for group in T.Parallel(Offsets.shape[0]):
+        end = T.check_index(Offsets[group], T.int64(length) + 1, "the range of the offsets")
         start = T.if_then_else(group > 0, Offsets[group - 1], 0)
-        assert 0 <= start <= Offsets[group] <= length, "the offsets must ascend from 0, and not pass the end"
+        T.evaluate(T.check_index(start, T.int64(end) + 1, "the offsets, in order"))
 
 
 @T.macro
