@@ -46,32 +46,47 @@ def test_each_geometry(image, filters, options):
     assert_close(run(both_ways(options), x, w, bias, seed.astype("float32")), [result, *gradients], 0)
 
 
-def channels_last(array):
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
+def with_channels_last(program, *arrays):
+    """A fusion and its inputs. It permutes them itself, since a copy to a GPU would not keep their strides."""
+
+    def permuted(ops, *tensors):
+        return program(ops, *(ops.permute(each, [0, 3, 1, 2]) if each.ndim == 4 else each for each in tensors))
+
+    inputs = [np.ascontiguousarray(np.moveaxis(each, 1, -1)) if each.ndim == 4 else each for each in arrays]
+    return define(permuted, *inputs), inputs
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_half_floats_go_to_the_tensor_cores_with_no_copy_of_the_image(target, stride):
-    x, w, bias = channels_last(integers(2, 16, 6, 5)), channels_last(integers(24, 16, 3, 3)), integers(24)
+    x, w, bias = integers(2, 16, 6, 5), integers(24, 16, 3, 3), integers(24)
     options = {"stride": stride, "padding": 1}
     result, seed, *gradients = reference(x, w, bias, **options)
-    inputs = [x, w, bias, channels_last(seed.astype("float16"))]
-    assert_close(execute(define(both_ways(options), *inputs), inputs, target), [result, *gradients], 0)
-    fd = define(lambda ops, x, w: ops.relu(ops.convolution(x, w, **options)), x, w)
-    execute(fd, [x, w], target)
+    fd, inputs = with_channels_last(both_ways(options), x, w, bias, seed.astype("float16"))
+    assert_close(execute(fd, inputs, target), [result, *gradients], 0)
+    fd, inputs = with_channels_last(lambda ops, x, w: ops.relu(ops.convolution(x, w, **options)), x, w)
+    execute(fd, inputs, target)
     assert [each for each in schedulers(fd) if each != "alias"] == ["matmul"]
     assert "mma" in fd.last_cuda_code()
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
-@pytest.mark.parametrize(("side", "stride", "layout"), [(7, 1, channels_last), (3, 2, channels_last), (3, 1, np.array)])
-def test_depthwise_in_tiles_of_registers(target, side, stride, layout):
-    x, w, bias = layout(integers(2, 4, 11, 9)), integers(4, 1, side, side), integers(4)
-    options = {"stride": stride, "padding": side // 2, "groups": 4}
+@pytest.mark.parametrize(("side", "stride", "has_channels_last"), [(7, 1, True), (3, 2, True), (3, 2, False)])
+def test_depthwise_in_tiles_of_registers(target, side, stride, has_channels_last):
+    x, w, bias = integers(2, 4, 11, 9), integers(4, 1, side, side), integers(4)
+    program = both_ways(options := {"stride": stride, "padding": side // 2, "groups": 4})
     result, seed, *gradients = reference(x, w, bias, **options)
-    inputs = [x, w, bias, layout(seed.astype("float16"))]
-    assert_close(execute(define(both_ways(options), *inputs), inputs, target), [result, *gradients], 0)
+    inputs = [x, w, bias, seed.astype("float16")]
+    fd, inputs = with_channels_last(program, *inputs) if has_channels_last else (define(program, *inputs), inputs)
+    assert_close(execute(fd, inputs, target), [result, *gradients], 0)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_pointwise_convolution_reads_an_image_with_its_channels_first_as_it_lies(target):
+    x, w = integers(2, 16, 4, 6), integers(24, 16, 1, 1)
+    fd = define(lambda ops, x, w: ops.convolution(x, w), x, w)
+    assert_close(execute(fd, [x, w], target), [reference(x, w, np.zeros(24))[0]], 0)
+    assert [each for each in schedulers(fd) if each != "alias"] == ["matmul"]
 
 
 @pytest.mark.parametrize(

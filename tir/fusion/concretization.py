@@ -172,7 +172,9 @@ class Concretizer(Values):
             self.symbols.fix(size)
         shape[1:] = map(number, self.symbols.extents(shape[1:]))
         # The channels of a group are the GEMM's k, which it reads in vectors. The copy fuses with the producer.
-        if arg.extents[-1] * arg.dtype.bytes >= _VECTOR_BYTES and not self._has_channels_last(arg):
+        # If the windows are just the pixels, the GEMM can read the image as a transposed matrix.
+        is_gathered = arg.op == "pad" or self.symbols.extents(shape[1 : arg.rank - 2]) != tuple(space)
+        if is_gathered and arg.extents[-1] * arg.dtype.bytes >= _VECTOR_BYTES and not self._has_channels_last(arg):
             arg = self.copy(arg, range(arg.rank))
         return self.make("windows", arg.dtype, shape, (arg,), node.detail)
 

@@ -38,7 +38,7 @@ _MIN_SHARE = 8  # The iterations of a thread, and those of a block for each bin,
 # Up to here, one launch in which every block reads all the keys beats three that read each once.
 _MAX_SCANNED_KEYS, _WIDE_ROW_BYTES = 2048, 1024
 _MAX_TABLE, _MAX_TABLE_PER_KEY = 1 << 26, 16  # Elements of scratch, of which only those with a key are touched.
-_MAX_UNSORTED_KEYS = 1 << 15  # With more, a sort costs less than it does for every block to read them all.
+_MAX_UNSORTED_KEYS = 1 << 14  # With more, a sort costs less than it does for every block to read them all.
 _HASH = DType("uint16")  # Two passes sort it.
 _GOLDEN_RATIO = 2654435761  # Fibonacci hashing, which spreads consecutive keys evenly.
 _ATOMICS = {Add: "add", Min: "min", Max: "max", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}

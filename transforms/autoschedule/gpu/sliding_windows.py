@@ -33,7 +33,6 @@ from tir.transforms.autoschedule.workspace import Workspace
 _THREADS, _RESIDENT = 128, 4  # So a thread has 128 registers.
 _MAX_TAPS = 8  # Of a tile, along the shorter axis of a slide.
 _SMALL_WINDOW = 16  # Taps.
-_MIN_REUSE = 1.5  # Terms for each element of a footprint.
 
 
 class _Config(NamedTuple):
@@ -75,7 +74,7 @@ Point = dict[Var, Expr]
 
 
 def write_sliding_windows(graph: Graph, work: Workspace) -> list[Graph] | None:
-    """Write the kernel, and give the graphs of what is left to do. None if nothing slides, or tiles gain too little."""
+    """Write the kernel, and give the graphs of what is left to do. None unless a window slides over its own elements."""
     reduction, *others = (graph := _without_second_masks(graph)).reductions
     kept = [axis for axis in graph.axes if axis.var not in set(reduction.axes)]
     if others or reduction.summary or any(len(store.axes) != len(kept) for store in graph.stores):
@@ -89,13 +88,13 @@ def write_sliding_windows(graph: Graph, work: Workspace) -> list[Graph] | None:
     channel = next((axis for axis in kept if axis.var is fastest and fastest not in sliding), None)
     config = work.choose(_configs(slides, channel is not None, work))
     slides = [_tiled(slide, config.side, image, work) for slide in slides]
-    reuse = math.prod(slide.kept.size * slide.reduced.size / slide.footprint for slide in slides)
+    has_reuse = any(slide.kept.size * slide.reduced.size > slide.footprint for slide in slides)
     needs = [side.axis.extent >= side.size for slide in slides for side in slide]
     reduced = [axis for var in reduction.axes for axis in graph.axes if axis.var is var]
     needs += [work.count(axes) < INT32.highest // 2 for axes in (kept, reduced)]
     if reduction.is_ordered:
         needs.append(slides[-1].reduced.tiles == 1)
-    if reuse < _MIN_REUSE or not work.sizes.holds(ops.all_of(needs)):
+    if not has_reuse or not work.sizes.holds(ops.all_of(needs)):
         return None
     held, lanes = _held_values(graph, reduction.operands, slides, work), 1
     if channel:
