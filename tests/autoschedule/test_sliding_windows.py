@@ -16,10 +16,10 @@ BLOCK = """with T.block():
                 vy, vx, vc, vr, vs = T.axis.remap("RRSSS", [y, x, c, r, s])
                 with T.init():
                     W[vc, vr, vs] = 0
-                W[vc, vr, vs] += T.floor(X[vy + vr, vx + vs, vc]) * T.floor(Y[vy, vx, vc])"""
+                W[vc, vr, vs] += T.float32(T.int32(X[vy + vr, vx + vs, vc]) * T.int32(Y[vy, vx, vc]))"""
 BODIES = {
-    "in_order": "Y[y, x, c] += X[y + r, x + s, c] / W[c, r, s]",
-    "reversed_and_dilated": "Y[y, x, c] -= X[y + 2 - r, x + 2 * s, c] / W[c, r, s]",
+    "in_order": "Y[y, x, c] += X[y + r, x + s, c] - W[c, r, s]",
+    "reversed_and_dilated": "Y[y, x, c] -= X[y + 2 - r, x + 2 * s, c] - W[c, r, s]",
     "maximum": "Y[y, x, c] = T.max(Y[y, x, c], X[2 * y + r, x + s, c])",
     "mask_that_does_not_slide": "Y[y, x, c] += T.Select(r < y, X[y + r, x + s, c], 0)",
     "gradient": BLOCK,
@@ -41,6 +41,11 @@ def test_a_window_is_tiled_and_gives_the_bits_of_its_loops(target, name):
     func = parse(LOOPS.format(body=BODIES[name], height=23, rows=11))
     assert '"sliding_window"' in tir.auto_schedule(func, "cuda").script()
     assert_as_written(target, func, 23, 11)
+
+
+def test_a_costly_term_is_not_unrolled():
+    func = parse(LOOPS.format(body="Y[y, x, c] += T.exp(X[y + r, x + s, c] * W[c, r, s])", height=23, rows=11))
+    assert '"sliding_window"' not in tir.auto_schedule(func, "cuda").script()
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -22,7 +22,7 @@ from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
 from tir.transforms.autoschedule.gpu.tile_values import TileValues
-from tir.transforms.autoschedule.graph import Definition, Graph, parts_of
+from tir.transforms.autoschedule.graph import Definition, Graph, is_slow, parts_of
 from tir.transforms.autoschedule.layout import (
     ONE, Access, Run, accesses_of, in_memory_order, innermost, vector_lanes, widest,
 )  # fmt: skip
@@ -33,6 +33,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 _THREADS, _RESIDENT = 128, 4  # So a thread has 128 registers.
 _MAX_TAPS = 8  # Of a tile, along the shorter axis of a slide.
 _SMALL_WINDOW = 16  # Taps.
+_MAX_TERM_NODES = 32
 
 
 class _Config(NamedTuple):
@@ -74,7 +75,7 @@ Point = dict[Var, Expr]
 
 
 def write_sliding_windows(graph: Graph, work: Workspace) -> list[Graph] | None:
-    """Write the kernel, and give the graphs of what is left to do. None unless a window slides over its own elements."""
+    """Write the kernel, and give the graphs of what is left to do. None if no window slides, or tiles gain nothing."""
     reduction, *others = (graph := _without_second_masks(graph)).reductions
     kept = [axis for axis in graph.axes if axis.var not in set(reduction.axes)]
     if others or reduction.summary or any(len(store.axes) != len(kept) for store in graph.stores):
@@ -88,15 +89,14 @@ def write_sliding_windows(graph: Graph, work: Workspace) -> list[Graph] | None:
     channel = next((axis for axis in kept if axis.var is fastest and fastest not in sliding), None)
     config = work.choose(_configs(slides, channel is not None, work))
     slides = [_tiled(slide, config.side, image, work) for slide in slides]
-    has_reuse = any(slide.kept.size * slide.reduced.size > slide.footprint for slide in slides)
-    needs = [side.axis.extent >= side.size for slide in slides for side in slide]
+    held, lanes = _held_values(graph, reduction.operands, slides, work), 1
     reduced = [axis for var in reduction.axes for axis in graph.axes if axis.var is var]
+    needs = [side.axis.extent >= side.size for slide in slides for side in slide]
     needs += [work.count(axes) < INT32.highest // 2 for axes in (kept, reduced)]
     if reduction.is_ordered:
         needs.append(slides[-1].reduced.tiles == 1)
-    if not has_reuse or not work.sizes.holds(ops.all_of(needs)):
+    if not (_gains(graph, slides, held) and work.sizes.holds(ops.all_of(needs))):
         return None
-    held, lanes = _held_values(graph, reduction.operands, slides, work), 1
     if channel:
         if packing := _with_packed_filter(graph, held, channel, work):
             return packing
@@ -125,13 +125,15 @@ def _find_slides(graph: Graph, load: Access, work: Workspace) -> list[_Slide]:
     for reduced in reversed(reduction.axes):
         options = []
         for strides, kept in itertools.product(indices, unused):
-            if kept in strides and reduced in strides and (a := strides[kept].constant) and strides[reduced].constant:
-                b = strides[reduced].constant or 0
-                unit = min(abs(a), abs(b)) * (1 if b > 0 else -1)
-                slide = _Slide(_Side(axes[kept], a // unit), _Side(axes[reduced], b // unit))
-                is_known = any(work.sizes.is_known(side.axis.extent) for side in slide)
-                if a % unit == b % unit == 0 and is_known and _slides(graph, load.place, slide, work):
-                    options.append(slide)
+            a, b = (strides[var].constant if var in strides else None for var in (kept, reduced))
+            if not (a and b):
+                continue
+            unit = math.gcd(a, b) * (1 if b > 0 else -1)
+            slide = _Slide(_Side(axes[kept], a // unit), _Side(axes[reduced], b // unit))
+            fine, coarse = (abs(side.step) for side in slide.fine_and_coarse)
+            is_known = any(work.sizes.is_known(side.axis.extent) for side in slide)
+            if fine == 1 and coarse < _MAX_TAPS and is_known and _slides(graph, load.place, slide, work):
+                options.append(slide)
         if options:
             slides.insert(0, min(options, key=lambda slide: abs(slide.kept.step * slide.reduced.step)))
             del unused[slides[0].kept.axis.var]
@@ -187,6 +189,15 @@ def _held_values(graph: Graph, exprs: Sequence[Expr], slides: Sequence[_Slide], 
         else:
             held += _held_values(graph, parts_of(graph.definitions[var]), slides, work)
     return list(dict.fromkeys(held))
+
+
+def _gains(graph: Graph, slides: Sequence[_Slide], held: Sequence[Var]) -> bool:
+    """Whether terms share loads, and are cheap. A costly term hides its loads, and is slow to compile unrolled."""
+    (reduction,) = graph.reductions
+    steps = [graph.definitions[var] for var in graph.needed(reduction.operands, set(held))]
+    term = parts_of(*steps, *reduction.operands, *reduction.reducer.results)
+    is_cheap = sum(each.node_count for each in term) <= _MAX_TERM_NODES and not any(map(is_slow, term))
+    return is_cheap and any(slide.kept.size * slide.reduced.size > slide.footprint for slide in slides)
 
 
 def _with_packed_filter(graph: Graph, held: Sequence[Var], channel: Axis, work: Workspace) -> list[Graph]:
