@@ -352,8 +352,10 @@ class _Planner:
         if loop_jumps(body):
             summary = _Summary(summary.opening, self._accesses(body))
         if summary.closing and self._conflict(summary.closing, summary.opening, defined_symbols(loop)):
-            # As late as it can be, so that the loads before it are under way while the threads wait.
-            first = 0 if loop_jumps(body) else next(at for at, stmt in enumerate(body) if self._accesses(stmt))
+            # As late as it can be, so that the loads and the GEMMs before it are under way while the threads wait.
+            users = [(at, own) for at, stmt in enumerate(body) if (own := self._accesses(stmt))]
+            needy = (at for at, own in users if self._conflict(summary.closing, own, defined_symbols(loop)))
+            first = 0 if loop_jumps(body) else next(needy, users[0][0])
             body = seq(body.stmts[:first], self._barrier(loop), body.stmts[first:])
-            summary = _Summary((), summary.closing, True)
+            summary = _Summary([each for at, own in users if at < first for each in own], summary.closing, True)
         return loop.replace(body=body), summary._replace(has_barrier=summary.has_barrier and always_runs)
