@@ -43,6 +43,7 @@ from tir.transforms.tile.gemm_waits import is_wgmma
 from tir.transforms.tile.loops import LoopLowerer, when
 from tir.transforms.tile.reduce import lower_reduce
 from tir.transforms.tile.registers import initial_registers
+from tir.transforms.tile.warp_stores import find_warp_stores
 
 # A longer serial loop is not unrolled to keep a fragment in registers.
 _MAX_UNROLLED = 32
@@ -134,6 +135,10 @@ class _Lowerer(GroupRewriter):
         # The tiles that a store by TMA may still be reading, and whether the next must follow it. Sums need no order.
         self._loop_depth, self._deferred = 0, dict[Var, bool]()
         self._later_stores: dict[Var, int] = {}  # How many follow that of a tile before it is written again.
+        self._by_warps = find_warp_stores(kernel, known)
+        for copy in (each for each in copies if each.src.buffer.data in self._by_warps):
+            if not planner.plan(self._by_warps[copy.src.buffer.data].share(copy, self._warp), analyzer):
+                del self._by_warps[copy.src.buffer.data]
 
     def _global_hazards(self) -> list[Var]:
         """The tensors that this kernel writes, and that more than one of its operations may access."""
@@ -169,7 +174,8 @@ class _Lowerer(GroupRewriter):
     def _collective(self, old: Stmt, new: Stmt, phase: str = "whole") -> Stmt:
         kinds: dict[str, dict[Var, None]] = {"reads": {}, "writes": {}, "updates": {}}
         for access in self._effects.find(old):
-            if access.root.scope in SHARED_SCOPES or (access.root in self._ordered and not isinstance(old, Copy)):
+            is_shared = access.root.scope in SHARED_SCOPES and access.root not in self._by_warps
+            if is_shared or (access.root in self._ordered and not isinstance(old, Copy)):
                 kinds["updates" if access.is_atomic else "writes" if access.is_write else "reads"][access.root] = None
         for each in walk(new, Evaluate, Call):
             each.at(old)
@@ -251,13 +257,16 @@ class _Lowerer(GroupRewriter):
             }
             stores = [tile for tile in stores if tile not in others]
         is_one_group = not any(attr.key != RELEASE for attr in walk(loop, Attr))
-        ordered = {each.src.buffer.data for each in walk(loop, Copy) if not each.is_atomic}
+        ordered = {each.src.buffer.data for each in walk(loop, Copy) if self._needs_order(each)}
         own = {tile: tile in ordered for tile in stores if is_one_group and not self._deferred}
         self._later_stores = self._count_later_stores(loop) if own else self._later_stores
         self._deferred, self._loop_depth = self._deferred or own, self._loop_depth + 1
         result = self._unrolled(super().visit_for(loop))
         self._deferred, self._loop_depth = {} if own else self._deferred, self._loop_depth - 1
         return seq(result, self._wait_for_stores(list(own), is_complete=True)) if own else result
+
+    def _needs_order(self, store: Copy) -> bool:
+        return not store.is_atomic and not self.kernel.region.attrs.get(DISJOINT_STORES)
 
     def _count_later_stores(self, loop: For) -> dict[Var, int]:
         """Those that every iteration makes, if none needs to follow another."""
@@ -267,7 +276,9 @@ class _Lowerer(GroupRewriter):
                 tile, later = store.src.buffer.data, loop.body.stmts[at + 1 :] + loop.body.stmts[:at]
                 before = itertools.takewhile(lambda each: tile not in self._effects.of(each), later)  # noqa: B023
                 is_only_store = sum(each.src.buffer.data is tile for each in stores) == 1
-                counts[tile] = sum(each in set(stores) for each in before) * is_only_store
+                is_by_warps = tile in self._by_warps  # The other warps do not count what the first thread stores.
+                counted = {each for each in stores if each.src.buffer.data in self._by_warps or not is_by_warps}
+                counts[tile] = sum(each in counted for each in before) * is_only_store
         return counts
 
     def _in_first_thread(self, stmt: Stmt) -> Stmt:
@@ -275,21 +286,34 @@ class _Lowerer(GroupRewriter):
 
     def _wait_for_stores(self, tiles: list[Var], is_complete: bool, pending: int = 0) -> Stmt:
         wait = ops.execute(ptx.TMA_WAIT_COMPLETE if is_complete else ptx.TMA_WAIT, pending)
-        return collective(self._in_first_thread(wait), "wait", reads=tiles)
+        common = [tile for tile in tiles if tile not in self._by_warps]
+        return seq(
+            [self._in_first_lane(wait), ops.execute(intrinsics.BARRIER, "warp")] * (len(common) < len(tiles)),
+            [collective(self._in_first_thread(wait), "wait", reads=common)] * bool(common),
+        )
+
+    def _in_first_lane(self, stmt: Stmt) -> Stmt:
+        return when(ops.equal(self.kernel.thread % WARP_SIZE, 0), stmt)
 
     def visit_copy(self, copy: Copy) -> Stmt:
+        by_warps = self._by_warps.get(copy.src.buffer.data)
+        copy = by_warps.share(copy, self._warp) if by_warps else copy
         boxes = self._tma.plan(copy, self.analyzer)
         assert boxes is not None
         rank = ops.cast(INT32, self.kernel.blocks[0].var % cluster_size(self.kernel.region.attrs, copy))
-        issue, tile = self._in_first_thread(self._tma.issue(copy, boxes, rank)), boxes.tile.buffer.data
+        issue, tile = self._tma.issue(copy, boxes, rank), boxes.tile.buffer.data
         if tma.is_load(copy):
-            return collective(issue, "issue", writes=[tile])
+            return collective(self._in_first_thread(issue), "issue", writes=[tile])
+        if by_warps:
+            issue = seq(ops.execute(intrinsics.BARRIER, "warp"), self._in_first_lane(issue))
+        else:
+            issue = collective(self._in_first_thread(issue), reads=[tile])
         # Two stores to one place are ordered only if the first is complete.
         others = [each for each in walk(self.kernel.body, Copy) if each.dst.buffer.data is copy.dst.buffer.data]
         wait = self._wait_for_stores(
-            [tile], is_complete=not copy.is_atomic and (len(others) > 1 or self._loop_depth > 0)
+            [tile], is_complete=self._needs_order(copy) and (len(others) > 1 or self._loop_depth > 0)
         )
-        return seq(collective(issue, reads=[tile]), [wait] * (tile not in self._deferred))
+        return seq(issue, [wait] * (tile not in self._deferred))
 
     def visit_gemm(self, gemm: Gemm) -> Stmt:
         gemm = self.visit_children(gemm)
