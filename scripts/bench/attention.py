@@ -9,6 +9,7 @@ import functools
 import math
 import re
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -20,7 +21,6 @@ import tir
 Calls = dict[str, Callable[[], Any]]
 
 _WINDOW, _CAP, _DROPOUT, _LARGE_CACHE = 1024, 50.0, 0.1, 256 << 20
-_CASES_AT_ONCE = 16  # Their operands and references share the GPU's memory.
 
 
 class Case(NamedTuple):
@@ -62,6 +62,7 @@ def cases() -> Iterator[Case]:
         Case("GPT-2", "causal dropout", 16, 12, 12, 1024, 64),
         Case("BERT large", "padding", 32, 16, 16, 512, 64),
         Case("T5 large", "bias", 16, 16, 16, 512, 64),
+        Case("ViT-B", "full", 64, 12, 12, 197, 64),
         Case("ViT-H", "full", 64, 16, 16, 257, 80),
         Case("FLUX.1", "full", 1, 24, 24, 4608, 128),
         Case("Phi-3 mini", "causal", 4, 32, 32, 4096, 96),
@@ -70,15 +71,9 @@ def cases() -> Iterator[Case]:
         Case("MPT 7B", "flex causal ALiBi", 4, 32, 32, 2048, 128),
         Case("DeepSeek-V3", "causal", 1, 128, 128, 4096, 192, 128),
     ]
-    yield from (each._replace(is_backward=is_backward) for is_backward in (False, True) for each in trained)
+    yield from (each._replace(is_backward=is_backward) for each in trained for is_backward in (False, True))
     yield Case("Llama 3 8B", "causal deterministic", 4, 32, 8, 4096, 128, is_backward=True)
     yield Case("gpt-oss 20B", "causal sinks", 2, 64, 8, 4096, 64)
-    # The template where the hand-written kernel is chosen. Once it is as fast, that kernel can go.
-    yield from (
-        Case("Template", f"{form} template of {size}", 4, 16, 16, 4096, size)
-        for form in ("full", "causal")
-        for size in (64, 128)
-    )
     yield from (
         Case("Llama 3 8B", "decode", batch, 32, 8, keys, 128) for batch, keys in ((1, 4096), (1, 131072), (64, 4096))
     )
@@ -132,15 +127,18 @@ class Problem:
         q, k, v = (
             x[-1, -count:].detach().double().requires_grad_() for x, count in zip(self.qkv, (group, 1, 1), strict=True)
         )
-        positions = functools.partial(torch.arange, device=self.device)
-        h, i, j = positions(case.heads)[-group:, None, None], positions(self.queries)[:, None], positions(case.keys)
-        logits = self.score(q @ k.mT / math.sqrt(case.size), case.batch - 1, h, i, j)
-        logits = logits.masked_fill(~self.mask(case.batch - 1, h, i, j), -math.inf)
-        sinks = self.per_head[h] if "sinks" in case.form else torch.tensor(-math.inf)
-        output = (logits - logits.logsumexp(-1, True).logaddexp(sinks.to(logits))).exp() @ v
-        expected = (
-            torch.autograd.grad(output, (q, k, v), self.grad[-1, -group:].double()) if case.is_backward else [output]
+        heads, keys, queries = (
+            torch.arange(size, device=self.device) for size in (case.heads, case.keys, self.queries)
         )
+        outputs = []
+        for member, head in enumerate(heads[-group:]):  # One at a time, since all the cases share the GPU's memory.
+            at = case.batch - 1, head, queries[:, None], keys
+            logits = self.score(q[member] @ k[0].T / math.sqrt(case.size), *at).masked_fill(~self.mask(*at), -math.inf)
+            sink = self.per_head[head] if "sinks" in case.form else torch.tensor(-math.inf)
+            output = (logits - logits.logsumexp(-1, True).logaddexp(sink.to(logits))).exp() @ v[0]
+            output.backward(self.grad[-1, head].double())
+            outputs.append(output.detach())
+        expected = [q.grad, k.grad, v.grad] if case.is_backward else [torch.stack(outputs)]
         for result, wanted in zip(results, expected, strict=True):
             found = result[-1, -len(wanted) :].double()
             error = (found - wanted).norm() / wanted.norm()
@@ -231,11 +229,8 @@ def library_kernel(p: Problem) -> Callable[[], list[Any]]:
         cache, more = [each.transpose(1, 2) for each in pages], [torch.full_like(p.lengths, case.keys).int()]
         more.append(order.int().view(case.batch, -1))
     else:
-        with mock.patch("tir.kernels.attention_calls._suits_hand_written", return_value=False):
-            func = tir.kernels.attention(
-                "bfloat16", case.size, "causal" in case.form, sinks="sinks" in case.form, **options
-            )
-        cache, more = [k, v], [p.per_head] * ("sinks" in case.form)
+        func = tir.kernels.attention("bfloat16", case.size, "causal" in case.form, sinks=True, **options)
+        cache, more = [k, v], [p.per_head]
     module, out, log_sum_exp = tir.build(func, p.target), torch.empty_like(p.grad), q.new_empty(q.shape[:3]).float()
 
     def call() -> list[Any]:
@@ -252,7 +247,7 @@ def ours(p: Problem) -> Callable[[], list[Any]]:
 
     torch._functorch.config.donated_buffer = False  # One backward pass is run many times.
     form, report = p.case.form, Report()
-    if any(word in form for word in ("paged", "latent", "sinks", "template")):
+    if any(word in form for word in ("paged", "latent", "sinks")):
         call = library_kernel(p)
     else:
         function = (flex if "flex" in form else packed if "packed" in form else sdpa)(p)
@@ -279,11 +274,13 @@ def baselines(p: Problem) -> Calls:
         kernels = {"cuDNN": "CUDNN", "flash": "FLASH", "efficient": "EFFICIENT"}
         for name, kernel in kernels.items():
             functions[name] = functools.partial(on, getattr(SDPBackend, f"{kernel}_ATTENTION"), sdpa(p))
-    if "dropout" not in form:
+    # It takes long to compile, and on the plain forms cuDNN is faster.
+    if form not in ("full", "causal") and not any(word in form for word in ("dropout", "sinks", "latent", "paged")):
         functions["FlexAttention"] = torch.compile(flex(p), dynamic=False)
     calls: Calls = {}
     for name, function in functions.items():
-        with contextlib.suppress(RuntimeError):
+        # A kernel that does not take the case says why in warnings.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
             (call := p.timed(function))()
             calls[name] = call
     cache_bytes = sum(each.numel() * 2 for each in p.qkv[1 : 2 if "latent" in form else 3])
@@ -328,10 +325,8 @@ def main() -> None:
         for case in chosen:
             dry_run(case)
         return
-    for start in range(0, len(chosen), _CASES_AT_ONCE):
-        some = chosen[start : start + _CASES_AT_ONCE]
-        for case, times in zip(some, interleaved(prepare, [(case,) for case in some]), strict=True):
-            ratios.append(print(f"{case}: {times}") if isinstance(times, str) else report(case, times))
+    for case, times in zip(chosen, interleaved(prepare, [(case,) for case in chosen]), strict=True):
+        ratios.append(print(f"{case}: {times}") if isinstance(times, str) else report(case, times))
     known = [each for each in ratios if each]
     print(
         f"The geometric mean of {len(known)} of {len(chosen)} cases is {statistics.geometric_mean(known or [1]):.3f}."

@@ -109,3 +109,23 @@ def test_key_heads_must_divide_the_heads():
     inputs = operands(heads=3)
     with pytest.raises(tir.TirError, match="2 key heads cannot be shared evenly among 3"):
         define(lambda ops, *qkv: ops.sdpfa_fwd(*qkv)[0], *inputs).execute(inputs)
+
+
+def test_layers_share_the_blocks_of_a_mask_and_skip_those_that_the_lowest_bias_hides(hopper):
+    """Such a bias does not hide a key from a query that has no better one."""
+    q, k, v = operands(1, 1, 130, 264, 16)
+    bias = np.zeros((130, 264), "float16")
+    bias[:, 120:] = bias[129] = np.finfo("float16").min
+    gradient, poisoned = normal(*q.shape, dtype="float16"), v.copy()
+    poisoned[:, :, 128:] = np.nan
+
+    def layers(ops, q, k, v, poisoned, bias, gradient):
+        output, log_total, *_ = ops.sdpfa_fwd(q, k, v, bias=bias)
+        gradients = ops.sdpfa_bwd(gradient, q, k, v, output, log_total, philox_seed=0, philox_offset=0, bias=bias)
+        return output, log_total, *gradients, ops.sdpfa_fwd(q, k, poisoned, bias=bias)[0]
+
+    fd = define(layers, *(inputs := [q, k, v, poisoned, bias, gradient]))
+    *results, second = execute(fd, inputs, hopper)
+    assert_matches(results, reference(q, k, v, 0.25, bias.astype("float64"), grad_out=gradient))
+    assert (second[:, :, :128] == results[0][:, :, :128]).all()
+    assert schedulers(fd).count("attention_blocks") == 2  # The gradient also needs them by keys.

@@ -1,6 +1,7 @@
 """Flash attention against float64."""
 
 import functools
+import multiprocessing
 import re
 
 import numpy as np
@@ -19,6 +20,12 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not has_gpu(), reason="th
 @functools.cache
 def built(target, dtype, size, causal):
     return Runner(target).build(tir.kernels.attention(dtype, size, causal), is_verified=False)
+
+
+def listing(func):
+    """In a new process, since NVRTC optimises less for good once the other tests have asked it to be quick."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(nvrtc.compile_listing, (tir.build(func, "cuda-sim").device_source, "sm_90a"))
 
 
 def unwritten(like, *shape, dtype=None):
@@ -46,7 +53,13 @@ def check(q, k, v, out, log_sum_exp, scale, causal):
 def test_any_lengths_and_grouped_heads(target, dtype, size, causal):
     shapes = [(1, 1, 1, 1, 1), (1, 2, 1, 130, 300), (0, 2, 2, 5, 5)]
     if target == "cuda" and has_gpu():
-        shapes += [(2, 6, 2, 1000, 1000), (3, 2, 2, 513, 77), (1, 3, 3, 64, 2049), (1, 2, 2, 256, 256)]
+        shapes += [
+            (2, 6, 2, 1000, 1000),
+            (3, 2, 2, 513, 77),
+            (1, 3, 3, 64, 2049),
+            (1, 2, 2, 256, 256),
+            (9, 8, 4, 600, 600),
+        ]
     for shape in shapes:
         given = arguments(dtype, size, *shape)
         built(target, dtype, size, causal)(*given, 0.3)
@@ -76,7 +89,7 @@ def test_keys_may_be_broadcast_but_not_reversed():
     given = q, np.broadcast_to(k[:1], k.shape), v, out, log_sum_exp
     built("cuda-sim", "float16", 64, False)(*given, 0.125)
     check(*given, 0.125, False)
-    with pytest.raises(tir.TirError, match=r"`K` has strides of \(2560, 128, -128\) bytes"):
+    with pytest.raises(tir.TirError, match="the strides of `K` must be multiples of 16 bytes, and not negative"):
         built("cuda-sim", "float16", 64, False)(q, k[:, :, ::-1], *given[2:], 0.125)
 
 
@@ -89,11 +102,8 @@ def test_what_it_cannot_take_is_refused(shape, scale, message):
         built("cuda-sim", "float16", 64, False)(*arguments("float16", 64, *shape), scale)
 
 
-def test_it_round_trips_and_is_for_one_architecture():
-    func = tir.kernels.attention("float16", 64, causal=True, target="cuda-sim")
-    assert_round_trips(func)
-    with pytest.raises(tir.TirError, match="needs sm_90"):
-        tir.build(func, "cuda-sim -arch=sm_80")
+def test_it_round_trips():
+    assert_round_trips(tir.kernels.attention("float16", 64, causal=True, target="cuda-sim"))
 
 
 @pytest.mark.parametrize(
@@ -136,11 +146,31 @@ def both_passes(target, *args, deterministic=False, **options):
 def test_a_window_a_cap_and_sinks_with_their_gradients(target):
     run = both_passes(target, "float16", 24, value_size=8, window=(20, 7), from_end=True, softcap=2.0, sinks=True)
     shapes = [(1, 2, 1, 70, 150), (2, 1, 1, 12, 1), (1, 1, 1, 5, 0), (1, 1, 1, 0, 5), (0, 1, 1, 3, 3)]
-    for shape in shapes + [(2, 6, 2, 1000, 777)] * (target == "cuda"):
+    for shape in shapes + [(2, 6, 2, 1000, 777), (9, 8, 8, 500, 600)] * (target == "cuda"):
         given, sinks = operands("float16", *shape, 24, 8), np.linspace(-1, 3, shape[1], dtype="float32")
         results, grad_out = run(*given, sinks)
         bias = window_bias(*shape[3:], 20, 7, from_end=True)
         assert_matches(results, reference(*given, 0.2, bias, 2.0, sinks, grad_out=grad_out))
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
+def test_persistent_blocks_take_several_tiles_and_split_the_heads_of_a_group(target):
+    run = both_passes(target, "bfloat16", 64, True)
+    for shape in [(1, 5, 1, 130, 130), (5, 1, 1, 20, 130)] + [(2, 14, 2, 1000, 1000)] * (target == "cuda"):
+        results, grad_out = run(*(given := operands("bfloat16", *shape, 64)))
+        assert_matches(results, reference(*given, 0.2, window_bias(*shape[3:], after=0), grad_out=grad_out))
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
+def test_decoding_skips_the_blocks_that_a_mask_hides(target):
+    func = tir.kernels.decode_attention("float16", 16, mask=lambda b, h, i, j: j // 128 != 1, target=target)
+    (q, k, v), is_hidden = operands("float16", 2, 3, 1, 2, 300, 16), np.arange(300) // 128 == 1
+    given = with_results(q, k, np.where(is_hidden[:, None], unwritten(v), v))
+    Runner(target).build(func, is_verified=False)(*given, 0.2, np.int32([300, 100]))
+    for at, length in enumerate((300, 100)):
+        bias = np.where(is_hidden[:length], -np.inf, window_bias(2, length, after=0, from_end=True))
+        own = q[at, None], k[at, None, :, :length], v[at, None, :, :length]
+        assert_matches([each[at, None] for each in given[3:]], reference(*own, 0.2, bias))
 
 
 @pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
@@ -154,6 +184,21 @@ def test_blocks_that_a_mask_hides_are_never_read(target):
     is_hidden = np.arange(261) // 128 == 1
     run(*(given := with_results(q, k, np.where(is_hidden[:, None], unwritten(v), v))), 0.2, bias)
     assert_matches(given[3:], reference(q, k, v, 0.2, np.where(is_hidden, -np.inf, bias)))
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", ON_GPU])
+def test_packed_rows_with_only_the_lowest_bias_have_equal_weights_in_both_passes(target):
+    Bias = T.Buffer((140,), "float32")
+    options = {"bias": lambda b, h, i, j: Bias[i], "mask": lambda b, h, i, j: j < 100, "arrays": [Bias], "packed": True}
+    (q, k, v), starts = operands("float16", 1, 1, 1, 145, 145, 16), np.int32([0, 5, 145])
+    bias = np.where(np.arange(140) % 3, 0, np.finfo("float32").min).astype("float32")
+    results, grad_out = both_passes(target, "float16", 16, **options)(q, k, v, starts, starts, bias)
+    for own, length in ((np.s_[:, :, :5], 5), (np.s_[:, :, 5:], 140)):
+        # The bias absorbs the scores, as a query of zeros would. The gradient of the keys still comes from the query.
+        visible, absorbed = np.where(np.arange(length) < 100, 0, -np.inf), q[own] * (bias[:length, None] == 0)
+        out, _, grad_q, _, grad_v, _ = reference(absorbed, k[own], v[own], 0.2, visible, grad_out=grad_out[own])
+        for result, expected in zip(results[::2], (out, grad_q, grad_v), strict=True):
+            assert_matches([result[own]], [expected])
 
 
 @pytest.mark.parametrize("target", ["cuda-sim -arch=sm_80", ON_GPU])
@@ -207,7 +252,7 @@ def test_a_bad_page_or_length_is_reported_unless_no_query_needs_it():
 @pytest.mark.skipif(nvrtc.version() is None, reason="needs NVRTC")
 def test_the_checks_cost_decoding_neither_its_producer_nor_its_registers():
     func = tir.kernels.decode_attention("float16", 128, page_size=64, target="cuda-sim")
-    ptx, log = nvrtc.compile_listing(tir.build(func, "cuda-sim").device_source, "sm_90a")
+    ptx, log = listing(func)
     assert "setmaxnreg" in ptx and set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log
 
 
@@ -224,12 +269,26 @@ def test_bad_starts_and_a_bad_index_from_data_are_reported():
         run(*given, 0.2, *np.int32([[0, 10], [0, 9]]), table, kinds)
 
 
+@pytest.mark.parametrize(
+    ("index", "length"),
+    [(lambda x, i, j: j, 9), (lambda x, i, j: i - j, 4), (lambda x, i, j: T.int32(x < 1e9) * 2, 3)],
+    ids=["key", "distance", "score"],
+)
+def test_a_bad_index_of_a_function_is_reported_unless_its_key_is_hidden(index, length):
+    Table = T.Buffer(("length",), "float32")
+    functions = {"score": lambda x, b, h, i, j: x + Table[index(x, i, j)], "mask": lambda b, h, i, j: i - j < 4}
+    run = tir.build(
+        tir.kernels.attention("float16", 16, True, arrays=[Table], target="cuda-sim", **functions), "cuda-sim"
+    )
+    run(*(given := arguments("float16", 16, 1, 1, 1, 9, 12)), 0.2, np.zeros(length, "float32"))
+    assert_matches(given[3:], reference(*given[:3], 0.2, window_bias(9, 12, 3, 0)))
+    with pytest.raises(tir.TirError, match=f"index {length - 1} is out of bounds"):
+        run(*given, 0.2, np.zeros(length - 1, "float32"))
+
+
 @pytest.mark.skipif(nvrtc.version() is None, reason="needs NVRTC")
 def test_the_gradient_fits_hoppers_registers():
     """Of all the kernels, this one has the least to spare."""
-    source = tir.build(
-        tir.kernels.attention_backward("bfloat16", 128, True, target="cuda-sim"), "cuda-sim"
-    ).device_source
-    ptx, log = nvrtc.compile_listing(source, "sm_90a")
+    ptx, log = listing(tir.kernels.attention_backward("bfloat16", 128, True, target="cuda-sim"))
     assert "wgmma.mma_async" in ptx and "cp.reduce.async.bulk.tensor" in ptx
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log

@@ -4,9 +4,10 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tir.arith import simplify
+from tir.arith import Analyzer, simplify
 from tir.fusion.elements import Elements
 from tir.fusion.errors import require
 from tir.fusion.graph import postorder
@@ -15,23 +16,28 @@ from tir.fusion.ops.attention import BLOCK_LISTS, Options, Settings
 from tir.fusion.parameters import ALIGNMENT, Parameters
 from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
 from tir.ir import (
-    FLOAT32, INT32, INT64, Assert, Buffer, BufferLoad, Call, DeclBuffer, Expr, Let, Var, indexing, new_buffer, ops,
-    rewrite, seq, structural_equal, substitute, with_fresh_symbols,
+    FLOAT32, INT32, INT64, Assert, Buffer, BufferLoad, DeclBuffer, Expr, Let, Var, indexing, new_buffer, ops, rewrite,
+    seq, structural_equal, substitute, with_fresh_symbols,
 )  # fmt: skip
-from tir.ir.checks import is_check, without_checks
+from tir.ir.checks import has_checks, without_checks
 from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
+from tir.kernels.attention_blocks import BLOCK, list_blocks, list_shapes, varies_along
 from tir.kernels.attention_calls import ALIGNED_ELEMENTS, MAX_HEAD_SIZE, heads_buffer, launch_backward, launch_forward
-from tir.kernels.attention_problem import ANYWHERE, Attention, BlockLists, Dropout, soft_capped
+from tir.kernels.attention_checks import unchecked
+from tir.kernels.attention_logits import soft_capped
+from tir.kernels.attention_problem import ANYWHERE, Attention, BlockLists, Dropout
 from tir.kernels.host_code import function
 from tir.transforms.lower_device_vectors import address_of
 
 _FUSED_SCALES = (1e-30, 1e30)
 # So few queries are decoded. Up to a whole tile of them are, if they have that many keys each.
 _FEW_QUERIES, _TILE_OF_QUERIES = 16, 64
+_LONG_CACHE = 1 << 17  # Keys, of all sequences and heads.
 _MAX_WRITTEN_OUT = 1 << 14  # Nodes.
 _INLINED = ("logits", "derivative", "mask_mod")
+_MASKS = ("bias", "mask", "mask_mod")
 _OF_SCORES = (*_INLINED, "bias", "mask")  # The kernels know where the checks of these count.
 
 
@@ -53,9 +59,32 @@ def flash(
     fits = all(numel(each) > 0 and math.prod(each.extents[:3]) <= INT32.highest for each in (query, key))
     if lacks_lists or not fits or (members := _inlined(given)) is None:
         return None
+    if not lists and _gains_from_lists(given):
+        masks = [name in given and unexpanded(given[name]) for name in _MASKS]
+        sizes = *query.extents[:3], key.extents[2], "grad_output" in given
+        find = functools.partial(_Call(values, gpu, given, members).block_lists, options, settings)
+        found = values.once(("blocks", *masks, *sizes, settings.window(options), options.from_end), find)
+        given = {**given, **dict(zip(BLOCK_LISTS, found, strict=False))}
+        options = options._replace(block_size=(BLOCK, BLOCK))
     call = _Call(values, gpu, given, members)
     a = call.problem(options, settings)
     return called(values, call.backward(a, options) if "grad_output" in given else call.forward(a))
+
+
+def _is_decode(given: Mapping[str, Value]) -> bool:
+    queries, keys = given["query"].extents[2], given["key"].extents[2]
+    are_few = queries <= _FEW_QUERIES or (queries <= _TILE_OF_QUERIES and keys >= queries * _FEW_QUERIES)
+    return are_few and not given.keys() & {"query_starts", "grad_output"}
+
+
+def _gains_from_lists(given: Mapping[str, Value]) -> bool:
+    """On a short cache, a block of threads takes one tile of keys, and would only have to wait for its list first."""
+    masks = [unexpanded(given[name]) for name in _MASKS if name in given]
+    masks = [each for each in masks if not (each.is_uniform and each.dtype.is_bool)]
+    if not _is_decode(given):
+        return bool(masks)
+    is_long = math.prod(given["key"].extents[:3]) >= _LONG_CACHE
+    return is_long and bool(masks) and all(each.extents[1] == 1 for each in masks)
 
 
 def _inlined(given: Mapping[str, Value]) -> list[Value] | None:
@@ -98,7 +127,10 @@ class _Call:
         at = [Var(f"i{axis}", INT32, is_size=True) for axis in range(value.rank)]
         element = self._elements.whole(value, [ops.cast(INT64, each) for each in at])
         element = rewrite(element, {Let: _written_out})
-        element = simplify(rewrite(element, {Call: _if_of_data}) if name in _OF_SCORES else without_checks(element))
+        analyzer = Analyzer()  # A check that is left costs a launch.
+        for var, size in zip(at, value.shape, strict=True) if has_checks(element) else ():
+            analyzer.assume(ops.cast(INT64, var) < self._parameters.size(size))
+        element = simplify(element if name in _OF_SCORES else without_checks(element), analyzer)
         element = rewrite(element, {BufferLoad: self._narrowed})
         params = [self._score, *at] if name in ("logits", "derivative") else at
         return lambda *args: with_fresh_symbols(
@@ -129,25 +161,43 @@ class _Call:
         like = self._inputs[buffer]
         return self._result(heads_buffer(name, str(like.dtype), *buffer.shape), like.shape, _rows_last(like))
 
+    def _masked(self, a: Attention, options: Options, settings: Settings) -> Attention:
+        given, window = self._given, settings.window(options)
+        is_square = "query_starts" not in given and given["query"].shape[2] == given["key"].shape[2]
+        terms = [name for name in _MASKS if name in given]
+        masks = [self._function(name) for name in terms if given[name].dtype.is_bool]
+        return a._replace(
+            window=window,
+            from_end=options.from_end and window != (None, None) and not is_square,
+            bias=_combined(ops.add, [self._function(name) for name in terms if given[name].dtype.is_float]),
+            mask=_combined(ops.logical_and, [each for each in masks if ops.constant_value(each(*ANYWHERE)) != 1]),
+        )
+
+    def block_lists(self, options: Options, settings: Settings) -> list[Value]:
+        """From a call of their own, since all the layers of a model have the same mask."""
+        given, values = self._given, self._values
+        lengths, sizes = [given[name].extents[2] for name in ("query", "key")], [Var("queries"), Var("keys")]
+        self._inputs |= {
+            var: values.make("constant", INT32, (), detail=n) for var, n in zip(sizes, lengths, strict=True)
+        }
+        Q, K = (new_buffer("Shape", FLOAT32, (1, 1, size, 1)) for size in sizes)
+        a = unchecked(self._masked(Attention(Q, K, K, 1, ops.const(1, FLOAT32)), options, settings))
+        outer = [given["query"].extents[axis] if varies_along(a, axis) else 1 for axis in (0, 1)]
+        extents, is_backward = (*outer, *(-(-each // BLOCK) for each in lengths)), "grad_output" in given
+        names = [Var(name) for name in ("batches", "heads", "rows", "columns")]
+        shapes = list_shapes(names, is_backward), list_shapes(map(values.symbols.new, extents), is_backward)
+        arrays = [self._result(new_buffer("Blocks", INT32, own), shape) for own, shape in zip(*shapes, strict=True)]
+        return called(values, replace(self._kernel(list_blocks, a, *arrays), scheduler="attention_blocks"))
+
     def problem(self, options: Options, settings: Settings) -> Attention:
         given, values = self._given, self._values
         batches, key_heads, keys = Var("batches"), Var("key_heads"), Var("keys")
         Q = self._heads("Q", "query", batches, Var("heads"), Var("queries"))
         K, V = (self._heads(name, each, batches, key_heads, keys) for name, each in (("K", "key"), ("V", "value")))
         self._inputs[scale := Var("scale", FLOAT32)] = values.make("constant", FLOAT32, (), detail=settings.scale)
-        window, count = settings.window(options), Var("starts")
-        is_square = "query_starts" not in given and given["query"].shape[2] == given["key"].shape[2]
-        from_end = options.from_end and window != (None, None) and not is_square
-        a = Attention(Q, K, V, int(given["value"].extents[3]), scale, window, from_end)
-        terms = [name for name in ("bias", "mask", "mask_mod") if name in given]
-        masks = [self._function(name) for name in terms if given[name].dtype.is_bool]
-        a = a._replace(
-            score=self._function("logits"),
-            score_derivative=self._function("derivative"),
-            bias=_combined(ops.add, [self._function(name) for name in terms if given[name].dtype.is_float]),
-            mask=_combined(ops.logical_and, [each for each in masks if ops.constant_value(each(*ANYWHERE)) != 1]),
-            sink=self._function("sinks"),
-        )
+        a = self._masked(Attention(Q, K, V, int(given["value"].extents[3]), scale), options, settings)
+        names = {"score": "logits", "score_derivative": "derivative", "sink": "sinks"}
+        a = a._replace(**{field: self._function(name) for field, name in names.items()})
         a = soft_capped(a, options.softcap) if options.softcap else a
         if not a.score and not _FUSED_SCALES[0] < settings.scale < _FUSED_SCALES[1]:
             a = a._replace(score=lambda x, *_: x, score_derivative=lambda x, *_: ops.like(x, 1))
@@ -155,6 +205,7 @@ class _Call:
             dropout_p, seed, offset = (self._function(name)() for name in ("dropout_p", "seed", "offset"))
             a = a._replace(dropout=Dropout(ops.like(dropout_p, 1) - dropout_p, seed, offset))
         if "key_starts" in given:
+            count = Var("starts")
             starts = [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")]
             self._inputs |= {starts[0]: compact(values, given["query_starts"])}
             self._inputs |= {starts[1]: compact(values, given["key_starts"])}
@@ -163,18 +214,21 @@ class _Call:
             (rows, columns), lists = options.block_size, [self._function(name) for name in BLOCK_LISTS]
             by_keys = BlockLists(columns, rows, *lists[4:]) if lists[4] else None
             a = a._replace(by_queries=BlockLists(rows, columns, *lists[:4]), by_keys=by_keys)
-        return a
+        return a._replace(aligned_arrays=tuple(view for each, view in self._views.items() if self._suits_tma(each)))
+
+    def _suits_tma(self, array: Buffer) -> bool:
+        """With symbolic sizes, the kernel could not know that it does."""
+        *pitches, last = (ops.constant_value(simplify(each)) for each in indexing.strides_of(array))
+        is_aligned = self._parameters.function("", seq(), False).expected[array.data] == ALIGNMENT
+        return is_aligned and last == 1 and all(each and each * array.dtype.bytes % ALIGNMENT == 0 for each in pitches)
 
     def forward(self, a: Attention) -> KernelCall:
-        query, (_, _, keys, _) = self._inputs[a.Q], self._given["key"].extents
+        query = self._inputs[a.Q]
         Out = heads_buffer("Out", str(query.dtype), *a.Q.shape[:3], a.value_size)
         self._result(Out, (*query.shape[:3], self._given["value"].shape[3]), _rows_last(query))
         LogSumExp = self._result(new_buffer("LogSumExp", FLOAT32, a.Q.shape[:3]), query.shape[:3])
-        queries = query.extents[2]
-        is_decode = queries <= _FEW_QUERIES or (queries <= _TILE_OF_QUERIES and keys >= queries * _FEW_QUERIES)
         lists_agree = all(self._given[name].extents[1] == 1 for name in BLOCK_LISTS[:4] if name in self._given)
-        is_decode = is_decode and not a.is_packed
-        return self._kernel(launch_forward, a, self._gpu, Out, LogSumExp, is_decode, lists_agree)
+        return self._kernel(launch_forward, a, self._gpu, Out, LogSumExp, _is_decode(self._given), lists_agree)
 
     def backward(self, a: Attention, options: Options) -> KernelCall:
         Out, GradOut = (
@@ -209,11 +263,6 @@ def _written_out(let: Let) -> Expr:
     """The tile passes see through no such let, when they look for vectors and for the tiles that need no guards."""
     is_small = let.value.node_count * let.body.node_count < _MAX_WRITTEN_OUT
     return substitute(let.body, {let.var: let.value}) if is_small else let
-
-
-def _if_of_data(call: Call) -> Expr:
-    """Checks cost a kernel of their own, which positions are spared. Outside a tensor, the kernels read zeros."""
-    return call.args[0] if is_check(call) and not call.args[0].contains(BufferLoad) else call
 
 
 def _combined(combine: Callable[[Expr, Expr], Expr], functions: Sequence[Callable[..., Expr]]) -> Any:

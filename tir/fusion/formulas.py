@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tir.ir import BOOL, DType, Expr, FloatImm, Select, intrinsics, math_ops, ops, philox
 from tir.ir.ops import elementwise, like
 from tir.ir.philox import LetBinder
-from tir.kernels.attention_problem import is_kept
+from tir.kernels.attention_dropout import is_kept
 
 
 def _unsigned(x: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """The graph for one input signature. Its values have shapes, and are simplified as they are made."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -87,6 +87,7 @@ class Values:
     def __init__(self) -> None:
         self.symbols = Symbols()
         self._known: dict[Hashable, Value] = {}
+        self._made_once: dict[Hashable, list[Value]] = {}
 
     def make(
         self,
@@ -112,6 +113,12 @@ class Values:
         order = tuple(range(len(shape)) if order is None else order)
         value = Value(op, dtype, shape, extents, tuple(operands), detail, order, is_uniform)
         return self._known.setdefault(key, value) if is_shared else value
+
+    def once(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
+        """For values that have no common subexpression to be found by, as the results of a library kernel."""
+        if key not in self._made_once:
+            self._made_once[key] = make()
+        return self._made_once[key]
 
     def copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
         """The same elements in memory of their own."""

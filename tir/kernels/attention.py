@@ -14,10 +14,10 @@ from tir.ir.checks import CHECK_INDEX
 from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
+from tir.kernels.attention_blocks import varies_along
 from tir.kernels.attention_calls import ALIGNED_ELEMENTS, heads_buffer, launch_backward, launch_forward
-from tir.kernels.attention_problem import (
-    ANYWHERE, FUNCTIONS, Attention, Dropout, checked_cap, checked_window, soft_capped,
-)  # fmt: skip
+from tir.kernels.attention_logits import soft_capped
+from tir.kernels.attention_problem import ANYWHERE, FUNCTIONS, Attention, Dropout, checked_cap, checked_window
 from tir.kernels.host_code import function
 from tir.runtime.cuda import current_arch
 from tir.script.names import name_symbol
@@ -97,7 +97,8 @@ def decode_attention(
     tables: dict[str, Any] = {"KeyLengths": new_buffer("KeyLengths", INT32, (batches,))}
     tables |= {"Pages": new_buffer("Pages", INT32, (batches, Var("sequence_pages")))} if page_size else {}
     params: list[Buffer | Var] = [a.Q, a.K, *[a.V] * (not latent), *results, call.scale, *tables.values(), *call.params]
-    a = a._replace(V=a.K if latent else a.V, **tables)
+    # The heads that share a tile must share their blocks.
+    a = a._replace(V=a.K if latent else a.V, finds_blocks=a.has_mask and not varies_along(a, 1), **tables)
     return function("decode_attention", params, lambda: launch_forward(a, call.gpu, *results, is_decode=True))
 
 
@@ -176,6 +177,7 @@ class _Call:
         self.params: list[Buffer | Var] = []
         a = Attention(Q, K, V, options.value_size, self.scale, options.window, bool(options.from_end))
         a = a._replace(**{name: _with_checks(given) for name in FUNCTIONS if (given := getattr(options, name))})
+        a = a._replace(finds_blocks=a.has_mask)
         if options.packed:
             count = Var("starts")
             self.params += (starts := [new_buffer(name, INT32, (count,)) for name in ("QueryStarts", "KeyStarts")])
@@ -193,13 +195,13 @@ class _Call:
 
 
 def _with_checks(given: Callable[..., Expr]) -> Any:
-    """`build` adds no checks to these kernels, so a user's function gets them here, on the indices from data."""
+    """`build` adds no checks to these kernels, so a user's function gets them here."""
     code = getattr(given, "__code__", None)
     line = code and Span(Source(code.co_filename, linecache.getlines(code.co_filename)), code.co_firstlineno, 0, None)
 
     def checked(load: BufferLoad) -> Expr:
         indices = [
-            ops.call(CHECK_INDEX, index, size, load.buffer.name).at(line) if index.contains(BufferLoad) else index
+            ops.call(CHECK_INDEX, index, size, load.buffer.name).at(line)
             for index, size in zip(load.indices, load.buffer.shape, strict=True)
         ]
         return load.replace(indices=tuple(indices))

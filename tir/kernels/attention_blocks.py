@@ -2,18 +2,20 @@
 # mypy: disable-error-code="assignment, call-overload, misc"
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tir.analysis.symbols import variables
 from tir.ir import Buffer, Expr
-from tir.kernels.attention_problem import (
-    ANYWHERE, KERNEL_ATTRS, Attention, BlockLists, Sequence, is_in_window, locate, place,
-)  # fmt: skip
+from tir.kernels.attention_grids import KERNEL_ATTRS, place
+from tir.kernels.attention_problem import ANYWHERE, Attention, BlockLists, Sequence, is_in_window, locate
 from tir.script import T
 
-BLOCK = 128  # The side of the blocks that `with_block_lists` sorts.
-_IS_VISIBLE, _IS_MASKED = 1, 2
+BLOCK = 128  # The side of the blocks that `list_blocks` sorts.
+# Models hide a key with the lowest number of a type, and so does PyTorch with a boolean mask. Such a bias is faint. It
+# leaves the key no weight in a row that also has an anchor, a key with an ordinary bias.
+_FAINT, _ORDINARY = -65504.0, -(2.0**14)
+_HAS_KEYS, _HAS_MORE_THAN_FAINT, _IS_MASKED, _LACKS_ANCHORS = 1, 2, 4, 8
 
 
 class Visits(NamedTuple):
@@ -36,10 +38,11 @@ def visits(
         stop = columns if window[1] is None else T.min(last + diagonal + window[1] + 1, columns)
         count = T.max(T.ceildiv(stop, tile) - low, 0) if not a.is_packed or first < rows else 0
         return Visits(count, lambda t: (low + t) * tile, lambda t: True)
-    row = sequence.number, head, first // lists.rows
+    start_of_rows = sequence.key_start if is_transposed else sequence.query_start
+    row = sequence.batch, head, first // lists.rows + a.first_slot(sequence, start_of_rows, lists.rows)
     parts = T.min(lists.columns // tile, T.max(T.ceildiv(columns, tile), 1))
     full = T.max(lists.full_count(*row), 0) if lists.full_count else 0
-    count = (full + T.max(lists.partial_count(*row), 0)) * parts
+    count = (full + T.max(lists.partial_count(*row), 0)) * parts if not a.is_packed or first < rows else 0
 
     def start(t: Expr) -> Expr:
         entry = t // parts
@@ -50,61 +53,87 @@ def visits(
     return Visits(count, start, lambda t: t >= full * parts)
 
 
-def _is_used(a: Attention, axis: int) -> bool:
-    """Whether the mask or the bias varies with the batch or the head."""
-    return ANYWHERE[axis] in variables(*a.mask_terms(ANYWHERE))
+def varies_along(a: Attention, axis: int) -> bool:
+    """Whether the blocks that are hidden depend on the batch, or on the head."""
+    return ANYWHERE[axis] in variables(*a.mask_terms(ANYWHERE)) or (axis == 0 and a.KeyLengths is not None)
+
+
+def list_shapes(extents: Iterable[Any], needs_transposed: bool) -> list[tuple[Any, ...]]:
+    """Of the arrays behind the functions of `BlockLists`: those by queries, and then any by keys."""
+    batches, heads, rows, columns = extents
+    sides = [(rows, columns), (columns, rows)][: 1 + needs_transposed]
+    return [(batches, heads, *each[:rank]) for each in sides for rank in (1, 2, 1, 2)]
 
 
 @T.macro
-def with_block_lists(a: Attention, needs_transposed: bool = False) -> Attention:
+def with_block_lists(a: Attention, needs_transposed: bool) -> Attention:
+    varies = T.meta_var([varies_along(a, axis) for axis in (0, 1)])
+    outer = [a.Q.shape[axis] if varies[axis] else 1 for axis in (0, 1)]
+    shapes = list_shapes([*outer, a.slots(a.Q.shape[2], BLOCK), a.slots(a.capacity, BLOCK)], needs_transposed)
+    arrays = [T.decl_buffer(shape, "int32") for shape in shapes]
+    list_blocks(a, *arrays)
+    readers = [lambda b, h, *rest, X=X: X[b if varies[0] else 0, h if varies[1] else 0, *rest] for X in arrays]
+    by_keys = BlockLists(BLOCK, BLOCK, *readers[4:]) if needs_transposed else None
+    return a._replace(by_queries=BlockLists(BLOCK, BLOCK, *readers[:4]), by_keys=by_keys)
+
+
+@T.macro
+def list_blocks(a: Attention, *arrays: Buffer) -> None:
     """Launch the kernels that find the blocks which the mask and the bias hide, and those which they leave alone."""
-    batches, heads = [a.Q.shape[axis] if _is_used(a, axis) else 1 for axis in (0, 1)]
-    rows, columns = a.slots(a.Q.shape[2], BLOCK), a.slots(a.K.shape[2], BLOCK)
+    batches, heads, rows, columns = arrays[1].shape
     Kinds = T.decl_buffer((batches, heads, rows, columns), "int32")
     with T.Kernel(batches * heads * rows * columns, threads=256, attrs=KERNEL_ATTRS) as block:
         b, h, row, column = place(block, batches, heads, rows, columns)
-        sequence, first = locate(a, b, row, BLOCK, None)
-        flags, kind = T.alloc_fragment((BLOCK, BLOCK), "int32"), T.alloc_fragment(1, "int32")
-        for i, j in T.Parallel(BLOCK, BLOCK):
-            at = b, h, first + i, column * BLOCK + j
-            bias = T.float32(a.bias(*at)) if a.bias else T.float32(0)
-            logit = bias if not a.mask or a.mask(*at) else -math.inf
-            counts = first + i < sequence.queries and is_in_window(a, sequence, *at[2:])
-            found = T.int32(logit != -math.inf) * _IS_VISIBLE + T.int32(logit != 0) * _IS_MASKED
-            flags[i, j] = found if counts else 0
-        T.reduce(flags, kind, "bitor", dim=(0, 1))
+        sequence, first = locate(a, b, row, BLOCK, a.QueryStarts)
+        flags, of_rows, kind = [T.alloc_fragment(shape, "int32") for shape in ((BLOCK, BLOCK), BLOCK, 1)]
+        T.fill(kind, _LACKS_ANCHORS)
+        if first < sequence.queries and column * BLOCK < sequence.keys:
+            for i, j in T.Parallel(BLOCK, BLOCK):
+                at = sequence.number, h, first + i, column * BLOCK + j
+                bias = T.float32(a.bias(*at)) if a.bias else T.float32(0)
+                logit = bias if not a.mask or a.mask(*at) else -math.inf
+                tests = logit != -math.inf, not logit <= _FAINT, logit != 0, logit > _ORDINARY
+                found = sum(T.int32(test) << bit for bit, test in enumerate(tests))
+                flags[i, j] = found if is_in_window(a, sequence, *at[2:]) else 0
+            T.reduce(flags, of_rows, "bitor", dim=1)
+            for i in T.Parallel(BLOCK):
+                of_rows[i] = of_rows[i] ^ _LACKS_ANCHORS if first + i < sequence.queries else 0
+            T.reduce(of_rows, kind, "bitor", dim=0)
         for _ in T.Parallel(1):
             Kinds[b, h, row, column] = kind[0]
-    by_queries = _listed(a, Kinds, rows, columns, lambda b, h, row, column: Kinds[b, h, row, column])
-    if not needs_transposed:
-        return a._replace(by_queries=by_queries)
-    by_keys = _listed(a, Kinds, columns, rows, lambda b, h, column, row: Kinds[b, h, row, column])
-    return a._replace(by_queries=by_queries, by_keys=by_keys)
+
+    with T.Kernel(batches * heads * rows, threads=32, attrs=KERNEL_ATTRS) as block:
+        b, h, row = place(block, batches, heads, rows)
+        has_anchors = False
+        for column in range(T.get_thread_binding(), columns, 32):
+            has_anchors = has_anchors or Kinds[b, h, row, column] & _LACKS_ANCHORS == 0
+        needed = _HAS_MORE_THAN_FAINT if T.warp_ballot(has_anchors) != 0 else _HAS_KEYS
+        for column in range(T.get_thread_binding(), columns, 32):
+            bits = Kinds[b, h, row, column]
+            Kinds[b, h, row, column] = bits & (_HAS_KEYS | _IS_MASKED) if bits & needed != 0 else 0
+        _list_row(arrays[:4], (b, h, row), columns, lambda column: Kinds[b, h, row, column])
+
+    if len(arrays) > 4:
+        with T.Kernel(batches * heads * columns, threads=32, attrs=KERNEL_ATTRS) as block:
+            b, h, slot = place(block, batches, heads, columns)
+            sequence, first = locate(a, b, slot, BLOCK, a.KeyStarts)
+            top = a.first_slot(sequence, sequence.query_start, BLOCK)
+            count = T.min(T.ceildiv(sequence.queries, BLOCK), rows)
+            _list_row(arrays[4:], (b, h, slot), count, lambda row: Kinds[b, h, top + row, first // BLOCK])
 
 
 @T.macro
-def _listed(a: Attention, Kinds: Buffer, rows: Expr, columns: Expr, kind_at: Callable[..., Any]) -> BlockLists:
-    """A warp takes a row, and counts the blocks of each kind by ballot."""
-    batches, heads = Kinds.shape[0], Kinds.shape[1]
-    Counts = T.decl_buffer((2, batches, heads, rows), "int32")  # The full blocks, and then the partial ones.
-    Columns = T.decl_buffer((2, batches, heads, rows, columns), "int32")
-    with T.Kernel(batches * heads * rows, threads=32, attrs=KERNEL_ATTRS) as block:
-        b, h, row = place(block, batches, heads, rows)
-        lane = T.get_thread_binding()
-        for which, wanted in enumerate((_IS_VISIBLE, _IS_VISIBLE | _IS_MASKED)):
-            count = 0
-            for chunk in range(T.ceildiv(columns, 32)):
-                is_wanted = kind_at(b, h, row, chunk * 32 + lane) == wanted
-                votes = T.warp_ballot(is_wanted)
-                if is_wanted:
-                    below = votes & (T.uint32(1) << T.uint32(lane)) - T.uint32(1)
-                    Columns[which, b, h, row, count + T.int32(T.popcount(below))] = chunk * 32 + lane
-                count += T.int32(T.popcount(votes))
-            if lane == 0:
-                Counts[which, b, h, row] = count
-    return BlockLists(BLOCK, BLOCK, *(_reader(a, X, which) for which in (1, 0) for X in (Counts, Columns)))
-
-
-def _reader(a: Attention, X: Buffer, which: int) -> Callable[..., Any]:
-    by_batch, by_head = _is_used(a, 0), _is_used(a, 1)
-    return lambda b, h, *rest: X[which, b if by_batch else 0, h if by_head else 0, *rest]
+def _list_row(arrays: tuple[Buffer, ...], row: tuple[Expr, ...], length: Expr, kind_at: Callable[..., Any]) -> None:
+    """A warp counts the partial and then the full blocks by ballot."""
+    lane = T.get_thread_binding()
+    for (Counts, Columns), wanted in ((arrays[:2], _HAS_KEYS | _IS_MASKED), (arrays[2:], _HAS_KEYS)):
+        count = 0
+        for chunk in range(0, length, 32):
+            is_wanted = chunk + lane < length and kind_at(chunk + lane) == wanted
+            votes = T.warp_ballot(is_wanted)
+            if is_wanted:
+                below = votes & (T.uint32(1) << T.uint32(lane)) - T.uint32(1)
+                Columns[*row, count + T.int32(T.popcount(below))] = chunk + lane
+            count += T.int32(T.popcount(votes))
+        if lane == 0:
+            Counts[row] = count

@@ -10,8 +10,8 @@ from tir.kernels.attention_backward import Gradients, backward
 from tir.kernels.attention_blocks import with_block_lists
 from tir.kernels.attention_checks import with_indices_checked
 from tir.kernels.attention_forward import forward
-from tir.kernels.attention_problem import Attention, fill
-from tir.kernels.hopper_attention import hopper_attention
+from tir.kernels.attention_grids import fill
+from tir.kernels.attention_problem import Attention
 from tir.kernels.host_code import aligned
 from tir.script import T
 
@@ -25,37 +25,23 @@ def heads_buffer(name: str, dtype: str, *shape: Expr | int) -> Buffer:
     return new_buffer(name, DType(dtype), shape).replace(strides=strides)
 
 
-def _suits_hand_written(a: Attention, gpu: Gpu) -> bool:
-    """The one choice of hopper_attention.py, which has been timed, over the template."""
-    plain = Attention(a.Q, a.K, a.V, a.value_size, a.scale, a.window)
-    is_plain = all(ours is theirs for ours, theirs in zip(a, plain, strict=True))
-    has_size = a.head_size == a.value_size in (64, 128)
-    return "wgmma" in gpu.features and is_plain and has_size and a.window in ((None, None), (None, 0))
-
-
 @T.macro
-def _prepared(a: Attention) -> Attention:
+def _prepared(a: Attention, needs_transposed: bool = False) -> Attention:
     Q, K = aligned(a.Q), aligned(a.K)
-    return with_indices_checked(a)._replace(Q=Q, K=K, V=K if a.V is a.K else aligned(a.V))
+    checked = with_indices_checked(a)._replace(Q=Q, K=K, V=K if a.V is a.K else aligned(a.V))
+    return with_block_lists(checked, needs_transposed) if a.finds_blocks else checked
 
 
 @T.macro
 def _check(a: Attention) -> None:
     batches, heads, queries, _ = a.Q.shape
     assert a.K.shape[1] > 0 and heads % a.K.shape[1] == 0, "the number of key heads must divide that of heads"
-    assert a.score or a.bias or a.scale > 0, "the scale of attention must be positive"
+    assert a.score or a.scale > 0, "the scale of attention must be positive"
     assert T.int64(batches) * heads * queries <= INT32.highest, "attention takes fewer than 2**31 queries in all"
     if a.dropout:
         assert 0 <= a.dropout.keep_prob <= 1, "the probability of dropout must be from 0 to 1"
     if a.is_packed:
         assert a.QueryStarts.shape[0] > 1, "the starts of packed sequences must be followed by the end of the last"
-
-
-@T.macro
-def _with_lists(a: Attention, needs_transposed: bool) -> Attention:
-    if a.has_mask and a.by_queries is None and not a.is_packed:
-        return with_block_lists(a, needs_transposed)
-    return a
 
 
 @T.macro
@@ -68,12 +54,8 @@ def launch_forward(
         if a.K.shape[0] <= 0 or a.K.shape[2] <= 0:
             fill(Out, lambda *_: 0)
             fill(LogSumExp, lambda b, head, i: a.sink(head) if a.sink else -math.inf)
-        elif is_decode:
-            forward(_prepared(a), gpu, aligned(Out), LogSumExp, True, packs_heads)
-        elif _suits_hand_written(a, gpu):
-            hopper_attention(str(Out.dtype), a.value_size, a.window[1] == 0)(a.Q, a.K, a.V, Out, LogSumExp, a.scale)
         else:
-            forward(_with_lists(_prepared(a), False), gpu, aligned(Out), LogSumExp)
+            forward(_prepared(a), gpu, aligned(Out), LogSumExp, is_decode, is_decode and packs_heads)
 
 
 @T.macro
@@ -83,7 +65,7 @@ def launch_backward(
     if a.Q.shape[0] > 0 and a.Q.shape[1] > 0 and a.Q.shape[2] > 0 and a.K.shape[2] > 0:
         _check(a)
         views = Gradients(aligned(grad.Out), aligned(grad.Q), aligned(grad.K), aligned(grad.V), *grad[4:])
-        backward(_with_lists(_prepared(a), True), gpu, aligned(Out), log_sum_exp, views, is_deterministic)
+        backward(_prepared(a, needs_transposed=True), gpu, aligned(Out), log_sum_exp, views, is_deterministic)
     else:
         for X in (grad.Q, grad.K, grad.V, *[grad.Sinks] * (grad.Sinks is not None)):
             fill(X, lambda *_: 0)

@@ -1,25 +1,19 @@
-"""What the attention kernels are given, and the parts that they share: sequences, masks and dropout."""
+"""What the attention kernels are given, and the parts that they share: sequences, their keys and their windows."""
 # mypy: disable-error-code="assignment, call-overload, misc, no-any-return"
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tir.arith.algebra import delinearize
+from tir.analysis.symbols import variables
 from tir.errors import TirError
-from tir.ir import FLOAT32, INT32, INT64, UINT32, Buffer, Call, Div, Expr, FloatImm, Var, ops, philox, rewrite
-from tir.ir.function import RULE
-from tir.ir.philox import LetBinder
+from tir.ir import Buffer, BufferLoad, Expr, Var, ops, structural_equal, walk
 from tir.script import T
 
 LOG2E = math.log2(math.e)
-# With a rule's name, a tile kernel gets no second version for unaligned rows. The host code refuses those.
-KERNEL_ATTRS = {RULE: "attention"}
 ANYWHERE = tuple(Var(name) for name in ("batch", "head", "query", "key"))  # To see what a function is made of.
 FUNCTIONS = ("score", "score_derivative", "bias", "mask")  # The fields that a user's functions fill.
 _LONGEST_WINDOW = 2**30  # A position plus this fits an int32.
-_DROPOUT_ROWS, DROPOUT_COLUMNS = 16, 32  # Each lane draws one counter for a tile of this size.
-_PHILOX_ROUNDS = 7
 
 
 class Dropout(NamedTuple):
@@ -53,7 +47,7 @@ class Attention(NamedTuple):
     K: Buffer
     V: Buffer  # Or `K` itself, if the values are the first columns of the keys.
     value_size: int
-    scale: Expr  # It is positive, unless there is a `score` or a `bias`.
+    scale: Expr  # It is positive, unless there is a `score`.
     window: tuple[int | None, int | None] = (None, None)  # How many keys a query sees before and after its own.
     from_end: bool = False  # The last query's own key is the last one. Otherwise the first query's is the first.
     score: Callable[..., Expr] | None = None  # It takes the scaled score first.
@@ -64,11 +58,13 @@ class Attention(NamedTuple):
     dropout: Dropout | None = None
     by_queries: BlockLists | None = None
     by_keys: BlockLists | None = None  # Of the transposed matrix.
+    finds_blocks: bool = False  # The call makes those two from the mask and the bias.
     # These are buffers of int32, or None.
     QueryStarts: Any = None  # Where each sequence starts in a batch of one, and where the last ends.
     KeyStarts: Any = None
     KeyLengths: Any = None
     Pages: Any = None  # For each sequence, its entries along the first axis of `K` and `V`.
+    aligned_arrays: tuple[Buffer, ...] = ()  # Those that the functions read, and whose rows TMA can take.
 
     @property
     def head_size(self) -> int:
@@ -96,9 +92,17 @@ class Attention(NamedTuple):
         return [ops.as_expr(function(*at)) for function in (self.mask, self.bias) if function]
 
     @property
-    def unit(self) -> Any:
-        """The factor that `to_logits` leaves out. The exponent's FMA applies it for nothing."""
-        return 1.0 if self.score or self.bias else self.scale
+    def dense_masks(self) -> list[BufferLoad]:
+        """The loads of a matrix of queries and keys in the mask and the bias, which can be made a tile at a time."""
+        query, key = ANYWHERE[2:]
+        loads = [load for term in self.mask_terms(ANYWHERE) for load in walk(term, BufferLoad)]
+        return [
+            load
+            for load in loads
+            if load.buffer in self.aligned_arrays
+            and structural_equal(load.indices[-2:], (query, key))
+            and variables(*load.indices[:-2]) <= set(ANYWHERE[:2])
+        ]
 
     @property
     def group(self) -> Expr:
@@ -108,6 +112,9 @@ class Attention(NamedTuple):
     def slots(self, length: Expr, tile: int) -> Expr:
         """How many tiles an axis needs. Each packed sequence starts a new one, at `start // tile + its number`."""
         return T.max(length // tile + self.QueryStarts.shape[0] - 1 if self.is_packed else T.ceildiv(length, tile), 1)
+
+    def first_slot(self, sequence: "Sequence", start: Expr | int, tile: int) -> Expr | int:
+        return start // tile + sequence.number if self.is_packed else 0
 
 
 def checked_window(window: Any) -> tuple[int | None, int | None]:
@@ -123,20 +130,6 @@ def checked_cap(cap: Any) -> float | None:
     if cap is not None and not (isinstance(cap, int | float) and 0 < cap < math.inf):
         raise TirError(f"`softcap` must be a positive number, not {cap!r}")
     return cap and float(cap)
-
-
-def place(block: Expr, *extents: Any) -> list[Expr]:
-    """A block's indices in a box. The grids have one axis, since CUDA's other two end at 65,535."""
-    return delinearize(block, [T.max(each, 1) for each in extents])
-
-
-@T.macro
-def fill(X: Buffer, value_at: Callable[..., Any]) -> None:
-    """Launch a kernel that sets all of a tensor."""
-    with T.Kernel(ops.product(X.shape[:-1], INT32), threads=128, attrs=KERNEL_ATTRS) as block:
-        row = place(block, *X.shape[:-1]) if len(X.shape) > 1 else []
-        for i in range(T.get_thread_binding(), X.shape[-1], 128):
-            X[*row, i] = value_at(*row, i)
 
 
 class Sequence(NamedTuple):
@@ -192,98 +185,12 @@ def trim(a: Attention, count: Expr, *tiles: Buffer) -> None:
                 tile[tile.shape[0] - 1 - j, d] = 0
 
 
-def is_in_window(a: Attention, sequence: Sequence, query: Expr, key: Expr) -> Expr:
+def window_tests(a: Attention, sequence: Sequence, query: Expr, key: Expr) -> list[Expr]:
     (before, after), own = a.window, query + sequence.diagonal
     tests = [key < sequence.keys]
     tests += [] if before is None else [key >= own - before]
-    tests += [] if after is None else [key <= own + after]
-    return ops.all_of(tests)
+    return tests + ([] if after is None else [key <= own + after])
 
 
-def soft_capped(a: Attention, cap: float) -> Attention:
-    """With `cap * tanh(score / cap)` before any other score function."""
-
-    def score(x: Expr, *at: Expr) -> Expr:
-        capped = T.tanh(x / cap) * cap
-        return a.score(capped, *at) if a.score else capped
-
-    def derivative(x: Expr, *at: Expr) -> Expr:
-        ratio = T.tanh(x / cap)
-        return (1 - ratio * ratio) * (a.score_derivative(ratio * cap, *at) if a.score else 1)
-
-    return a._replace(score=score, score_derivative=derivative)
-
-
-def approximated(value: Any) -> Expr:
-    """A score function with the GPU's approximate instructions. Their errors are far below a weight's rounding."""
-
-    def quotient(node: Div) -> Expr:
-        if node.dtype is not FLOAT32:
-            return node
-        if isinstance(node.b, FloatImm) and 1e-30 < abs(node.b.value) < 1e30:
-            return node.a * T.float32(1 / node.b.value)
-        return node.a * T.reciprocal_approx(node.b)
-
-    def call(node: Call) -> Expr:
-        if node.dtype is FLOAT32 and node.op.name == "tanh":
-            return 1 - 2 * T.reciprocal_approx(T.exp2_approx(node.args[0] * (2 * LOG2E)) + 1)
-        return T.exp2_approx(node.args[0] * LOG2E) if node.dtype is FLOAT32 and node.op.name == "exp" else node
-
-    return rewrite(ops.cast(FLOAT32, value), {Div: quotient, Call: call})
-
-
-@T.macro
-def to_logits(
-    a: Attention,
-    sequence: Sequence,
-    scores: Buffer,
-    at: Callable[..., Any],
-    is_partial: Any,
-    checks_queries: bool = False,
-) -> None:
-    """Apply the score function and the masks to a tile. `at(i, j)` gives an element's batch, head, query and key."""
-    if a.score or a.bias:
-        for i, j in T.Parallel(*scores.shape):
-            scores[i, j] = (
-                approximated(a.score(scores[i, j] * a.scale, *at(i, j))) if a.score else scores[i, j] * a.scale
-            )
-    if a.has_mask and is_partial:
-        for i, j in T.Parallel(*scores.shape):
-            biased = scores[i, j] + a.bias(*at(i, j)) if a.bias else scores[i, j]
-            scores[i, j] = biased if not a.mask or a.mask(*at(i, j)) else -math.inf
-    for i, j in T.Parallel(*scores.shape):
-        query, key = at(i, j)[2:]
-        is_visible = is_in_window(a, sequence, query, key) and (not checks_queries or query < sequence.queries)
-        scores[i, j] = scores[i, j] if is_visible else -math.inf
-
-
-def is_kept(let: LetBinder, seed: Expr, offset: Expr, head: Expr, row: Expr, column: Expr, keep_prob: Expr) -> Expr:
-    """Whether a weight survives dropout. As in flash attention, a lane has a byte for each that it holds of a tile."""
-    (down, row), (across, column) = _divided(row, _DROPOUT_ROWS), _divided(column, DROPOUT_COLUMNS)
-    lane, tile = row % 8 * 4 + column % 8 // 2, ops.cast(INT64, across) * ops.const(1 << 32, INT64) + down
-    words = philox.philox(let, seed, offset + head * 32 + lane, tile, _PHILOX_ROUNDS)
-    word, place = philox.select(let, words, column // 8), row // 8 * 2 + column % 2
-    byte = ops.cast(INT32, word >> ops.cast(UINT32, place * 8) & ops.like(word, 255))
-    return byte <= ops.cast(INT32, keep_prob * ops.like(keep_prob, 255))
-
-
-def _divided(position: Expr | tuple[Expr, Expr], side: int) -> tuple[Expr, Expr]:
-    start, within = position if isinstance(position, tuple) else (0, position)
-    return start // side + within // side, within % side
-
-
-def dropped(a: Attention, value: Expr, batch: Expr, head: Expr, query: Any, key: Any) -> Expr:
-    """A position may be a pair of a tile's start and an offset. CUDA then sees which elements share a counter."""
-    if a.dropout is None:
-        return value
-    (keep_prob, seed, offset), number = a.dropout, ops.cast(INT64, batch) * a.Q.shape[1] + head
-    kept = philox.with_lets(lambda let: is_kept(let, seed, offset, number, query, key, keep_prob))
-    return T.Select(kept, value, T.float32(0))
-
-
-def dropout_scale(a: Attention) -> Any:
-    """This makes up for dropout. It comes after the weights are rounded."""
-    if a.dropout is None:
-        return 1.0
-    keep_prob = T.float32(a.dropout.keep_prob)
-    return T.Select(keep_prob > 0, 1 / keep_prob, T.float32(0))
+def is_in_window(a: Attention, sequence: Sequence, query: Expr, key: Expr) -> Expr:
+    return ops.all_of(window_tests(a, sequence, query, key))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tir.errors import TirError
 from tir.ir import BufferLoad
 from tir.ir.target import WARP_SIZE, Gpu
-from tir.kernels.attention_problem import ANYWHERE, DROPOUT_COLUMNS, Attention, BlockLists
+from tir.kernels.attention_dropout import DROPOUT_COLUMNS
+from tir.kernels.attention_problem import ANYWHERE, Attention, BlockLists
 
 # What a thread's fragments may take of the 240 registers that it has beside a producer. Without wgmma it has 255, but
 # the operands of a GEMM and the addresses of the copies go through them too.
@@ -23,6 +24,10 @@ class Tiling(NamedTuple):
     threads: int
     stages: int = 2
     blocks: int = 1  # How many are to be resident on a multiprocessor.
+    kept_stages: int = 0  # Of the tiles that a block keeps. With none, it is not persistent.
+    loads_masks: bool = False  # Into shared tiles.
+    holds_queries: bool = False  # In registers, so that a GEMM reads less shared memory.
+    is_lean: bool = False  # The gradient of the scores is made from the rounded weights, to free the scores' registers.
 
     @property
     def weights_scope(self) -> str:
@@ -67,7 +72,7 @@ def _required(tiling: Tiling | None, a: Attention, gpu: Gpu) -> Tiling:
     return tiling
 
 
-_LARGE = [Tiling(128, 128, 256), Tiling(128, 96, 256), Tiling(128, 64, 256)]
+_LARGE = [Tiling(128, columns, 256) for columns in (128, 96, 80, 64)]
 _BY_KEYS = [Tiling(128, 128, 256), Tiling(128, 64, 256), Tiling(128, 32, 256)]
 _SMALL = [
     Tiling(rows, columns, threads, stages)
@@ -75,6 +80,18 @@ _SMALL = [
     for columns in (64, 32, 16)
     for threads in (128, 256)
 ]
+
+
+def _with_extras(a: Attention, gpu: Gpu, tiling: Tiling, shared_bytes: int, kept_columns: int = 0) -> Tiling:
+    """What a producer warpgroup can do with the shared memory that is left."""
+    if "tma" not in gpu.features:
+        return tiling
+    left = gpu.max_shared_bytes - _SMALL_BYTES - shared_bytes
+    masks = sum(each.dtype.bytes for each in a.dense_masks) * tiling.rows * tiling.columns
+    left -= masks * (loads_masks := masks <= left)
+    # A second stage of the kept tiles gains less than it does to stage the results, which are of the same size.
+    has_room = 0 < 4 * tiling.rows * kept_columns <= left
+    return tiling._replace(kept_stages=1 + has_room, loads_masks=loads_masks)
 
 
 def forward_tiling(a: Attention, gpu: Gpu, is_decode: bool) -> Tiling:
@@ -87,7 +104,12 @@ def forward_tiling(a: Attention, gpu: Gpu, is_decode: bool) -> Tiling:
 
     # Decoding waits for memory. A second resident block keeps it busy while the first starts and ends.
     tilings = [Tiling(64, 64, 128, stages, blocks=2) for stages in (3, 2)] if is_decode else _LARGE
-    return _required(_first_fitting(a, gpu, tilings + _SMALL, a.by_queries, footprint), a, gpu)
+    tiling = _required(_first_fitting(a, gpu, tilings + _SMALL, a.by_queries, footprint), a, gpu)
+    if is_decode:
+        return tiling
+    registers = (footprint(tiling)[0] + 2 * tiling.rows * size) // (4 * tiling.threads)
+    holds_queries = "wgmma" in gpu.features and registers <= _registers(a, gpu, tiling.threads) - _CROWDED * a.has_mask
+    return _with_extras(a, gpu, tiling._replace(holds_queries=holds_queries), footprint(tiling)[1])
 
 
 def query_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling:
@@ -98,7 +120,8 @@ def query_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling:
         shared = (each.rows + each.stages * each.columns) * (size + value_size)
         return 4 * each.rows * size + 10 * scores, 2 * (shared + scores * (each.weights_scope == "shared.dyn"))
 
-    return _required(_first_fitting(a, gpu, _LARGE + _SMALL, a.by_queries, footprint), a, gpu)
+    tiling = _required(_first_fitting(a, gpu, _LARGE + _SMALL, a.by_queries, footprint), a, gpu)
+    return _with_extras(a, gpu, tiling, footprint(tiling)[1], size + value_size)
 
 
 def key_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling:
@@ -109,7 +132,7 @@ def fused_gradient_tiling(a: Attention, gpu: Gpu) -> Tiling | None:
     """For a kernel that also adds to the queries' gradient, which is only worth it with large tiles."""
     # The queries are the rows of their gradient, of which a wgmma needs 64.
     tilings = [each for each in _BY_KEYS if each.columns >= 64 or "wgmma" not in gpu.features]
-    return _by_keys(a, gpu, [*tilings, Tiling(64, 64, 256)], with_queries=True)
+    return _by_keys(a, gpu, tilings + [Tiling(64, 64, 256)] * ("wgmma" not in gpu.features), with_queries=True)
 
 
 def _by_keys(a: Attention, gpu: Gpu, tilings: Iterable[Tiling], with_queries: bool) -> Tiling | None:
@@ -120,7 +143,13 @@ def _by_keys(a: Attention, gpu: Gpu, tilings: Iterable[Tiling], with_queries: bo
         shared = (each.rows + each.stages * each.columns) * (size + value_size)
         shared += 2 * scores if each.weights_scope == "shared.dyn" else scores * with_queries
         of_queries = 4 * each.columns * size * with_queries  # With TMA, it goes out through shared memory.
-        registers = 4 * each.rows * (size + value_size) + max(10 * scores, 4 * scores + of_queries)
+        registers = 4 * each.rows * (size + value_size) + max(
+            (8 if each.is_lean else 10) * scores, 4 * scores + of_queries
+        )
         return registers, 2 * shared + of_queries * ("tma" in gpu.features)
 
-    return _first_fitting(a, gpu, tilings, a.by_keys, footprint)
+    if "wgmma" in gpu.features and not (a.dropout or a.score):  # Those two need the weights before they are rounded.
+        tilings = [Tiling(128, 128, 256, is_lean=True), *tilings]
+    if (tiling := _first_fitting(a, gpu, tilings, a.by_keys, footprint)) is None:
+        return None
+    return _with_extras(a, gpu, tiling, footprint(tiling)[1], size + value_size)

@@ -1,14 +1,25 @@
 """For kernels whose parameters depend on their options: a function around host code, and aligned views of arrays."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from tir.ir import UINT64, Buffer, Expr, PrimFunc, Var, ops, seq, walk
+from tir.ir import UINT64, Buffer, Expr, PrimFunc, Stmt, Var, ops, seq, walk
 from tir.ir.function import GLOBAL_SYMBOL, IN_BOUNDS
-from tir.kernels.products import expand
 from tir.script import T
+from tir.script.builder import building
+from tir.script.finish import finish_function
 from tir.script.names import name_symbol
 
 _ALIGNMENT = 16
+
+
+def expand(macro: Callable[..., None], *args: Any) -> Stmt:
+    """The statements of a macro, for IR that is not being parsed."""
+    with building() as builder:
+        macro(*args)
+        while len(builder.scopes) > 1:
+            builder.close()
+        return finish_function("expansion", builder, root_block=False).body
 
 
 def function(name: str, params: Sequence[Buffer | Var], launch: Callable[[], None]) -> PrimFunc:

@@ -358,7 +358,7 @@ def _is_sorting_faster(count: Expr) -> Expr:
 def _write_sorted(scatter: Scatter, work: Workspace) -> None:
     """A stable sort by the keys' hashes puts the iterations of each owner side by side. The first of them runs all."""
     # Most builds need not wait for the library's kernels to load.
-    from tir.kernels.products import expand
+    from tir.kernels.host_code import expand
     from tir.kernels.sort import sort_long_rows
     from tir.kernels.sort_keys import Order
     from tir.kernels.sort_rows import ITEMS, Rows
