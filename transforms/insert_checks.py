@@ -22,7 +22,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import CHECK_DIVISOR, CHECK_INDEX, without_checks
 from tir.ir.function import IN_BOUNDS, PACKED_PARAMS
-from tir.ir.tiles import is_tile_kernel
+from tir.ir.tiles import PLAIN_ACCESSES, is_tile_kernel
 from tir.runtime.signature import escaped
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import flat_position, is_flat
@@ -146,7 +146,7 @@ class _Inserter(ContextRewriter):
         self._views = {declaration.buffer for declaration in walk(func, DeclBuffer)}
         self._targets = PointerTargets(func, func.buffers if is_entry else ())
         self._tensor_maps: dict[Var, Call] = {}
-        self._is_in_tile_kernel = False
+        self._is_in_tile_kernel = self._is_masked = False
         self._lets: dict[Var, Expr] = {}
         # What the call knows, each in terms of the function's own parameters.
         self._parameters: dict[Var, Expr] = {var: var for var in (*func.params, *func.sizes)}
@@ -246,7 +246,7 @@ class _Inserter(ContextRewriter):
 
     def _access(self, old: Access, count: Expr) -> Access:
         new, buffer = self.visit_children(old), old.buffer
-        if self._is_in_tile_kernel and buffer.scope() == "global":
+        if self._is_masked and buffer.scope() == "global":
             return new
         if buffer in self._views or not self._stays_in_a_row(old, count):
             return self._in_memory(old, new, count)
@@ -294,9 +294,9 @@ class _Inserter(ContextRewriter):
             return self.visit_children(region)
         outer = [each for each in free_symbols(region) if isinstance(each, Buffer)]
         checks = [self._view_check(each, region) for each in outer]
-        self._is_in_tile_kernel = True
+        self._is_in_tile_kernel, self._is_masked = True, not region.attrs.get(PLAIN_ACCESSES)
         region = self.visit_children(region)
-        self._is_in_tile_kernel = False
+        self._is_in_tile_kernel = self._is_masked = False
         if any(each.has_effect or each.contains(Call) for each in checks):
             kernel = TileKernel.of(region)
             return kernel.with_body(seq(checks, kernel.body)).joined()
@@ -316,7 +316,7 @@ class _Inserter(ContextRewriter):
 
     def visit_buffer_region(self, old: BufferRegion) -> Node:
         new, buffer = self.visit_children(old), old.buffer
-        if not self._is_in_tile_kernel or buffer.scope() == "global":
+        if not self._is_in_tile_kernel or (self._is_masked and buffer.scope() == "global"):
             return new
         ranges = [
             own.replace(

@@ -110,6 +110,18 @@ template <class T, class V> __device__ inline void store_in(T* p, int rank, V x)
   if constexpr (sizeof(V) == 4) asm volatile("st.shared::cluster.b32 [%0], %1;" :: "r"(remote), "r"(bits) : "memory");
   else asm volatile("st.shared::cluster.b64 [%0], %1;" :: "r"(remote), "l"(bits) : "memory");
 }
+template <class T, class V> __device__ inline void store_in(T* p, int rank, V x, void* barrier) {
+  unsigned remote, signal;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(p)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(signal) : "r"(shared_address(barrier)), "r"(rank));
+  auto bits = bit_cast<typename word<sizeof(V)>::type>(x);
+  if constexpr (sizeof(V) == 4)
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 :: "r"(remote), "r"(bits), "r"(signal) : "memory");
+  else
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 :: "r"(remote), "l"(bits), "r"(signal) : "memory");
+}
 """,
     "mbarrier_expect": asm_function(
         "mbarrier_expect",

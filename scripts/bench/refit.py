@@ -88,9 +88,7 @@ def measure(chosen: Sequence[tuple[Any, ...]], target: Any) -> Iterator[Timed]:
         with example_arguments(func, target, {}) as args:
             times = [tir.benchmark(each.result(), *args, seconds=0.03).median for each in modules]
         pairs = list(zip(candidates, times, strict=True))
-        print(
-            *case, *(f"\n  {seconds * 1e6:9.1f} us  {each.config or 'not a tile program'}" for each, seconds in pairs)
-        )
+        print(*case, *(f"\n  {seconds * 1e6:9.1f} us  {each.config}" for each, seconds in pairs))
         if len(modelled := [(each.workload, seconds) for each, seconds in pairs if each.workload]) > 1:
             yield modelled
 

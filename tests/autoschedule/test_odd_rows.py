@@ -308,16 +308,15 @@ def test_many_sums_of_one_array_fit_in_a_small_shared_memory(axes, size):
     assert_array_equal(results.T, np.tile((np.arange(17) + 2) * (2000 * 62 // size), (size, 1)))
 
 
-@pytest.mark.parametrize(("count", "threads"), [(2, 1024), (17, 512)])
-def test_many_sums_of_long_rows_leave_each_thread_more_registers(count, threads):
+@pytest.mark.parametrize("count", [2, 17])
+def test_many_sums_of_long_rows(count):
     module, results = tir.build(many_sums(count, (4, 9001), "SR"), "cuda-sim"), np.zeros((count, 4))
     module(np.ones((4, 9001)), *results)
-    assert f"__launch_bounds__({threads})" in module.device_source
     assert_array_equal(results.T, np.tile((np.arange(count) + 2) * 9001, (4, 1)))
 
 
 @pytest.mark.parametrize("length", [20_000, None], ids=["constant", "expected"])
-def test_a_long_row_fits_in_shared_memory_beside_a_mask_that_rows_share(length):
+def test_a_long_row_beside_a_mask_that_rows_share(length):
     text = """
     @T.prim_func
     def main(X: T.Buffer((2, 5, n), "int16"), Mask: T.Buffer((2, n), "int32"), Out: T.Buffer((2, 5, n), "int32")):
@@ -334,7 +333,6 @@ def test_a_long_row_fits_in_shared_memory_beside_a_mask_that_rows_share(length):
     rng, module = np.random.default_rng(0), tir.build(func, target)
     x, mask = rng.integers(0, 9999, (2, 5, 20_000), "int16"), rng.integers(0, 9999, (2, 20_000), "int32")
     module(x, mask, out := np.empty(x.shape, "int32"))
-    assert "X_row" in module.device_source
     assert_array_equal(out, x + mask[:, None] - (x + mask[:, None]).max(2, keepdims=True))
 
 

@@ -1,4 +1,4 @@
-"""Normalisations as tile programs, with rows in registers, in shared memory and across a cluster."""
+"""Reductions as tile programs, in each kind of config."""
 
 from unittest import mock
 
@@ -12,20 +12,21 @@ from tests.support import Runner, assert_round_trips, parse
 from tir.transforms.autoschedule import offered_candidates
 from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.gpu import reduction
-from tir.transforms.autoschedule.gpu.persistent_configs import RowConfig
+from tir.transforms.autoschedule.gpu.row_configs import Home, RowConfig
 from tir.transforms.targets import resolve_target
 
 CONFIGS = {
-    "several rows": (RowConfig(4, 256, 128, 1), 6, 200),
-    "a cluster": (RowConfig(1, 512, 64, 1, cluster=4), 2, 1096),  # The last block has nothing.
-    "shared memory": (RowConfig(1, 512, 64, 1, chunks=3), 2, 1096),
-    "both": (RowConfig(1, 256, 32, 1, chunks=2, cluster=2), 3, 1024),
+    "several rows": (RowConfig(Home.REGISTERS, 32, 2, row_groups=2, row_items=2), 6, 200),
+    "a cluster": (RowConfig(Home.REGISTERS, 64, 2, cluster=4), 2, 1096),  # The last block has nothing.
+    "shared memory": (RowConfig(Home.SHARED, 64, 2, chunks=3), 2, 1096),
+    "both": (RowConfig(Home.SHARED, 32, 2, cluster=2, chunks=2), 3, 1024),
+    "streamed": (RowConfig(Home.MEMORY, 64, 2), 2, 1096),
 }
 
 
 def built(target, func, config):
-    with mock.patch.object(reduction, "best_row_configs", return_value=[Candidate(config)]):
-        scheduled = tir.auto_schedule(func.with_attr("tir.candidates", [1]), target)
+    with mock.patch.object(reduction, "best_configs", return_value=[Candidate(config)]):
+        scheduled = tir.auto_schedule(func, target)
     assert "T.reduce" in scheduled.script()
     assert_round_trips(scheduled)
     return Runner(target).build(scheduled, is_verified=False)
@@ -70,8 +71,18 @@ def test_results_of_rows_gathers_and_nans(target, config, m, n):
 def test_a_long_row_goes_over_a_cluster_that_holds_all_of_it(dtype, length):
     (candidates,) = offered_candidates(workloads.softmax(1024, length, dtype), resolve_target("cuda"))
     configs = [each.config for each in candidates if each.config]
-    assert candidates[0].config.cluster > 1
-    assert all(each.block_n * each.chunks * each.cluster >= length for each in configs)
+    held, lanes = [each for each in configs if each.home is not Home.MEMORY], 16 // np.dtype(dtype).itemsize
+    assert configs[0] in held and configs[0].cluster > 1
+    assert all(each.threads_per_row * each.items * lanes * each.chunks * each.cluster >= length for each in held)
+
+
+def test_an_edited_schedule_is_built_and_checked_again():
+    text = tir.auto_schedule(workloads.row_sum(6, 200), "cuda-sim").script()
+    a, out = np.ones((6, 200), "float32"), np.zeros(6, "float32")
+    tir.build(parse(text.replace("j < 200", "j < 100")), "cuda-sim")(a, out)
+    assert out.tolist() == [100] * 6
+    with pytest.raises(tir.TirError, match="`A`"):
+        tir.build(parse(text.replace("j < 200", "j < 220")), "cuda-sim")(a, out)
 
 
 def test_a_long_softmax_on_a_gpu():

@@ -278,7 +278,7 @@ def test_sums_along_and_across_the_rows_share_one_read(scheduled):
     scheduled(main, a, out, columns)
     assert_array_equal(out, a - a.sum(1, keepdims=True))
     assert_array_equal(columns, a.sum(1) @ a)
-    assert rules_of(main) == ["inner_outer_persistent", "reduction"]
+    assert rules_of(main) == ["inner_outer_persistent"]
 
 
 def test_a_reshape_between_stages_costs_no_division():

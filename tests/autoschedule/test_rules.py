@@ -143,7 +143,7 @@ def test_the_simulator_prepares_only_the_kernels_that_a_call_takes():
     with mock.patch.object(
         SimulatedKernel, "__init__", autospec=True, side_effect=SimulatedKernel.__init__
     ) as prepared:
-        check(run, "column_sum", (70, 24))
+        check(run, "column_sum", (70, 640))
     assert prepared.call_count == 1 < len(run.rules)
 
 

@@ -155,7 +155,7 @@ def test_a_sum_about_a_centre_is_that_of_two_passes(scheduled, first, centre, te
         wanted = (np.exp(distances) if "exp" in term else distances**2).sum(1).astype("float32")
     assert_allclose(out, wanted, rtol=1e-5)
     if scheduled.target == "cuda-sim":
-        assert ("centre[" in tir.auto_schedule(func, "cuda-sim").script()) == is_one_pass
+        assert ("centre: " in tir.auto_schedule(func, "cuda-sim").script()) == is_one_pass
 
 
 def test_a_recomputed_product_has_one_value(scheduled):

@@ -6,7 +6,7 @@ import pytest
 import tir
 from examples.flash_attention import flash_attention
 from examples.gemm import matmul
-from tests.support import Runner, needs_gpu
+from tests.support import Runner, needs_gpu, parse
 from tests.tile.programs import gemm, integers, product
 from tir.script import T
 
@@ -106,6 +106,101 @@ def test_a_scan_of_few_rows(everywhere, shape, dim, reverse):
     expected = a[order].cumsum(0)[order]
     everywhere(main, a)
     np.testing.assert_array_equal(a, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "threads", "op", "ufunc"),
+    [
+        ((1000,), 0, 128, "max", np.maximum),
+        ((24, 64), 0, 128, "bitxor", np.bitwise_xor),
+        ((3, 90), 1, 48, "sum", np.add),
+    ],
+)
+def test_a_fragment_is_scanned_in_any_layout(everywhere, shape, dim, threads, op, ufunc):
+    @T.prim_func
+    def main(A: T.Buffer(shape, "int32")):
+        with T.Kernel(1, threads=threads):
+            a = T.alloc_fragment(shape, "int32")
+            T.copy(A, a)
+            T.cumsum(a, dim=dim, op=op)
+            T.copy(a, A)
+
+    a = np.random.default_rng(0).integers(-9999, 9999, shape, "int32")
+    expected = ufunc.accumulate(a, dim)
+    everywhere(main, a)
+    np.testing.assert_array_equal(a, expected)
+
+
+def first_greatest(value, index, other, other_index):
+    takes = T.Or(other > value, T.And(other == value, other_index < index))
+    return T.Select(takes, other, value), T.Select(takes, other_index, index)
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(1, 256), (5, 64)])
+def test_an_argmax_over_the_tiles_of_a_loop(everywhere, rows, threads):
+    @T.prim_func
+    def main(A: T.Buffer((rows, 1536), "float32"), Top: T.Buffer(rows, "float32"), At: T.Buffer(rows, "int32")):
+        with T.Kernel(1, threads=threads):
+            values, indices = T.alloc_fragment((rows, 512), "float32"), T.alloc_fragment((rows, 512), "int32")
+            top, at = T.alloc_fragment(rows, "float32"), T.alloc_fragment(rows, "int32")
+            T.fill(top, -T.infinity("float32"))
+            T.fill(at, 9999)
+            for k in range(3):
+                T.copy(A[0, k * 512], values)
+                for i, j in T.Parallel(rows, 512, annotations={"tir.blocked": [1, 32]}):  # Not the layout of `values`.
+                    indices[i, j] = k * 512 + j
+                reducer = T.comm_reducer(first_greatest, [-T.infinity("float32"), T.int32(9999)])
+                T.reduce([values, indices], [top, at], reducer, clear=False)
+            T.copy(top, Top)
+            T.copy(at, At)
+
+    a = np.random.default_rng(0).integers(0, 400, (rows, 1536)).astype("float32")
+    everywhere(main, a, top := np.zeros(rows, "float32"), at := np.zeros(rows, "int32"))
+    np.testing.assert_array_equal([top, at], [a.max(1), a.argmax(1)])
+
+
+@pytest.mark.parametrize(("is_read", "shuffles_in_loop"), [(False, False), (True, True)])
+def test_the_threads_combine_a_total_after_a_loop_that_only_adds_to_it(is_read, shuffles_in_loop):
+    @T.prim_func
+    def main(A: T.Buffer((4, 2560), "int32"), Out: T.Buffer((10, 4), "int32")):
+        with T.Kernel(1):
+            total = T.alloc_fragment(4, "int32")
+            T.clear(total)
+            for k in range(10):
+                for i, j in T.Parallel(4, 256):
+                    total[i] += A[i, k * 256 + j]
+                if is_read:
+                    T.copy(total, Out[k, :])
+            T.copy(total, Out[9, :])
+
+    module, a, out = tir.build(main, "cuda-sim"), integers(4, 2560, dtype="int32"), np.zeros((10, 4), "int32")
+    module(a, out)
+    first = 0 if is_read else 9
+    np.testing.assert_array_equal(out[first:], a.reshape(4, 10, 256).sum(2).cumsum(1).T[first:])
+    loop = module.device_source.split("++k) {")[1].split("\n  }")[0]
+    assert ("__shfl" in loop) == shuffles_in_loop
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('T.reduce([a, a], [b], "sum")', "takes 2 tiles"),
+        ('T.reduce([a, a[0:2, 0:8]], [b, b], "sum")', "need one shape"),
+        ("T.reduce(a, b, T.comm_reducer(lambda x, y: x + y + A[0], [T.float32(0)]))", "cannot access memory"),
+        ('T.cumsum(a, op="absmax")', "no operator 'absmax'"),
+        ('for i in T.Parallel(4, annotations={"tir.blocked": 8}): A[i] = 0', "a vector width and a number of threads"),
+    ],
+)
+def test_a_bad_reduction_or_layout_is_named(line, message):
+    text = f"""
+    @T.prim_func
+    def main(A: T.Buffer(4, "float32")):
+        with T.Kernel(1):
+            a, b = T.alloc_fragment((4, 8), "float32"), T.alloc_fragment(4, "float32")
+            {line}
+    """
+    with pytest.raises(tir.TirError, match=message):
+        tir.build(parse(text), "cuda-sim")
 
 
 def test_a_maximum_passes_over_nan_and_a_mask_survives_fast_math(everywhere):

@@ -120,7 +120,7 @@ class _Canonicalizer(GroupRewriter):
     def visit_tile_op(self, op: TileOp) -> Stmt:
         scopes = [[region.buffer.scope() for region in regions] for regions in (op.reads, op.writes)]
         is_private = "local" in scopes[0] + scopes[1] and tiles.FRAGMENT not in scopes[1]
-        if is_private and not (isinstance(op, Reduce) and op.src.buffer.scope() != "local"):
+        if is_private and not (isinstance(op, Reduce) and all(each.buffer.scope() != "local" for each in op.sources)):
             return serially(op)
         starts = [each.start for region in op.reads + op.writes for each in region.ranges]
         if self._uniformity and any(map(self.differs_between_threads, starts)):
@@ -274,7 +274,7 @@ def _as_reduction(nest: Nest, store: BufferStore, kept: list[For], op: str, term
         update = tiles.assign(own, tiles.combine(op, own, term))
     body = seq(start, rewrite(nest.body, {BufferStore: lambda each: update if each is store else each}))
     axes = tuple(axis for axis, loop in enumerate(nest.loops) if loop not in kept)
-    reduction = Reduce(indexing.whole(terms), indexing.whole(store.buffer), op, axes, clear=False).at(store)
+    reduction = Reduce((indexing.whole(terms),), (indexing.whole(store.buffer),), op, axes, clear=False).at(store)
     return seq(allocate(terms), _without_dependences(nest._replace(body=body)), reduction)
 
 

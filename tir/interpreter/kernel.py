@@ -50,6 +50,7 @@ class SimulatedKernel:
         self._cluster, self._blocks_per_sm = cluster_size(attrs, body), attrs.get(MIN_BLOCKS, 1)
         calls = [call for each in bodies for call in walk(each, Call)]
         self._may_publish = any(is_atomic(call) or call.op is intrinsics.FENCE for call in calls)
+        self._may_publish |= any(call.op is ptx.STORE_IN and len(call.args) > 3 for call in calls)
         self._grid_barrier = next((call for call in calls if call.op is ptx.SYNC_GRID), None)
         self._has_wgmma = any(call.op is ptx.WGMMA for call in calls)
         self._needs_clocks = any(each.needs_clocks for call in calls if (each := INSTRUCTIONS.get(call.op.name)))

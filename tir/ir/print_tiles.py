@@ -42,11 +42,15 @@ def tile_statement(printer: ExprPrinter, stmt: TileOp | PermuteStorage) -> str:
             )
         case WaitGemm(pending):
             return call("wait_wgmma", str(pending))
-        case Reduce(src, dst, op, axes, clear):
+        case Reduce(sources, results, op, axes, clear, reducer):
+            lists = (
+                tile(each[0]) if len(each) == 1 else f"[{', '.join(map(tile, each))}]" for each in (sources, results)
+            )
             dim = str(axes[0] if len(axes) == 1 else list(axes))
-            return call("reduce", tile(src), tile(dst), quote(op), dim=dim, clear=not clear and "False")
-        case Scan(src, dst, axis, reverse):
-            return call("cumsum", tile(src), tile(dst), dim=str(axis), reverse=reverse)
+            combiner = printer.piece(reducer) if reducer else quote(op)
+            return call("reduce", *lists, combiner, dim=dim, clear=not clear and "False")
+        case Scan(src, dst, axis, reverse, op):
+            return call("cumsum", tile(src), tile(dst), dim=str(axis), reverse=reverse, op=op != "sum" and quote(op))
         case PermuteStorage(buffer, indices, position):
             name = printer.name(buffer)
             return f"T.annotate_layout({{{name}: T.Layout({name}.shape, {printer.function(indices, position)})}})"

@@ -205,6 +205,7 @@ STORE_IN = declare(
     element("its destination", _SHARED, ("float32", "float64", "int32", "int64", "uint32", "uint64")),
     value("the block's rank"),
     lambda call, position: value("the value", call.args[0].buffer.dtype)(call, position),  # type: ignore[attr-defined]
+    more=_BARRIER,
 )
 SYNC_GRID = declare("sync_grid", "cooperative_launch")
 CLUSTER_RANK = declare("cluster_rank", "clusters", result=INT32, effects=READS_MEMORY)

@@ -9,22 +9,29 @@ Each operation has a plain form in parallel loops. That says what it means, and 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import field
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from tir.errors import TirError
 from tir.ir import indexing, math_ops, ops, ptx
 from tir.ir.buffer import AddressOf, Buffer, BufferLoad, BufferRegion, new_buffer
 from tir.ir.dtype import FLOAT32, INT32, DType
-from tir.ir.expr import Expr, Var, require_bool, require_same_type
+from tir.ir.equality import structural_equal
+from tir.ir.expr import Expr, Let, Var, require_bool, require_same_type
 from tir.ir.intrinsics import ATOMIC_ADD
 from tir.ir.node import HAS_EFFECT, READS_MEMORY, Attributes, Binds, Node, Scoped, node
-from tir.ir.stmt import BufferStore, DeviceRegion, Evaluate, For, ForKind, Seq, Stmt, allocate, seq, serial_loop
+from tir.ir.stmt import (
+    Bind, BufferStore, DeviceRegion, Evaluate, For, ForKind, Reducer, Seq, Stmt, allocate, seq, serial_loop,
+)  # fmt: skip
 
 FRAGMENT = "local.fragment"
 
 TILE_KERNEL = "tir.tile_kernel"
 TILE_RULE = "tiles"  # What `module.rules` calls such a kernel.
 RASTERIZATION = "tir.rasterization"  # Of a tile kernel: the panel size and the order of its blocks.
+# Of a tile kernel: its global accesses are checked and ordered as those of any other kernel are, and not masked.
+PLAIN_ACCESSES = "tir.plain_accesses"
+BUSY_THREADS = "tir.busy_threads"  # Of a tile kernel: a promise that all work of the later threads is masked.
+BLOCKED = "tir.blocked"  # Of a parallel nest: the vector width along its last loop, and the threads along that loop.
 NUM_STAGES = "num_stages"  # Of a pipelined loop.
 # Of a function or a tile kernel.
 DISABLE_TMA = "tir.disable_tma"
@@ -329,86 +336,174 @@ def identity(op: str, dtype: DType) -> Expr:
     lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
     if op == "bitand":
         return ops.cast(dtype, -1)
+    if op == "sum" and dtype.is_float:
+        return ops.const(-0.0, dtype)  # Adding a positive zero would lose the sign of a negative one.
     return ops.const({"max": lowest, "min": highest, "prod": 1, **_FLOAT_EXTREMA}.get(op, 0), dtype)
+
+
+def _require_type(op: str, dtype: DType) -> None:
+    if op.startswith("bit") and dtype.is_float:
+        raise TirError(f"the reduction {op!r} takes integers, not {dtype}")
+    if op in _FLOAT_EXTREMA and not dtype.is_float:
+        raise TirError(f"the reduction {op!r} takes floats, not {dtype}")
+
+
+def make_reducer(identities: Sequence[Expr], function: Callable[..., Sequence[Expr]]) -> Reducer:
+    """`function` takes the values of the left side, and then those of the right."""
+    left, right = (tuple(Var(name, each.dtype) for each in identities) for name in "xy")
+    return Reducer(left, right, tuple(function(*left, *right)), tuple(identities))
+
+
+def applied(reducer: Reducer, operands: Sequence[Expr]) -> list[Expr]:
+    """Its results, for the values of its left side and then its right. The traversal depends on this file."""
+    values: dict[Node, Expr] = dict(zip(reducer.left + reducer.right, operands, strict=True))
+
+    def copied(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(copied, part))
+        if isinstance(part, Let):
+            values[part.var] = part.var.copy()
+        if not part.child_fields:
+            return values.get(part, part)
+        return part.replace(**{each.name: copied(getattr(part, each.name)) for each in part.child_fields})
+
+    return list(copied(reducer.results))
+
+
+def update(reducer: Reducer, places: Sequence[BufferLoad], operands: Sequence[Expr]) -> Seq:
+    """`places = reducer(places, operands)`. Each of them is evaluated once, before any is stored."""
+    sides, params = [*places, *operands], reducer.left + reducer.right
+    is_direct = len(places) == 1 and list(map(id, reducer.results[0]._children())) == list(map(id, params))
+    is_direct &= not operands[0].has_effect
+    lets = [] if is_direct else [Bind(Var("partial", each.dtype), each) for each in sides]
+    results = applied(reducer, [let.var for let in lets] or sides)
+    return seq(lets, [assign(place, result) for place, result in zip(places, results, strict=True)])
 
 
 @node
 class Reduce(TileOp):
-    """Reduce along `axes` of the source's region, in any order. Without `clear`, what `dst` holds counts too."""
+    """Reduce the `sources` along `axes`, in any order. Without `clear`, what the `results` hold counts too.
 
-    src: BufferRegion
-    dst: BufferRegion
+    They are combined each by itself with `op`, or together by a `reducer`, as the values and indices of an argmax are.
+    """
+
+    sources: tuple[BufferRegion, ...]
+    results: tuple[BufferRegion, ...]
     op: str
     axes: tuple[int, ...]
     clear: bool = True
+    reducer: Reducer | None = None
+
+    @staticmethod
+    def by(
+        reducer: Reducer, sources: tuple[BufferRegion, ...], results: tuple[BufferRegion, ...], axes: tuple[int, ...],
+        clear: bool,
+    ) -> "Reduce":  # fmt: skip
+        """With the op that does what the reducer does, if there is one."""
+        is_float = [each.dtype.is_float for each in reducer.identities]
+        for op in ("sum", "prod", *(_FLOAT_EXTREMA if all(is_float) else () if any(is_float) else ("max", "min"))):
+            if structural_equal((named := Reduce(sources, results, op, axes, clear)).combiner, reducer):
+                return named
+        return Reduce(sources, results, "", axes, clear, reducer)
 
     def check(self) -> None:
-        _require_constant("a reduction", self.src)
-        if self.op not in REDUCTIONS:
+        count = len(self.reducer.identities) if self.reducer else max(len(self.sources), 1)
+        if not len(self.sources) == len(self.results) == count:
+            raise TirError(f"this reduction takes {count} tiles, and as many for its results")
+        if self.reducer and not all(each.is_pure for each in (*self.reducer.results, *self.reducer.identities)):
+            raise TirError("a reducer computes its results from its operands alone, and cannot access memory")
+        if not self.reducer and self.op not in REDUCTIONS:
             raise TirError(f"there is no reduction {self.op!r}", hint=f"they are {', '.join(REDUCTIONS)}")
-        if self.op.startswith("bit") and self.dst.buffer.dtype.is_float:
-            raise TirError(f"the reduction {self.op!r} takes integers, not {self.dst.buffer.dtype}")
-        if self.op in _FLOAT_EXTREMA and not self.dst.buffer.dtype.is_float:
-            raise TirError(f"the reduction {self.op!r} takes floats, not {self.dst.buffer.dtype}")
-        kept, given = extents(self.src, self.kept_axes), extents(self.dst)
-        if constant_shape(kept) != constant_shape(given):
-            raise TirError(f"this reduction gives {_shape_text(kept)}, and `{self.dst}` is {_shape_text(given)}")
+        for source, result in zip(self.sources, self.results, strict=True):
+            _require_constant("a reduction", source)
+            _require_type(self.op, result.buffer.dtype)
+            if len({constant_shape([axis.extent for axis in each.ranges]) for each in (source, self.sources[0])}) > 1:
+                raise TirError(f"`{self.sources[0]}` and `{source}` are reduced together, and so need one shape")
+            kept, given = extents(source, self.kept_axes), extents(result)
+            if constant_shape(kept) != constant_shape(given):
+                raise TirError(f"this reduction gives {_shape_text(kept)}, and `{result}` is {_shape_text(given)}")
 
     @property
     def reads(self) -> tuple[BufferRegion, ...]:
-        return (self.src,) if self.clear else (self.src, self.dst)
+        return self.sources if self.clear else self.sources + self.results
+
+    @property
+    def writes(self) -> tuple[BufferRegion, ...]:
+        return self.results
 
     @property
     def kept_axes(self) -> list[int]:
-        return [axis for axis in long_axes(self.src) if axis not in self.axes]
+        return [axis for axis in long_axes(self.sources[0]) if axis not in self.axes]
 
     @property
-    def accumulator_type(self) -> DType:
-        dtype = self.dst.buffer.dtype.compute_type
-        return INT32 if dtype.is_bool else dtype
-
-    def operand(self, value: Expr) -> Expr:
-        value = ops.cast(self.accumulator_type, value)
-        return ops.absolute(value) if self.op.startswith("abs") else value
-
-    def finish(self, totals: Buffer) -> Stmt:
-        """Store the totals, which have the shape of the kept axes."""
-
-        def store(*at: Expr) -> Stmt:
-            place, total = element(self.dst, at), element(indexing.whole(totals), at)
-            return assign(place, total if self.clear else combine(self.op, ops.cast(total.dtype, place), total))
-
-        return loop_nest(
-            extents(self.dst), store, ForKind.SERIAL if self.dst.buffer.scope() == "local" else ForKind.TILE
+    def combiner(self) -> Reducer:
+        """The reducer that was given, or that of `op`. Its types are those of the accumulators."""
+        dtypes = [INT32 if each.buffer.dtype.is_bool else each.buffer.dtype.compute_type for each in self.results]
+        return self.reducer or make_reducer(
+            [identity(self.op, dtype) for dtype in dtypes],
+            lambda *both: [combine(self.op, a, b) for a, b in zip(both, both[len(dtypes) :], strict=False)],
         )
 
+    def accumulators(self) -> list[Buffer]:
+        """New fragments for the totals."""
+        kept, pairs = extents(self.sources[0], self.kept_axes), zip(self.results, self.combiner.identities, strict=True)
+        return [temporary(f"{each.buffer.name}_total", start.dtype, kept).at(self) for each, start in pairs]
+
+    def start(self, totals: Sequence[BufferLoad]) -> Seq:
+        return seq(map(assign, totals, self.combiner.identities))
+
+    def add(self, totals: Sequence[BufferLoad], values: Sequence[Expr]) -> Seq:
+        terms = [ops.cast(total.dtype, value) for total, value in zip(totals, values, strict=True)]
+        return update(self.combiner, totals, list(map(ops.absolute, terms)) if self.op.startswith("abs") else terms)
+
+    def finish(self, accumulators: Sequence[Buffer]) -> Stmt:
+        """Store the totals."""
+
+        def store(*at: Expr) -> Stmt:
+            places = [element(each, at) for each in self.results]
+            totals: Sequence[Expr] = [element(indexing.whole(each), at) for each in accumulators]
+            if self.clear:
+                return seq(map(assign, places, totals))
+            olds = [ops.cast(new.dtype, old) for old, new in zip(places, totals, strict=True)]
+            results = applied(self.combiner, [*olds, *totals])
+            lets = [Bind(Var("total", each.dtype), each) for each in results] if len(results) > 1 else []
+            return seq(lets, map(assign, places, [let.var for let in lets] or results))
+
+        is_private = any(each.buffer.scope() == "local" for each in self.results)
+        return loop_nest(extents(self.results[0]), store, ForKind.SERIAL if is_private else ForKind.TILE)
+
     def _plain(self) -> Stmt:
-        kept = extents(self.src, self.kept_axes)
-        totals = temporary(f"{self.dst.buffer.name}_total", self.accumulator_type, kept)
+        accumulators, first = self.accumulators(), self.sources[0]
 
         def row(*at: Expr) -> Stmt:
-            total = element(indexing.whole(totals), at)
+            totals = [element(indexing.whole(each), at) for each in accumulators]
 
             def add(*along: Expr) -> Stmt:
-                value = element(self.src, (*at, *along), (*self.kept_axes, *self.axes))
-                return assign(total, combine(self.op, total, self.operand(value)))
+                axes = *self.kept_axes, *self.axes
+                return self.add(totals, [element(each, (*at, *along), axes) for each in self.sources])
 
-            terms = loop_nest(extents(self.src, self.axes), add, ForKind.SERIAL)
-            return seq(assign(total, identity(self.op, total.dtype)), terms)
+            return seq(self.start(totals), loop_nest(extents(first, self.axes), add, ForKind.SERIAL))
 
-        return seq(allocate(totals), loop_nest(kept, row), self.finish(totals))
+        rows = loop_nest(extents(first, self.kept_axes), row)
+        return seq(map(allocate, accumulators), rows, self.finish(accumulators))
 
 
 @node
 class Scan(TileOp):
-    """The inclusive prefix sums along one axis of the source's region, or with `reverse` from its end."""
+    """The inclusive scan with `op` along one axis of the source's region, or with `reverse` from its end."""
 
     src: BufferRegion
     dst: BufferRegion
     axis: int
     reverse: bool = False
+    op: str = "sum"
 
     def check(self) -> None:
+        if REDUCTIONS.get(self.op) != self.op:
+            raise TirError(
+                f"a scan has no operator {self.op!r}", hint=f"it has {', '.join(dict.fromkeys(REDUCTIONS.values()))}"
+            )
+        _require_type(self.op, self.dst.buffer.dtype)
         _require_constant("a scan", self.src)
         Copy(self.src, self.dst)
 
@@ -427,10 +522,10 @@ class Scan(TileOp):
             def add(k: Expr) -> Stmt:
                 at = (*others[:position], shape[position] - 1 - k if self.reverse else k, *others[position:])
                 running = BufferLoad(total, ())
-                value = running + ops.cast(total.dtype, element(self.src, at))
+                value = combine(self.op, running, ops.cast(total.dtype, element(self.src, at)))
                 return seq(assign(running, value), assign(element(self.dst, at), running))
 
-            start = BufferStore(total, ops.const(0, total.dtype), ())
+            start = BufferStore(total, identity(self.op, total.dtype), ())
             return seq(allocate(total), start, loop_nest([shape[position]], add, ForKind.SERIAL))
 
         return loop_nest(shape[:position] + shape[position + 1 :], row)

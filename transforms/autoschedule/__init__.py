@@ -1,7 +1,7 @@
 """Automatic schedules: from plain loops and blocks to kernels.
 
 stages.py takes each nest apart, regions.py and grouping.py decide what shares a kernel, and that is then a graph of
-values (graph.py). The rules under gpu/ and cpu/ write the loops of a graph, mostly through tile.py.
+values (graph.py). The rules under gpu/ and cpu/ write the loops of a graph, on a GPU as tile programs.
 """
 
 from collections.abc import Mapping, Sequence

@@ -51,6 +51,10 @@ def power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def power_of_two_below(count: int) -> int:
+    return 1 << max(count, 1).bit_length() - 1
+
+
 class Code:
     def __init__(self) -> None:
         self._bodies: list[list[Stmt]] = [[]]
@@ -95,7 +99,7 @@ class Code:
 
     def kernel(self, rule: str, attrs: Mapping[str, Attribute] | None = None) -> AbstractContextManager[None]:
         """Attributes that are false or empty are left out."""
-        given = {key: value for key, value in (attrs or {}).items() if value}
+        given = {key: value for key, value in (attrs or {}).items() if isinstance(value, Expr) or value}
         return self.nested(lambda body: DeviceRegion(body, attrs={**given, RULE: rule}))
 
     def loop(self, name: str, extent: Expr | int, kind: ForKind = ForKind.SERIAL) -> AbstractContextManager[Expr]:

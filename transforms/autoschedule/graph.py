@@ -1,7 +1,7 @@
 """What one kernel computes: values over a box of indices, with no loops yet."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
@@ -100,12 +100,6 @@ class Graph:
     def loads(self) -> dict[Var, Load]:
         return {var: each for var, each in self.definitions.items() if isinstance(each, Load)}
 
-    @functools.cached_property
-    def is_costly(self) -> bool:
-        """Whether each element goes through a function such as exp."""
-        everywhere = (each for var, each in self.definitions.items() if len(self.axes_of(var)) == len(self.axes))
-        return any(isinstance(each, Expr) and calls_function(each) for each in everywhere)
-
     @property
     def reduced_bytes(self) -> int:
         """Of all the accumulators together."""
@@ -185,15 +179,6 @@ class Graph:
         ordered = {each: replace(each, is_ordered=True) for each in self.reductions}
         changed = {var: new for old, new in ordered.items() for var in old.results}
         return replace(self, definitions={**self.definitions, **changed})
-
-    def with_axes(self, axes: Sequence[Axis], indices: Mapping[Var, Expr]) -> "Graph":
-        """The same work over other axes. `indices` gives each axis that is gone, none of them reduced, from those."""
-        moved = Graph(tuple(axes), {**indices, **self.definitions}, ())
-        stores = [
-            replace(store, axes=tuple(axis.var for axis in axes if axis.var in moved.axes_of(*store.axes)))
-            for store in self.stores
-        ]
-        return replace(moved, stores=tuple(stores))
 
     def with_accesses(self, change: Callable[[Load | Store], Load | Store]) -> "Graph":
         loads = {var: change(load) for var, load in self.loads.items()}

@@ -62,9 +62,9 @@ def reach(graph: Graph, access: Access) -> frozenset[Var]:
     return graph.axes_of(*access.place.indices)
 
 
-def whole_loads(graph: Graph) -> list[Load]:
-    """Those that vary along every axis."""
-    return [load for load in graph.loads.values() if len(reach(graph, load)) == len(graph.axes)]
+def is_whole(graph: Graph, access: Access) -> bool:
+    """Whether it varies along every axis."""
+    return len(reach(graph, access)) == len(graph.axes)
 
 
 def widest(graph: Graph, accesses: Iterable[Access], work: Workspace) -> list[Access]:
@@ -204,6 +204,17 @@ def vector_lanes(
         next(lanes for lanes in widths if work.sizes.holds(each.condition(lanes, checks_addresses=False)))
         for each, widths in zip(needs, choices, strict=True)
     ]
+
+
+def dense_lanes(starts: Mapping[Access, Expr], vector_bytes: int, work: Workspace, provided: Expr) -> int:
+    """The same for accesses that go through memory in order from their `starts`: a whole vector, or else 1."""
+    sizes, lanes = work.sizes, max(vector_bytes // max(each.place.dtype.bytes for each in starts), 1)
+    conditions = [provided, *(start % lanes == 0 for start in starts.values())]
+    is_open = not all(map(sizes.is_known, conditions))
+    for access in starts:
+        if (pointer := access.place.buffer.data) in work.arguments and (is_open or sizes.knows_address(pointer)):
+            conditions.append(sizes.is_aligned(pointer, lanes * access.place.dtype.bytes))
+    return lanes if lanes > 1 and sizes.holds(ops.all_of(conditions)) else 1
 
 
 class _Needs:

@@ -5,7 +5,7 @@ is summarised about a centre of its own, the summaries are merged, and the resul
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Literal, TypeAlias, TypeGuard
 
 import numpy as np
@@ -15,14 +15,10 @@ from tir.ir import (
     ops, structural_equal,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
+from tir.ir.tiles import make_reducer
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
 
 _Form: TypeAlias = Literal["exponentials", "squares", "deviations"]
-
-
-def make_reducer(identities: tuple[Expr, ...], combine: Callable[..., tuple[Expr, ...]]) -> Reducer:
-    left, right = (tuple(Var(name, each.dtype) for each in identities) for name in "xy")
-    return Reducer(left, right, combine(*left, *right), identities)
 
 
 def _exp(x: Expr) -> Expr:

@@ -11,10 +11,11 @@ from tir.analysis.symbols import variables
 from tir.analysis.tile_kernels import TileKernel, is_within
 from tir.analysis.tile_semantics import Nest
 from tir.arith.tabulate import Table, tabulate
+from tir.errors import TirError
 from tir.ir import AddressOf, Bind, BufferLoad, BufferStore, Expr, For, Node, Var, ops, rewrite, substitute, walk
 from tir.ir.checks import has_checks, without_checks
-from tir.ir.layout import CHUNK_BYTES, Layout
-from tir.ir.tiles import constant_shape, is_fragment, is_parallel
+from tir.ir.layout import CHUNK_BYTES, Digit, Layout
+from tir.ir.tiles import BLOCKED, constant_shape, is_fragment, is_parallel
 
 Element: TypeAlias = BufferLoad | BufferStore | AddressOf
 Ranges: TypeAlias = Mapping[Var, range]
@@ -140,10 +141,31 @@ def _main_accesses(nest: Nest) -> list[Element]:
     return [each for rank, each in ranks if rank == max(rank for rank, _ in ranks)]
 
 
+def stated_vector_width(nest: Nest) -> int | None:
+    match nest.loops[0].annotations.get(BLOCKED):
+        case None:
+            return None
+        case (int(width), int(threads)) if min(width, threads) > 0:
+            return width
+    raise TirError(f'"{BLOCKED}" is a vector width and a number of threads, both positive', nest.loops[0])
+
+
+def stated_layout(nest: Nest, group: range) -> Layout | None:
+    """That of a nest which says how its last loop is shared out. Any threads that are left go along the one before."""
+    if not (nest.shape and (width := stated_vector_width(nest))):
+        return None
+    last, width = len(nest.shape) - 1, math.gcd(width, nest.shape[-1])
+    along = math.gcd(nest.loops[0].annotations[BLOCKED][1], len(group)) if last else len(group)
+    threads = Digit(along, last, width), Digit(len(group) // along, last - 1, 1)
+    return Layout.of(nest.shape, threads[: last + 1], [Digit(width, last, 1)], group.start)
+
+
 def coalesced_layout(nests: Sequence[Nest], group: range, max_lanes: Mapping[int, int] | None = None) -> Layout:
     """The layout for the first of `nests`, which suits the memory accesses of all. It has no replicas."""
     nest, shape = nests[0], nests[0].shape
     assert shape is not None
+    if layout := stated_layout(nest, group):
+        return layout
     own = sorted(_main_accesses(nest), key=lambda each: (each.buffer.scope() != "global", isinstance(each, BufferLoad)))
     axes = [axis for each in own if (axis := contiguous_axis(each, nest)) is not None]
     axis = axes[0] if axes else max((at for at, size in enumerate(shape) if size > 1), default=0)

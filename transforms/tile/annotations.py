@@ -16,6 +16,7 @@ MULTICAST = "tir.multicast"  # Of a copy: so many blocks make the same one, and 
 STAGES = "tir.stages"  # Of a shared tile whose first axis is a ring of stages.
 RELEASE = "tir.release"  # The key of an `Attr` whose body tells the producer that stages of its subject are free.
 PENDING = "tir.pending"  # Of a wait: the shared memory that the GEMMs which it completes have read.
+FOLD = "tir.fold"  # The key of an `Attr` that ends a nest's body, and adds to the thread's own partial totals.
 IS_SPECIALIZED = "tir.is_warp_specialized"  # Of a kernel.
 
 Annotated = Allocate | For | Copy | Gemm | WaitGemm

@@ -12,7 +12,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.layout import Layout
 from tir.ir.target import Gpu
-from tir.ir.tiles import Copy, assign, is_fragment, is_parallel
+from tir.ir.tiles import BLOCKED, Copy, Gemm, assign, is_fragment, is_parallel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile.accesses import contiguous_axis, elements_of, memory_accesses
 from tir.transforms.tile.annotations import CONVERTS, SWIZZLE, layout_of
@@ -43,6 +43,8 @@ def StageEpilogues(func: PrimFunc) -> PrimFunc:
 
 
 def _staged(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Container[Var]) -> TileKernel:
+    if not any(walk(kernel.body, Gemm)) and any(BLOCKED in loop.annotations for loop in walk(kernel.body, For)):
+        return kernel  # It says itself which thread stores what.
     staged = _Stager(kernel, analyzer).run()
     if staged.body is kernel.body:
         return kernel

@@ -25,7 +25,7 @@ from tir.ir.tiles import Gemm, Reduce, constant_shape, is_fragment, is_parallel
 from tir.transforms.base import prim_func_pass
 from tir.transforms.tile import gemm as tensor_cores
 from tir.transforms.tile.accesses import (
-    FragmentAccess, coalesced_layout, fragment_accesses, memory_accesses, sample, serial_ranges,
+    FragmentAccess, coalesced_layout, fragment_accesses, memory_accesses, sample, serial_ranges, stated_layout,
 )  # fmt: skip
 from tir.transforms.tile.annotations import CONVERTS, INSTRUCTION, LAYOUT, SWIZZLE, annotated, layout_of, swizzle_of
 from tir.transforms.tile.gemm_fma import plan_fma
@@ -53,6 +53,7 @@ def _infer(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu) -> Stmt:
     count, blocks = len(kernel.everyone), kernel.region.attrs.get(MIN_BLOCKS, 1)
     limit = initial_registers(count, blocks, gpu)
     can_grow = limit == initial_registers(2 * count, blocks, gpu) and not kernel.tells_threads_apart()
+    can_grow &= not any(tiles.BLOCKED in loop.annotations for loop in walk(kernel.body, For))
     if can_grow and fragment_registers(result) + SCALAR_REGISTERS // 2 > limit:
         return _infer(kernel.with_threads(2 * count), analyzer, gpu)
     return result.joined()
@@ -175,7 +176,7 @@ class _Inference:
         self._kernel, self._layouts = kernel, layouts
         self._homes = {data: min(groups, key=len) for data, groups in groups_of_fragments(kernel).items()}
         self._reductions = list(walk(kernel.body, Reduce))
-        self._totals = {each.dst.buffer.data for each in self._reductions}
+        self._totals = {total.buffer.data for each in self._reductions for total in each.results}
         self._loops: dict[For, _Loop] = {}
         ranges, effects, loops = serial_ranges(kernel), EffectFinder(kernel.body), self._loops
 
@@ -195,12 +196,16 @@ class _Inference:
 
     def run(self) -> TileKernel:
         pending = sorted((each for each in self._loops.values() if each.nest.shape), key=lambda each: -each.size)
+        for loop in list(pending):
+            if layout := stated_layout(loop.nest, loop.group):
+                pending.remove(loop)
+                self._spread(loop, layout)
         while pending:
             self._reduce()
             ready = next((each for each in pending if any(self._candidates(each, only_injective=True))), None)
             loop = ready or max(pending, key=lambda each: (each.size, _touches_global(each.nest)))
             pending.remove(loop)
-            self._settle(loop, [] if ready else [self._coalesced(loop)])
+            self._spread(loop, self._best(loop, [*([] if ready else [self._coalesced(loop)]), *self._candidates(loop)]))
         for allocation in walk(self._kernel.body, Allocate):
             if is_fragment(buffer := allocation.buffer) and buffer.data not in self._totals:
                 shape, home = constant_shape(buffer.shape) or (), self._homes.get(buffer.data, self._kernel.everyone)
@@ -210,8 +215,8 @@ class _Inference:
 
     def _reduce(self) -> None:
         for each in self._reductions:
-            if source := self._layouts.get(each.src.buffer.data):
-                self._layouts[each.dst.buffer.data] = source.without(each.axes)
+            if source := self._layouts.get(each.sources[0].buffer.data):
+                self._layouts |= {total.buffer.data: source.without(each.axes) for total in each.results}
 
     def _candidates(self, loop: _Loop, only_injective: bool = False) -> Iterator[Layout]:
         shape = loop.nest.shape or ()
@@ -234,8 +239,8 @@ class _Inference:
 
         return layouts[0] if len(unique := dict.fromkeys(layouts)) == 1 else min(unique, key=cost)
 
-    def _settle(self, loop: _Loop, more: list[Layout]) -> None:
-        loop.layout = layout = self._best(loop, [*more, *self._candidates(loop)])
+    def _spread(self, loop: _Loop, layout: Layout) -> None:
+        loop.layout = layout
         for access in sorted(loop.accesses, key=lambda each: not each.is_injective):
             data = access.buffer.data
             is_open = (
@@ -253,9 +258,9 @@ class _Inference:
             members += [each for each in others if any(access.buffer.data in fragments for access in each.accesses)]
         group = min((self._homes[each.buffer.data] for each in seed.accesses), key=len)
         max_lanes = {
-            axis: max(len(group) // math.prod(constant_shape(each.dst.buffer.shape) or ()), _MIN_ROW_LANES)
+            axis: max(len(group) // math.prod(constant_shape(each.results[0].buffer.shape) or ()), _MIN_ROW_LANES)
             for each in self._reductions
-            if each.src.buffer.data in fragments and constant_shape(each.src.buffer.shape) == seed.nest.shape
+            if (source := each.sources[0].buffer).data in fragments and constant_shape(source.shape) == seed.nest.shape
             for axis in each.axes
         }
         return coalesced_layout([each.nest for each in members], group, max_lanes)
@@ -288,6 +293,22 @@ class _Inference:
             has_fragments = any(is_fragment(each) for each in walk(body, Buffer))
             return seq(before, with_layout(stmt, layout) if layout and has_fragments else stmt, after)
 
+        def aligned(reduction: Reduce) -> Stmt:
+            """Tiles that are reduced together need the layout of the first."""
+            sources, stmts = [each.buffer for each in reduction.sources], list[Stmt]()
+            layout = self._layouts[sources[0].data]
+            for at, old in enumerate(sources):
+                if (held := self._layouts[old.data]) != layout:
+                    sources[at] = new = tiles.temporary(old.name, old.dtype, old.shape).at(reduction)
+                    tile = new_buffer(f"{old.name}_shared", old.dtype, old.shape, "shared.dyn").at(reduction)
+                    self._layouts[new.data] = layout
+                    stmts += [allocate(new), annotated(allocate(tile), CONVERTS, old.name)]
+                    stmts += [
+                        with_layout(_copy(old, tile).at(tile), held),
+                        with_layout(_copy(tile, new).at(tile), layout),
+                    ]
+            return seq(stmts, reduction.replace(sources=tuple(map(indexing.whole, sources)))) if stmts else reduction
+
         def place(allocation: Allocate) -> Stmt:
             if not is_fragment(buffer := allocation.buffer):
                 return allocation
@@ -304,6 +325,9 @@ class _Inference:
         class Converter(GroupRewriter):
             def visit_for(self, loop: For) -> Stmt:
                 return convert(loops[loop]) if loop in loops else loop if is_parallel(loop) else super().visit_for(loop)
+
+            def visit_reduce(self, reduction: Reduce) -> Stmt:
+                return aligned(reduction)
 
         return self._kernel.with_body(rewrite(Converter(self._kernel).run().body, {Allocate: place}))
 

@@ -25,7 +25,6 @@ from tir.transforms.insert_checks import with_checks
 from tir.transforms.lower_device_vectors import address_of
 from tir.transforms.tile.accesses import elements_of
 from tir.transforms.tile.registers import WARPGROUP, initial_registers
-from tir.transforms.tile.scan import scan_by_warps, suits_warps
 
 UNALIGNED = "tir.unaligned"  # A function with this attribute takes arrays at any address, and is slower.
 
@@ -40,8 +39,9 @@ def LegalizeTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
     T.fill(acc, 0)        ->    for i, j in T.Parallel(64, 64): acc[i, j] = 0
     T.copy(acc, C[m, n])        for i, j in T.Parallel(64, 64): C[m + i, n + j] = acc[i, j]
 
-    What is left are parallel loops, GEMMs, reductions of whole fragments, and copies between global and shared memory.
-    Indices of tiles are checked here, while they are still simple. The call checks that arrays are aligned.
+    What is left are parallel loops, GEMMs, reductions and scans of whole fragments, and copies between global and
+    shared memory. Indices of tiles are checked here, while they are still simple. The call checks that arrays are
+    aligned.
     """
     if not has_tile_kernel(func):
         return func
@@ -113,12 +113,15 @@ def _with_operands_named(kernel: TileKernel) -> TileKernel:
             lets.append(Bind(var := Var("operand", value.dtype), value).at(op))
             return var
 
-        changes: dict[str, Node] = {}
+        def at_named_corner(region: BufferRegion) -> BufferRegion:
+            return region.replace(ranges=tuple(each.replace(start=named(each.start)) for each in region.ranges))
+
+        changes: dict[str, Node | tuple[Node, ...]] = {}
         for field, _, _ in op.child_fields:
             if isinstance(part := getattr(op, field), BufferRegion):
-                changes[field] = part.replace(
-                    ranges=tuple(each.replace(start=named(each.start)) for each in part.ranges)
-                )
+                changes[field] = at_named_corner(part)
+            elif isinstance(part, tuple):
+                changes[field] = tuple(map(at_named_corner, part))
             elif isinstance(part, Expr) and not part.dtype.is_handle:
                 changes[field] = named(part)
         return seq(lets, op.replace(**changes))
@@ -236,6 +239,7 @@ class _Expander(GroupRewriter):
         super().__init__(kernel, analyzer)
         self._owners = {each.data: each.buffer for each in walk(kernel.body, Allocate) if is_fragment(each.buffer)}
         self._effects = EffectFinder(kernel.body)
+        self._running: dict[Reduce, list[Buffer]] = {}  # The accumulators that are outside a loop.
 
     def visit_seq(self, body: Seq) -> Seq:
         """A GEMM can ignore its accumulator for nothing, which saves clearing it."""
@@ -277,7 +281,7 @@ class _Expander(GroupRewriter):
 
     def visit_for(self, loop: For) -> Stmt:
         if not is_parallel(loop):
-            return super().visit_for(loop)
+            return self._with_totals_outside(loop)
         nest = Nest.of(loop)
         with self.analyzer.scope():
             for each in nest.loops:
@@ -295,8 +299,8 @@ class _Expander(GroupRewriter):
                 return op
             case Copy(barrier=AddressOf()):
                 return seq(self.visit(op.plain()), ops.execute(intrinsics.BARRIER, "shared"))
-            case Scan() if suits_warps(op, self.group):
-                return self.visit(scan_by_warps(op, self.rank, len(self.group)))
+            case Scan() if op.axis in tiles.long_axes(op.src):
+                return self._scan(op)
             case Reduce():
                 return self._reduce(op)
             case Gemm():
@@ -308,18 +312,62 @@ class _Expander(GroupRewriter):
     def _is_own(self, region: BufferRegion) -> bool:
         return self._owners.get(region.buffer.data) is region.buffer and is_whole(region)
 
+    def _with_totals_outside(self, loop: For) -> Stmt:
+        """A total that a loop only adds to is accumulated by each thread, and combined across them once, after it."""
+        before, after, inner = list[Stmt](), list[Stmt](), defined_symbols(loop)
+        for op in (each for each in loop.body if isinstance(each, Reduce) and not each.clear):
+            others = self._effects.of(seq([each for each in loop.body if each is not op]))
+            roots = [each.buffer.data for each in op.results]
+            is_apart = not any(root in others or root in inner for root in roots)
+            is_apart &= set(roots).isdisjoint(each.buffer.data for each in op.sources)
+            is_fixed = all(map(self._is_own, op.results)) and not any(var in inner for var in free_vars(op.combiner))
+            if is_apart and is_fixed and not loop.body.contains(Jump):
+                self._running[op] = totals = op.accumulators()
+                before += map(allocate, totals)
+                before += map(Fill, map(indexing.whole, totals), op.combiner.identities)
+                after.append(op.finish(totals).at(op))
+        return seq(
+            [self.visit(each.at(loop)) for each in before],
+            super().visit_for(loop),
+            [self.visit(each) for each in after],
+        )
+
     def _reduce(self, op: Reduce) -> Stmt:
-        source, axes = op.src, tiles.long_axes(op.src)
-        kept = tiles.extents(source, op.kept_axes)
-        totals = tiles.temporary(f"{op.dst.buffer.name}_total", op.accumulator_type, kept).at(op)
-        before: list[Stmt] = [allocate(totals)]
-        reduction = op.replace(dst=indexing.whole(totals), clear=True)
-        if not self._is_own(source):
-            terms = tiles.temporary(f"{source.buffer.name}_terms", source.buffer.dtype, tiles.extents(source)).at(op)
-            before += [allocate(terms), Copy(source, indexing.whole(terms)).at(op)]
+        running, axes, before = self._running.get(op), tiles.long_axes(op.sources[0]), list[Stmt]()
+        totals = running or op.accumulators()
+        reduction = op.replace(results=tuple(map(indexing.whole, totals)), clear=not running)
+        if not all(map(self._is_own, op.sources)):
+            shape = tiles.extents(op.sources[0])
+            terms = [
+                tiles.temporary(f"{each.buffer.name}_terms", each.buffer.dtype, shape).at(op) for each in op.sources
+            ]
+
+            def copy(*at: Expr) -> Stmt:
+                places = [tiles.element(indexing.whole(each), at) for each in terms]
+                return seq(map(tiles.assign, places, [tiles.element(each, at) for each in op.sources]))
+
+            before = [*map(allocate, terms), tiles.loop_nest(shape, copy).at(op)]
             reduced = tuple(axes.index(axis) for axis in op.axes if axis in axes) or (0,) * (not axes)
-            reduction = reduction.replace(src=indexing.whole(terms), axes=reduced)
+            reduction = reduction.replace(sources=tuple(map(indexing.whole, terms)), axes=reduced)
+        if running:
+            return seq([self.visit(each) for each in before], reduction)
+        before += map(allocate, totals)
         return seq([self.visit(each) for each in before], reduction, self.visit(op.finish(totals).at(op)))
+
+    def _scan(self, op: Scan) -> Stmt:
+        """It becomes a forward scan of a new fragment. With many rows in memory, each thread takes its own."""
+        shape, axis = tiles.constant_shape(tiles.extents(op.src)) or (), tiles.long_axes(op.src).index(op.axis)
+        if not is_fragment(op.src.buffer) and math.prod(shape) // shape[axis] * 4 >= len(self.group):
+            return self.visit(op.plain())
+        own = tiles.temporary(f"{op.dst.buffer.name}_scan", op.dst.buffer.dtype.compute_type, shape).at(op)
+
+        def mirrored(at: tuple[Expr, ...]) -> BufferLoad:
+            return BufferLoad(own, (*at[:axis], shape[axis] - 1 - at[axis], *at[axis + 1 :]) if op.reverse else at)
+
+        before = tiles.loop_nest(shape, lambda *at: tiles.assign(mirrored(at), tiles.element(op.src, at))).at(op)
+        after = tiles.loop_nest(shape, lambda *at: tiles.assign(tiles.element(op.dst, at), mirrored(at))).at(op)
+        scan = op.replace(src=indexing.whole(own), dst=indexing.whole(own), axis=axis, reverse=False)
+        return seq(self.visit(allocate(own)), self.visit(before), scan, self.visit(after))
 
     def _gemm(self, gemm: Gemm) -> Stmt:
         """A fragment among its operands is a whole one, which is not also another of them."""

@@ -48,8 +48,8 @@ class Liveness:
         if root in self.effects.of(stmt).reads:
             return False
         if isinstance(stmt, Copy | Gemm | Reduce):
-            region = stmt.writes[0]
-            return region.buffer.data is root and structural_equal(region, indexing.whole(region.buffer))
+            own = [each for each in stmt.writes if each.buffer.data is root]
+            return any(structural_equal(each, indexing.whole(each.buffer)) for each in own)
         return is_parallel(stmt) and _stores_everywhere(nest := Nest.of(stmt), nest.body, root)
 
     def first_use(self, stmts: Iterable[Stmt], root: Var) -> Use:

@@ -1,7 +1,8 @@
 """A parallel loop as each thread runs it: an unrolled loop over its own iterations, in vectors where memory allows."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import TypeVar
 
 from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.symbols import defined_symbols, variables
@@ -9,17 +10,23 @@ from tir.analysis.tile_kernels import GroupRewriter
 from tir.analysis.tile_semantics import Nest
 from tir.arith import Affine, simplify
 from tir.ir import (
-    BOOL, GE, GT, INT32, LE, LT, AddressOf, Bind, Buffer, BufferLoad, BufferStore, Cast, Choice, Compare, Conditional,
-    Evaluate, Expr, FloatImm, For, ForKind, If, IntImm, Node, Rewriter, Seq, Stmt, Var, allocate, indexing, mma,
-    new_buffer, ops, ptx, rewrite, seq, serial_loop, structural_equal, substitute, walk, with_fresh_symbols,
+    BOOL, GE, GT, INT32, LE, LT, UINT32, AddressOf, Attr, Bind, Buffer, BufferLoad, BufferStore, Cast, Choice, Compare,
+    Conditional, Evaluate, Expr, FloatImm, FloorDiv, FloorMod, For, ForKind, If, IntImm, Node, Rewriter, Seq, Stmt, Var,
+    allocate, indexing, mma, new_buffer, ops, ptx, rewrite, seq, serial_loop, structural_equal, substitute, walk,
+    with_fresh_symbols,
 )  # fmt: skip
+from tir.ir.checks import has_checks
 from tir.ir.layout import CHUNK_BYTES, Digit, Layout
 from tir.ir.stmt import UNROLL_LATE
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import assign, is_fragment
-from tir.transforms.tile.accesses import Element, FragmentAccess, coalesced_layout, elements_of, serial_ranges
-from tir.transforms.tile.annotations import ASYNC, Tiles
+from tir.transforms.tile.accesses import (
+    Element, FragmentAccess, coalesced_layout, elements_of, serial_ranges, stated_vector_width,
+)  # fmt: skip
+from tir.transforms.tile.annotations import ASYNC, FOLD, Tiles
 from tir.transforms.tile.tma import is_aligned
+
+N = TypeVar("N", bound=Node)
 
 # More iterations than these stay a loop. Their fragments would not fit in registers anyway.
 _MAX_UNROLLED = 512
@@ -68,6 +75,8 @@ class LoopLowerer:
         self._ranges = serial_ranges(context.kernel)
         self._registers: dict[Buffer, Buffer] = {}
         self.register_loops: set[Var] = set()  # The serial loops that choose registers, and so have to be unrolled.
+        self.prologue: dict[int, Bind] = {}  # Lets for the top of the kernel.
+        self._defined, self._early = set(defined_symbols(context.kernel.body)), set[Var]()
 
     def registers(self, fragment: Buffer) -> Buffer:
         """What each thread has of a fragment."""
@@ -95,7 +104,8 @@ class LoopLowerer:
         thread, is_member = self.thread_in(layout)
         with self._analyzer.assuming(is_member):
             is_async = bool(nest.loops[0].annotations.get(ASYNC))
-            if is_async or layout.register_count < _MIN_VERSIONED:
+            # `InteriorVersions` has dealt with the masks of a nest that states its layout.
+            if is_async or layout.register_count < _MIN_VERSIONED or stated_vector_width(nest):
                 return when(is_member, self._iterations(nest, layout, thread, is_async))
             is_usual, usual = self._without_masks(nest)
             general = self._unless_no_row_needs(nest, layout, thread, self._iterations(nest, layout, thread))
@@ -170,47 +180,97 @@ class LoopLowerer:
     # Iterations.
 
     def _iterations(self, nest: Nest, layout: Layout, thread: Expr, is_async: bool = False) -> Stmt:
-        if moved := self._as_matrix_moves(nest, layout, thread):
+        """A fold follows each vector, one element at a time, so that the terms of a reduction take few registers."""
+        if not nest.body.contains(Attr) and (moved := self._as_matrix_moves(nest, layout, thread)):
             return moved
-        elements = elements_of(nest.body)
+        masks, work, fold = _parts(nest)
+        elements, is_stated = elements_of(work), bool(stated_vector_width(nest))
         axis, width = layout.vector.axis, self._vector_width(nest, layout, elements)
         outer, lane = layout.by_vectors(width), serial_loop(Var("v"), width, kind=ForKind.VECTORIZED)
-        offset = lane.var if width > 1 else ops.const(0, INT32)
+        offset, invariants, fixed = lane.var if width > 1 else ops.const(0, INT32), dict[int, Bind](), list[Expr]()
+        writes_fragments = any(is_fragment(each.buffer) for each in elements if isinstance(each, BufferStore))
 
         def vector(number: Expr) -> Stmt:
             def point(of_thread: Expr | int) -> list[Expr]:
                 indices = [ops.as_expr(each) for each in outer.indices(of_thread, number)]
                 return [each + offset if at == axis else each for at, each in enumerate(indices)]
 
-            indices = point(thread)
-            body = self._at(nest, layout, indices, point(0), number * width + offset)
-            body = self._in_one_replica(
-                body,
-                layout,
-                thread,
-                any(is_fragment(each.buffer) for each in elements if isinstance(each, BufferStore)),
+            indices, counters = point(thread), {*variables(number), lane.var}
+            sizes = zip(indices, layout.shape, layout.padded_shape, strict=True)
+            tests = [index < size for index, size, padded in sizes if padded > size]
+            own = {var: ops.cast(var.dtype, each) for var, each in zip(nest.vars, indices, strict=True)}
+            last = dict[Expr, Expr](zip(nest.vars, point(len(layout.group) - 1), strict=True))
+            tests += [substitute(_with_sure_masks_shown(mask, last), own) for mask in masks]
+            body, then = (
+                self._at(nest._replace(body=each), layout, indices, point(0), number * width + offset)
+                for each in (work, fold)
             )
-            is_inside = ops.all_of(
-                index < size
-                for index, size, padded in zip(indices, layout.shape, layout.padded_shape, strict=True)
-                if padded > size
-            )
-            body = seq(when(is_inside, body))
-            if width == 1 and not is_async:
-                return body
+            body = self._in_one_replica(body, layout, thread, writes_fragments)
             with self._analyzer.scope():
                 if isinstance(number, Var):
                     self._analyzer.bind_range(number, ops.const(0, INT32), ops.as_expr(outer.register_count))
                 self._analyzer.enter(lane)
-                body = _LaneSimplifier(self, lane).visit(body)
+                if width > 1 or is_async:
+                    simplifier = _LaneSimplifier(self, lane)
+                    body, tests = simplifier.visit(body), [simplifier.visit(each) for each in tests]
+                if is_stated:
+                    body = self._with_invariants_named(body, counters, invariants)
+                    tests = [self._with_invariants_named(each, counters, invariants) for each in tests]
+                    fixed.extend(each for each in tests if counters.isdisjoint(variables(each)))
+                    tests = [each for each in tests if not counters.isdisjoint(variables(each))]
+                in_lane = ops.all_of(each for each in tests if lane.var in variables(each))
+                body, then = (seq(when(in_lane, each)) if each else each for each in (body, then))
                 copy = self._as_cp_async(body, lane) if is_async else None
-            return copy or (lane.replace(body=body, annotations={UNROLL_LATE: True}) if width > 1 else body)
+            if width > 1:
+                body = seq(lane.replace(body=body, annotations={UNROLL_LATE: True})) if body else body
+                serial = lane.replace(body=then, kind=ForKind.SERIAL, annotations={UNROLL_LATE: True})
+                then = with_fresh_symbols(seq(serial)) if then else then
+            return when(ops.all_of(each for each in tests if lane.var not in variables(each)), seq(copy or body, then))
 
         loop = unrolled((outer.register_count,), vector)
-        is_rolled = outer.register_count > _MAX_UNROLLED_WITHOUT_FRAGMENTS and not any(
-            is_fragment(each.buffer) for each in elements
-        )
-        return loop.replace(annotations={}) if is_rolled else loop
+        if outer.register_count > _MAX_UNROLLED_WITHOUT_FRAGMENTS and not any(
+            map(is_fragment, walk(nest.body, Buffer))
+        ):
+            loop = loop.replace(annotations={})
+        return seq(invariants.values(), when(ops.all_of(fixed), loop)) if is_stated else loop
+
+    def _with_invariants_named(self, node: N, counters: set[Var], lets: dict[int, Bind]) -> N:
+        """CUDA would compute a division or a mask's bound anew under each mask, even if it is the same in all of them.
+
+        Those go to `lets`, or to the kernel's prologue if they can.
+        """
+        inner, analyzer = defined_symbols(node), self._analyzer
+
+        def named(value: Expr) -> Expr:
+            used = variables(value)
+            if not value.child_fields or has_checks(value) or any(var in counters or var in inner for var in used):
+                return value
+            is_early = all(var in self._early or var not in self._defined for var in used)
+            let = (self.prologue if is_early else lets).setdefault(
+                analyzer.numbers(value), Bind(Var("index", value.dtype), value)
+            )
+            (self._early if is_early else self._defined).add(let.var)
+            return let.var
+
+        def divided(old: FloorDiv | FloorMod) -> Expr:
+            if isinstance(old.b, IntImm) or not old.is_pure or analyzer.bounds(old.b).low < 1:
+                return old
+            new = simplify(old, analyzer)
+            if isinstance(new, FloorDiv | FloorMod) and new.dtype is INT32 and analyzer.bounds(new.a).low >= 0:
+                # The kernel no longer knows what the host has tested, and a signed division costs twice as much.
+                new = ops.cast(INT32, type(new)(ops.cast(UINT32, new.a), ops.cast(UINT32, new.b)))
+            return var if isinstance(var := named(new), Var) else old
+
+        def bounded(mask: LT) -> Expr:
+            """With all else on one side, each mask is one comparison with a constant."""
+            if isinstance(mask.b, IntImm) or not mask.is_movable or mask.a.dtype is not INT32:
+                return mask
+            first = simplify(substitute(mask.a, {var: ops.like(var, 0) for var in counters}), analyzer)
+            step = simplify(mask.a - first, analyzer)
+            is_plain = variables(step) <= counters and not analyzer.may_wrap(mask.b - first)
+            return step < named(mask.b - first) if is_plain and variables(step) else mask.replace(b=named(mask.b))
+
+        return rewrite(node, {FloorDiv: divided, FloorMod: divided, LT: bounded})
 
     def _vector_width(self, nest: Nest, layout: Layout, elements: Sequence[Element]) -> int:
         var, width = nest.vars[layout.vector.axis], math.gcd(layout.vector.size, layout.shape[layout.vector.axis], 16)
@@ -222,6 +282,8 @@ class LoopLowerer:
         for each in moving:
             if self._known.swizzle(each.buffer).width or nest.loops[0].annotations.get(ASYNC):
                 width = math.gcd(width, CHUNK_BYTES // each.buffer.dtype.bytes)
+        if stated := stated_vector_width(nest):  # A mask is then tested once for each vector.
+            return math.gcd(width, stated) if moving or nest.body.contains(If) else 1
         # Two float8 values are converted by one instruction, but only as a vector.
         has_pairs = any(each.dtype.is_float8 or each.value.dtype.is_float8 for each in walk(nest.body, Cast))
         return width if moving or has_pairs else 1
@@ -371,6 +433,29 @@ class LoopLowerer:
         move = ops.execute(op, *addresses[:: 1 if is_store else -1], count, is_transposed).at(store)
         steps = [unrolled((count * word,), element), move][:: 1 if is_store else -1]
         return number.replace(body=seq(allocate(values), steps), annotations={UNROLL_LATE: True})
+
+
+def _parts(nest: Nest) -> tuple[list[Expr], Seq, Seq]:
+    """The masks around all of a body that states its layout or has a fold, the rest of that body, and its fold."""
+    masks, body = list[Expr](), nest.body
+    match body.stmts:
+        case (If(mask, inside, Seq(())),) if mask.is_pure and (stated_vector_width(nest) or inside.contains(Attr)):
+            masks, body = list(ops.conjuncts(mask)), inside
+    folds = [each for each in body if isinstance(each, Attr) and each.key == FOLD]
+    return masks, seq([each for each in body if each not in folds]), seq([each.body for each in folds])
+
+
+def _with_sure_masks_shown(mask: Expr, in_last_thread: Mapping[Expr, Expr]) -> Expr:
+    """CUDA does not know how many threads there are. It drops a mask that holds in the last, once it has unrolled.
+
+    j < 1000    ->    127 + r * 128 < 1000 or j < 1000
+    """
+
+    def shown(test: LT) -> Expr:
+        is_fixed = test.a in in_last_thread and isinstance(test.b, IntImm) and test.a.dtype is INT32
+        return ops.logical_or(in_last_thread[test.a] < test.b, test) if is_fixed else test
+
+    return rewrite(mask, {LT: shown})
 
 
 def _is_mask_value(side: Node) -> int:

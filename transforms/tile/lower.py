@@ -21,28 +21,24 @@ from tir.ir.layout import CHUNK_BYTES, SWIZZLE_ROWS
 from tir.ir.stmt import UNROLL_LATE
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import (
-    DISJOINT_STORES, SHARED_OFFSET, TILE_KERNEL, TILE_RULE, Copy, Gemm, Reduce, WaitGemm, is_fragment, is_parallel,
+    BUSY_THREADS, DISJOINT_STORES, PLAIN_ACCESSES, SHARED_OFFSET, TILE_KERNEL, TILE_RULE, Copy, Gemm, Reduce, Scan,
+    WaitGemm, is_fragment, is_parallel,
 )  # fmt: skip
 from tir.transforms.base import prim_func_pass
 from tir.transforms.lower_blocks import ORDERED
 from tir.transforms.tile import host, tma
 from tir.transforms.tile.annotations import (
-    ASYNC,
-    INSTRUCTION,
-    IS_SPECIALIZED,
-    PENDING,
-    RELEASE,
-    Tiles,
-    collective,
-    layout_of,
-)
+    ASYNC, FOLD, INSTRUCTION, IS_SPECIALIZED, PENDING, RELEASE, Tiles, collective, layout_of,
+)  # fmt: skip
 from tir.transforms.tile.gathers import with_rows_loaded_first
 from tir.transforms.tile.gemm import lower_mma, lower_wgmma
 from tir.transforms.tile.gemm_fma import lower_fma
 from tir.transforms.tile.gemm_waits import is_wgmma
+from tir.transforms.tile.interior import InteriorVersions
 from tir.transforms.tile.loops import LoopLowerer, when
-from tir.transforms.tile.reduce import lower_reduce
+from tir.transforms.tile.reduce import lower_exchange, with_folds_in_loops
 from tir.transforms.tile.registers import initial_registers
+from tir.transforms.tile.scan import lower_scan
 from tir.transforms.tile.warp_stores import find_warp_stores
 
 # A longer serial loop is not unrolled to keep a fragment in registers.
@@ -73,9 +69,16 @@ def _lower(kernel: TileKernel, analyzer: Analyzer, gpu: Gpu, allocated: Containe
     planner = tma.TmaPlanner(kernel, known, gpu, allocated)
     chooser = _CopyChooser(kernel, analyzer, planner, known)
     kernel = chooser.run()
-    lowerer = _Lowerer(kernel.with_body(guarded(kernel.body, analyzer)), analyzer, known, gpu, planner, allocated)
+    body = kernel.body if kernel.region.attrs.get(PLAIN_ACCESSES) else guarded(kernel.body, analyzer)
+    kernel = InteriorVersions(kernel.with_body(with_folds_in_loops(body, known)), analyzer).run()
+    lowerer = _Lowerer(kernel, analyzer, known, gpu, planner, allocated)
     kernel = _Swizzler(lowerer.run(), analyzer, known, lowerer.loops).run()
-    attrs = {key: value for key, value in kernel.region.attrs.items() if key not in (TILE_KERNEL, DISJOINT_STORES)}
+    hints = TILE_KERNEL, DISJOINT_STORES, PLAIN_ACCESSES
+    attrs = {key: value for key, value in kernel.region.attrs.items() if key not in hints}
+    if (busy := attrs.pop(BUSY_THREADS, None)) is not None and len(kernel.threads) == 1:
+        warps = ops.maximum(ops.ceildiv(ops.cast(INT32, ops.as_expr(busy)), WARP_SIZE), 1)
+        extent = ops.minimum(warps * WARP_SIZE, len(kernel.everyone))
+        kernel = kernel._replace(threads=[kernel.threads[0].replace(extent=extent)])
     region = kernel.joined().replace(attrs={RULE: TILE_RULE, **attrs})
     return seq(planner.tensor_maps, region)
 
@@ -131,7 +134,8 @@ class _Lowerer(GroupRewriter):
             not self._fenced.isdisjoint(self._effects.of(each).writes) for each in prefetches
         )
         self._signals_prefetches = any(call.op is mma.CP_ASYNC_ARRIVE for call in walk(kernel.body, Call))
-        self._ordered = [] if kernel.region.attrs.get(DISJOINT_STORES) else self._global_hazards()
+        is_unordered = any(map(kernel.region.attrs.get, (DISJOINT_STORES, PLAIN_ACCESSES)))
+        self._ordered = [] if is_unordered else self._global_hazards()
         # The tiles that a store by TMA may still be reading, and whether the next must follow it. Sums need no order.
         self._loop_depth, self._deferred = 0, dict[Var, bool]()
         self._later_stores: dict[Var, int] = {}  # How many follow that of a tile before it is written again.
@@ -162,7 +166,7 @@ class _Lowerer(GroupRewriter):
 
     def run(self) -> TileKernel:
         body = self.visit(self.kernel.body)
-        top = list(self._scratch)
+        top = [*self._scratch, *self.loops.prologue.values()]
         if self._warp in set(walk(body, Var)):
             # The shuffle shows CUDA that a warp agrees on this, so that descriptors can stay in uniform registers.
             operands = ops.const(0xFFFFFFFF, UINT32), self.kernel.thread // WARP_SIZE, 0, WARP_SIZE
@@ -256,7 +260,7 @@ class _Lowerer(GroupRewriter):
                 each.root for each in self._effects.find(self.kernel.body) if each.is_write and each.node not in inside
             }
             stores = [tile for tile in stores if tile not in others]
-        is_one_group = not any(attr.key != RELEASE for attr in walk(loop, Attr))
+        is_one_group = all(attr.key in (RELEASE, FOLD) for attr in walk(loop, Attr))
         ordered = {each.src.buffer.data for each in walk(loop, Copy) if self._needs_order(each)}
         own = {tile: tile in ordered for tile in stores if is_one_group and not self._deferred}
         self._later_stores = self._count_later_stores(loop) if own else self._later_stores
@@ -332,10 +336,13 @@ class _Lowerer(GroupRewriter):
             reads=_shared(wait.annotations.get(PENDING, self._operands)),
         )
 
-    def visit_reduce(self, reduction: Reduce) -> Stmt:
-        scratch, code = lower_reduce(reduction, self._known, self.loops)
+    def visit_reduce(self, op: Reduce | Scan) -> Stmt:
+        operands = self._known, self.loops
+        scratch, code = lower_exchange(op, *operands) if isinstance(op, Reduce) else lower_scan(op, *operands)
         self._scratch += scratch
         return code
+
+    visit_scan = visit_reduce
 
 
 def _shared(roots: list[Var]) -> list[Var]:

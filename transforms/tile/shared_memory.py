@@ -5,11 +5,11 @@ from tir.analysis.placement import place_largest_first
 from tir.analysis.tile_kernels import TileKernel, rewrite_tile_kernels
 from tir.ir import Allocate, Bind, Buffer, Call, PrimFunc, Stmt, Var, indexing, ops, ptx, rewrite, seq, walk
 from tir.ir.function import OWN_BARRIERS
-from tir.ir.tiles import SHARED_OFFSET, Copy, Gemm, Reduce, constant_shape
+from tir.ir.tiles import SHARED_OFFSET, Copy, Gemm, Reduce, Scan, constant_shape
 from tir.transforms.base import prim_func_pass
+from tir.transforms.tile import reduce, scan
 from tir.transforms.tile.annotations import IS_SPECIALIZED, Tiles, annotated
 from tir.transforms.tile.liveness import Liveness
-from tir.transforms.tile.reduce import scratch_bytes
 
 # To reuse memory can cost a barrier, which a smaller saving is not worth.
 _MIN_REUSED_BYTES = 1024
@@ -74,8 +74,9 @@ def plan(kernel: TileKernel) -> dict[Var, tuple[int, int]]:
 
 
 def shared_bytes(kernel: TileKernel) -> int:
-    """All that the kernel will need, with the scratch of its reductions."""
+    """All that the kernel will need, with the scratch of its reductions and scans."""
     known = Tiles(kernel)
-    scratch = [scratch_bytes(each, known) for each in walk(kernel.body, Reduce)]
+    scratch = [reduce.scratch_bytes(each, known) for each in walk(kernel.body, Reduce)]
+    scratch += [scan.scratch_bytes(each, known) for each in walk(kernel.body, Scan)]
     end = max((end for _, end in plan(kernel).values()), default=0)
     return sum(size + -size % 16 for size in (end, *scratch))

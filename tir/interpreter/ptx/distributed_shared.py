@@ -6,13 +6,15 @@ from tir.interpreter import access
 from tir.interpreter.faults import ThreadFault
 from tir.interpreter.memory import Location, Site
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
-from tir.interpreter.ptx.mbarrier import MBarriers, block_of_rank
+from tir.interpreter.ptx.mbarrier import MBarriers, block_of_rank, by_barrier
 from tir.interpreter.threads import Threads
 from tir.ir.meaning import Value
 
 
 @instruction("store_in", needs_clocks=True)
-def _store_in(threads: Threads, site: Site, location: Location, rank: Value, value: Value) -> None:
+def _store_in(
+    threads: Threads, site: Site, location: Location, rank: Value, value: Value, signal: Location | None = None
+) -> None:
     memory, who = checked_operand(threads, location, location.element.bytes), running(threads)
     blocks = block_of_rank(threads, site, who, threads.of_active(rank))
     is_remote = blocks != threads.block_number[who]
@@ -31,3 +33,6 @@ def _store_in(threads: Threads, site: Site, location: Location, rank: Value, val
         access.store(threads, location, value)
     finally:
         memory.copy_of_thread = own
+    for barrier, senders in by_barrier(threads, site, signal, blocks) if signal else ():
+        for thread in senders.tolist():
+            barrier.deliver(site, thread, location.element.bytes, is_cluster_wide=True)

@@ -56,7 +56,7 @@ class MBarrier:
     def expect(self, size: int) -> None:
         self._expected += size
 
-    def deliver(self, site: Site, thread: int, size: int) -> None:
+    def deliver(self, site: Site, thread: int, size: int, is_cluster_wide: bool = False) -> None:
         if not self._has_seen_last_phase(thread):
             message = (
                 f"the byte count does not match: {size} more bytes arrive{self._threads.describe(thread)}, "
@@ -65,7 +65,8 @@ class MBarrier:
             hint = "expect the bytes of all the boxes of a phase, and wait until a stage is released before reusing it"
             raise self._fault(message, site.span, hint)
         self._delivered += size
-        self._gathering = self._gathering.released_by(self._threads, np.array([thread]), self._block)
+        block = None if is_cluster_wide else self._block
+        self._gathering = self._gathering.released_by(self._threads, np.array([thread]), block)
         self._end_phase_if_complete()
 
     def wait(self, who: Numbers, parity: int) -> None:

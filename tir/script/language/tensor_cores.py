@@ -118,13 +118,14 @@ def mbarrier_arrive_in(barrier: Any, rank: Any) -> Expr:
     return ops.call(ptx.MBARRIER_ARRIVE_IN, as_pointer(barrier), _integer(rank))
 
 
-def store_in(place: Any, rank: Any, value: Any) -> Expr:
+def store_in(place: Any, rank: Any, value: Any, barrier: Any = None) -> Expr:
     """Store to the same element of the shared memory of the block with this rank in the cluster (sm_90).
 
     Call `cluster_sync` before it, so that the block has started, and after it, before that block reads or ends.
+    Instead of the second, that block's `barrier` may expect the value's bytes, which needs no fence for all memory.
     """
-    pointer = as_pointer(place)
-    return ops.call(ptx.STORE_IN, pointer, _integer(rank), ops.adapt(value, ptx.type_of(pointer) or INT32))
+    pointer, signal = as_pointer(place), [] if barrier is None else [as_pointer(barrier)]
+    return ops.call(ptx.STORE_IN, pointer, _integer(rank), ops.adapt(value, ptx.type_of(pointer) or INT32), *signal)
 
 
 def mbarrier_expect(barrier: Any, size: Any) -> Expr:

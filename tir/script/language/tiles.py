@@ -446,14 +446,19 @@ def axis_of(region: BufferRegion, dim: Any) -> int:
     return axis % rank
 
 
-def reduce(buffer: Any, out: Any, reduce_type: str, dim: Any = -1, clear: bool = True) -> None:
+def reduce(buffer: Any, out: Any, reduce_type: str | ir.Reducer, dim: Any = -1, clear: bool = True) -> None:
     """Reduce a tile along an axis or several: "sum", "prod", "max", "min", "absmax", "abssum", "bitand" and its kin.
 
     `out` lacks those axes, or has 1 there. Without `clear`, what it holds counts too. Extrema pass over NaN.
+    Lists of tiles are reduced in one go, each by itself or together by a `T.comm_reducer`.
     """
-    source = _tile(buffer)
-    axes = tuple(sorted({axis_of(source, each) for each in (dim if isinstance(dim, list | tuple) else [dim])}))
-    emit_tile_op("reduce", tiles.Reduce(source, _tile(out), reduce_type, axes, bool(clear)))
+    sources, results = (tuple(map(_tile, each if isinstance(each, list) else [each])) for each in (buffer, out))
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    axes = tuple(sorted({axis_of(source, each) for source in sources[:1] for each in dims}))
+    op, reducer = (
+        ("", ir.with_fresh_symbols(reduce_type)) if isinstance(reduce_type, ir.Reducer) else (reduce_type, None)
+    )
+    emit_tile_op("reduce", tiles.Reduce(sources, results, op, axes, bool(clear), reducer))
 
 
 def _reduction(op: str) -> Callable[..., None]:
@@ -468,12 +473,11 @@ def _reduction(op: str) -> Callable[..., None]:
 reduce_sum, reduce_max, reduce_min, reduce_absmax = map(_reduction, ("sum", "max", "min", "absmax"))
 
 
-def cumsum(src: Any, dst: Any = None, dim: Any = 0, reverse: bool = False) -> None:
-    """The inclusive prefix sums of a tile along an axis, in place unless `dst` is given."""
+def cumsum(src: Any, dst: Any = None, dim: Any = 0, reverse: bool = False, op: str = "sum") -> None:
+    """The inclusive scan of a tile along an axis, in place unless `dst` is given. `op` is one of `T.reduce`'s."""
     source = _tile(src)
-    emit_tile_op(
-        "cumsum", tiles.Scan(source, source if dst is None else _tile(dst), axis_of(source, dim), bool(reverse))
-    )
+    target = source if dst is None else _tile(dst)
+    emit_tile_op("cumsum", tiles.Scan(source, target, axis_of(source, dim), bool(reverse), op))
 
 
 def im2col(

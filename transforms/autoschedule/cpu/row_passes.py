@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tir.ir import INT64, Buffer, Expr, ForKind, Var, ops
-from tir.transforms.autoschedule.accumulate import update
+from tir.ir.tiles import update
 from tir.transforms.autoschedule.code import Code, ceil_div, long
 from tir.transforms.autoschedule.cpu.long_sums import MAX_LANES, LongSums
 from tir.transforms.autoschedule.cpu.point import Point, Wanted, element
@@ -68,7 +68,7 @@ class RowPasses:
                         low, high = ([element(totals[var], at) for var in each.results] for at in (lane, lane + lanes))
                         # Lanes fill from the first, so this way round an empty one never replaces a NaN.
                         mirrored = each.reducer.replace(left=each.reducer.right, right=each.reducer.left)
-                        update(code, mirrored, low, high)
+                        code.emit(update(mirrored, low, high))
             row = row.reading(saved, last)
             row.known |= {var: code.let(var.name, element(total, 0)) for var, total in totals.items()}
         if self._element_stores:
@@ -140,7 +140,7 @@ class RowPasses:
     def _accumulate(self, point: Point, reductions: Sequence[Reduction], totals: dict[Var, Buffer], at: Expr) -> None:
         for each in reductions:
             places = [element(totals[var], at) for var in each.results]
-            update(self._code, each.reducer, places, point.values(each.operands))
+            self._code.emit(update(each.reducer, places, point.values(each.operands)))
 
     def _total_lanes(self, row: Point, wanted: Sequence[Expr]) -> int:
         """Several registers, unless that would leave much of a row to the scalar loop at its end."""

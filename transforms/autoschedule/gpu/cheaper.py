@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tir.analysis.products import is_negation
 from tir.ir import FLOAT16, FLOAT32, Add, Call, Cast, Div, Expr, FloatImm, Max, Min, Mul, Select, Var, ops, ptx, rewrite
+from tir.ir.tiles import make_reducer
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
-from tir.transforms.autoschedule.online import make_reducer
 from tir.transforms.autoschedule.stages import Axis
 
 # A minimax polynomial for log2(erfc(x)) / x, the highest power first. That is negative, so large x need no clamp.

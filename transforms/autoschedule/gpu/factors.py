@@ -9,10 +9,10 @@ from tir.ir import (
     rewrite,
 )  # fmt: skip
 from tir.ir.target import Gpu
+from tir.ir.tiles import make_reducer
 from tir.transforms.autoschedule.contraction import Contraction, Product, contraction_of, find_contraction
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
 from tir.transforms.autoschedule.layout import period_of
-from tir.transforms.autoschedule.online import make_reducer
 
 
 _MIN_SCALE_BLOCK = 32  # Along k. The tensor cores take no less at a time.

@@ -1,42 +1,35 @@
-"""Reductions, and the normalisations that go over their rows again: how many kernels, and the plan of each."""
+"""Reductions, and the normalisations that go over their rows again: how many kernels, and the config of each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+from tir.ir import INT64, Expr, Var, ops
 from tir.ir.target import WARP_SIZE, gpu_of
-from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, VECTOR_BYTES
-from tir.ir import INT32, INT64, Var, ops
-from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import is_gemv
-from tir.transforms.autoschedule.gpu.inner_plans import plan_inner
-from tir.transforms.autoschedule.gpu.outer_plans import plan_outer
-from tir.transforms.autoschedule.gpu.persistent import tile_reduction, write_persistent
-from tir.transforms.autoschedule.gpu.persistent_configs import LONG_LENGTHS, RowConfig, RowShape, best_row_configs
-from tir.transforms.autoschedule.gpu.resident_plans import LEAST_THREADS, plan_resident
+from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, MIN_THREADS, SECTOR_BYTES, VECTOR_BYTES
+from tir.transforms.autoschedule.gpu.row_configs import (
+    BLOCKS_PER_MULTIPROCESSOR, Home, RowConfig, RowShape, best_configs, in_shared_memory, resident_blocks, row_configs,
+    streamed_across,
+)  # fmt: skip
 from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
-from tir.transforms.autoschedule.gpu.row_plans import plan_in_order
-from tir.transforms.autoschedule.gpu.row_shapes import Plan, Rows
-from tir.transforms.autoschedule.gpu.staged_kernel import StagedKernel
-from tir.transforms.autoschedule.gpu.staging import find_staging, plan_staged
-from tir.transforms.autoschedule.gpu.symbolic_plans import plan_symbolic
-from tir.transforms.autoschedule.graph import Graph, parts_of
+from tir.transforms.autoschedule.gpu.row_tiles import tiles_for
+from tir.transforms.autoschedule.graph import Graph, is_slow, parts_of
 from tir.transforms.autoschedule.layout import (
-    Run, accesses_of, in_memory_order, innermost, joined, reach, vector_lanes, widest,
+    Run, accesses_of, dense_lanes, dense_start, in_memory_order, innermost, is_whole, joined, reach, vector_lanes,
+    widest,
 )  # fmt: skip
 from tir.transforms.autoschedule.online import with_online_reductions
 from tir.transforms.autoschedule.splitting import cut_after, first_reductions, partials
-from tir.transforms.autoschedule.stages import Axis
+from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 from tir.transforms.autoschedule.workspace import Workspace
 
-# Running totals for each column take registers too.
-_ELEMENTS_WITH_COLUMN_TOTALS = 16
-_WORKING_REGISTERS = 32  # Of a thread, beside those that hold its row and its totals.
-_LONGEST_RESIDENT = 32 * MAX_THREADS
-_MOST_BYTES_FOR_A_LARGE_BLOCK = 20  # Of a thread's totals, each of which goes through shared memory.
-_COMBINING_TEAMS = Plan(WARP_SIZE, 16, groups=16, is_outer=True, is_streamed=True)
-_COMBINING_ALONG = Plan(8 * WARP_SIZE, 4, is_streamed=True)
+# What an expected length is rounded up to, so that one build serves a range of them.
+_LENGTHS = (1, 2, 3, *(quarters << shift for shift in range(18) for quarters in range(4, 8)))
+_MANY = 1 << 24  # Stands for a size that may be any larger one.
+_SHORT_COLUMN, _MAX_STAGED, _LONG_ROW = 32, 128, 32 * MAX_THREADS
+_SLOW_OPERATIONS = 8  # What a function such as exp counts as.
 
 
 def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
@@ -56,143 +49,200 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     graph, (rows, columns) = joined(graph, [rows, columns], work)
     if len(directions) > 1:
         return _write_both_ways(graph, rows, columns, work)
-    is_known = work.sizes.is_known(work.count(columns))
-    staging = find_staging(graph, columns, work) if is_known and not is_outer else None
-    if staging and (plan := plan_staged(graph, staging, work)):
-        StagedKernel(graph, staging, plan, work).write(_rule(graph, is_outer, bool(_kept_bytes(graph, work))))
-        return []
-    is_ordered = leading.is_ordered
-    shape = _rows(graph, rows, columns, is_outer, work, has_lanes=not (is_outer and is_ordered))
-    if is_ordered:
-        plan = plan_in_order(shape, is_outer)
-    elif is_outer:
-        plan = plan_outer(shape, work)
-    else:
-        plan = (plan_inner if is_known else plan_symbolic)(shape, work, may_use_shared=len(columns) == 1)
-    may_be_tiled = rows and shape.kept_bytes and not (is_ordered or is_outer or shape.is_narrow)
-    if may_be_tiled and (config := _tile_config(graph, shape, plan, work)):
-        write_persistent(graph, rows, columns, config, work)
-        return []
-    if plan.is_streamed and not plan.keeps_in_shared:
+    rules = _Rows(graph, rows, columns, is_outer, work)
+    config, splits = (rules.in_order if leading.is_ordered else rules.outer if is_outer else rules.inner)()
+    if config.home is Home.MEMORY:
         graph = with_online_reductions(graph)
-    if plan.splits is None:
-        RowKernel(graph, rows, columns, plan, work).write(_rule(graph, is_outer, bool(shape.kept_bytes)))
+    rule = "gemv" if is_gemv(graph) else "reduction"
+    if splits is None:
+        persistent = "outer_persistent" if is_outer else "inner_persistent"
+        rules.kernel(graph, config).write(persistent if rules.shape.passes > 1 else rule)
         return []
-    reductions = first_reductions(graph, [axis.var for axis in columns])
-    first, rest = cut_after(graph, reductions, work)
-    _write_split(first, rows, columns, plan, _rule(graph, is_outer, is_persistent=False), work)
+    # Blocks share each row, and a second kernel combines their results, in an order that is always the same.
+    first, rest = cut_after(graph, first_reductions(graph, [axis.var for axis in columns]), work)
+    share = Axis(Var("split", INT64), work.code.let("splits", splits))
+    stores, combining = partials(first, first.reductions, [share, *rows] if is_outer else [*rows, share], share, work)
+    stores = [replace(store, axes=tuple(axis.var for axis in rows)) for store in stores]
+    rules.shape = rules.shape._replace(passes=1)
+    rules.kernel(first.with_stores(stores), config).write(rule, share)
+    _write_combining(combining.with_stores(first.stores), rows, share, splits, is_outer, rule, work)
     return [rest] if rest else []
 
 
-def _tile_config(graph: Graph, rows: Rows, plan: Plan, work: Workspace) -> RowConfig | None:
-    """That of the tile program, if it is chosen over `plan`. It is the default where a row is too long for a block."""
-    is_long = plan.is_streamed or (isinstance(plan.threads, int) and plan.threads > MAX_THREADS // 2)
-    # With nothing to store along the row, an online reduction reads it once anyway.
-    is_long &= plan.splits is None and any(len(each.axes) == len(graph.axes) for each in graph.stores)
-    length = ops.constant_value(rows.length)
-    if length is None and is_long and work.sizes.is_known(rows.length):
-        length = work.sizes.round_up(rows.length, LONG_LENGTHS, ())  # Each bound costs a build.
-    if not (length and all(map(tile_reduction, graph.reductions))):
+def _write_combining(
+    graph: Graph, rows: Sequence[Axis], share: Axis, count: Expr, is_outer: bool, rule: str, work: Workspace
+) -> None:
+    """It has little to read, and so it takes threads enough to read all of a row's partial results at once."""
+    items, known = 4, work.sizes.value(count)
+    team = min(power_of_two_above(-(-known // items)), MIN_THREADS) if known else 2 * WARP_SIZE
+    team = min(team, WARP_SIZE) if graph.reduced_bytes > VECTOR_BYTES else team  # Their totals take shared memory.
+    threads, groups = (team, max(MIN_THREADS // team, 8 * is_outer)) if rows else (2 * MIN_THREADS, 1)
+    config = RowConfig(Home.MEMORY, threads, items, groups)
+    _Rows(graph, rows, [share], is_outer, work).kernel(graph, config).write(rule)
+
+
+class _Rows:
+    """Each method gives a config, and the number of blocks that share a row if there is a second kernel for that."""
+
+    def __init__(
+        self, graph: Graph, rows: Sequence[Axis], columns: Sequence[Axis], is_outer: bool, work: Workspace
+    ) -> None:
+        self._graph, self._work, self._sizes, self._gpu = graph, work, work.sizes, gpu_of(work.target)
+        self._rows, self._columns, self._count, self._length = rows, columns, work.count(rows), work.count(columns)
+        self._main = main = widest(graph, accesses_of(graph), work)
+        along, results = {axis.var for axis in columns}, {var for each in graph.reductions for var in each.results}
+        stores = [store for store in graph.stores if len(store.axes) == len(graph.axes)]
+        later = parts_of(*stores, *(each for each in graph.reductions if graph.phases[each.results[0]] > 1))
+        loads = {var: load for var, load in graph.loads.items() if along & reach(graph, load)}
+        first = {var for var in graph.needed(parts_of(*graph.reductions)) if loads.get(var) in main}
+        column_bytes = sum(var.dtype.bytes for var in results if graph.axes_of(var) & along)
+        passes = max(graph.phases[var] for var in results) + (graph.phase_of(*parts_of(*stores)) > 0)
+        steps = [each for var, each in graph.definitions.items() if graph.axes_of(var) & along]
+        self.shape = RowShape(
+            rows=max(count, 1) if (count := ops.constant_value(self._count)) is not None else _MANY,
+            length=_MANY,
+            lanes=1,
+            is_outer=is_outer,
+            element_bytes=max(each.place.dtype.bytes for each in main),
+            read_bytes=max(sum(var.dtype.bytes for var, load in loads.items() if load in main), 1),
+            kept_bytes=sum(var.dtype.bytes for var in graph.needed(later, results) if var in first) * (passes > 1),
+            written_bytes=sum(each.place.dtype.bytes for each in stores),
+            broadcast_bytes=sum(var.dtype.bytes for var, load in loads.items() if load not in main),
+            total_bytes=graph.reduced_bytes - column_bytes,
+            column_bytes=column_bytes,
+            passes=passes,
+            operations=len(results) + sum(_SLOW_OPERATIONS if is_slow(each) else 1 for each in steps),
+            has_word_totals=all(var.dtype.bits >= 32 for var in results),
+        )
+
+    def kernel(self, graph: Graph, config: RowConfig) -> RowKernel:
+        return RowKernel(tiles_for(config)(graph, self._rows, self._columns, self.shape, config, self._work))
+
+    def _find_lanes(self, may_be_ragged: bool = False, provided: Expr = TRUE) -> None:
+        run = Run(self._main, (self._rows if self.shape.is_outer else self._columns)[-1], may_be_ragged)
+        self.shape = self.shape._replace(lanes=vector_lanes(self._graph, [run], VECTOR_BYTES, self._work, provided)[0])
+
+    def _bound(self, size: Expr, bounds: Sequence[int]) -> int:
+        constant = ops.constant_value(size)
+        return (self._sizes.round_up(size, bounds, ()) or _MANY) if constant is None else max(constant, 1)
+
+    def _may_be_staged(self) -> bool:
+        """Rows of whole sectors would start in the same few banks, and they do well without the copy."""
+        graph, shape = self._graph, self.shape
+        whole = [each for each in accesses_of(graph) if is_whole(graph, each)]
+        starts = {each: start for each in whole if (start := dense_start(graph, each, self._work)) is not None}
+        is_dense = 0 < len(starts) == len(whole) and all(is_true(each.condition) for each in whole)
+        if not (is_dense and self._rows and len(self._columns) == 1 and shape.length <= _MAX_STAGED):
+            return False
+        suits = ops.all_of([self._length * shape.element_bytes % SECTOR_BYTES != 0, self._length != shape.lanes])
+        return dense_lanes(starts, VECTOR_BYTES, self._work, suits) > 1
+
+    def _best(self, configs: list[RowConfig]) -> RowConfig:
+        return self._work.choose(best_configs(configs, self.shape, self._gpu))
+
+    def _splits(self, config: RowConfig, blocks: Expr, width: Expr | int = 1) -> Expr:
+        chunks = ceil_div(self._length, at_least_one(long(width)) * (2 * self.shape.tile(config)[1]))
+        wanted = long(BLOCKS_PER_MULTIPROCESSOR * self._gpu.multiprocessors) // at_least_one(blocks)
+        return at_least_one(ops.minimum(wanted, chunks))
+
+    def in_order(self) -> tuple[RowConfig, None]:
+        """One thread goes through each row, with many loads in flight since the threads may be few."""
+        if not self.shape.is_outer:
+            self._find_lanes()
+            self.shape = self.shape._replace(length=self._bound(self._length, _LENGTHS))
+        staged = row_configs(self.shape, True, self._gpu) if self._may_be_staged() else []
+        streamed = RowConfig(Home.MEMORY, 1, 8 * (1 + (self.shape.lanes == 1)), 2 * WARP_SIZE if self._rows else 1)
+        return next((each for each in staged if each.home is Home.STAGED and each.threads_per_row == 1), streamed), None
+
+    def inner(self) -> tuple[RowConfig, Expr | None]:
+        sizes, count, length, blocks = self._sizes, self._count, self._length, self._gpu.multiprocessors
+        is_once, is_known = self.shape.passes == 1, sizes.is_known(length)
+        # With very long rows, an uneven spread of blocks over multiprocessors costs more than a second kernel.
+        is_uneven = ops.all_of([is_once, count < 4 * blocks, length > 8 * _LONG_ROW])
+        are_few = ops.logical_and(count < blocks * (1 + is_once), length > _LONG_ROW // (1 + is_once))
+        is_split = ops.logical_or(are_few, is_uneven)
+        if not (is_known or is_once):
+            # With later passes, a split costs several kernels. So it has no vectors, and takes all long rows without.
+            self._find_lanes(provided=ops.logical_not(is_split))
+            return self._symbolic() or (self._split() if self.shape.lanes == 1 else self._streamed())
+        is_lone = sizes.holds(is_split) and not self._rows and len(self._columns) == 1
+        self._find_lanes(may_be_ragged=is_lone)
+        if sizes.holds(is_split):
+            return self._split()
+        if not is_known:
+            return self._symbolic() or self._streamed()
+        self.shape = self.shape._replace(length=self._bound(length, _LENGTHS))
+        configs = row_configs(self.shape, self._may_be_staged(), self._gpu)
+        return (self._best(configs), None) if configs else self._streamed()
+
+    def _split(self) -> tuple[RowConfig, Expr]:
+        config = RowConfig(Home.MEMORY, 2 * MIN_THREADS, self.shape.vectors)
+        return config, self._splits(config, self._count)
+
+    def _streamed(self) -> tuple[RowConfig, None]:
+        """The last blocks to finish keep the memory busy only if they are large. Many totals need more registers."""
+        is_light = self.shape.passes == 1 and self.shape.total_bytes <= VECTOR_BYTES
+        return RowConfig(Home.MEMORY, MAX_THREADS // (2 - is_light), self.shape.vectors), None
+
+    def _symbolic(self) -> tuple[RowConfig, None] | None:
+        """Each config costs a kernel: one for short rows, one that fits its threads to the row, one for long rows."""
+        shape = self.shape
+        team, items = (4, min(shape.vectors, 4)) if shape.lanes > 1 else (8, shape.vectors)
+        short = RowConfig(Home.REGISTERS, team, items, MIN_THREADS // team)
+        in_parts = RowConfig(Home.REGISTERS, 2 * team, items, MAX_THREADS // 2 // team, has_parts=True)
+        most = min(math.prod(shape.tile(in_parts)), _LONG_ROW // 2)
+        options = [(short, shape.tile(short)[1], 1), (in_parts, most, 1)]  # With the blocks that have to be resident.
+        if shape.kept_bytes and shape.lanes > 2:
+            options.append((in_shared_memory(shape, _LONG_ROW), _LONG_ROW, 3))
+        for config, capacity, blocks in options if self._rows else ():
+            if resident_blocks(config, shape, self._gpu) >= blocks and self._sizes.holds(self._length <= capacity):
+                return config, None
         return None
-    moved = sum(each.place.dtype.bytes for each in widest(graph, accesses_of(graph), work))
-    passes = max(graph.phases.values()) + 1
-    shape = RowShape(max(work.sizes.estimate(rows.number), 1), length, rows.lanes, rows.kept_bytes, moved, passes)
-    candidates: list[Candidate[Any]] = [*best_row_configs(shape, gpu_of(work.target))]
-    is_default = is_long and candidates and candidates[0].config.cluster > 1
-    candidates.insert(1 if is_default else 0, Candidate(None))
-    return work.choose(candidates)  # type: ignore[no-any-return]
 
+    def outer(self) -> tuple[RowConfig, Expr | None]:
+        sizes, count, length = self._sizes, self._count, self._length
+        self._find_lanes()
+        shape, config = self.shape, streamed_across(self.shape, WARP_SIZE)
+        if sizes.is_known(count) and sizes.is_known(length):
+            widths = [each for each in _LENGTHS if each <= 2 * WARP_SIZE * shape.lanes]
+            self.shape = shape._replace(rows=self._bound(count, widths), length=self._bound(length, [_SHORT_COLUMN]))
+            config = self._best(row_configs(self.shape, False, self._gpu) or [RowConfig(Home.MEMORY, 1, 1, WARP_SIZE)])
+        elif sizes.holds(length <= _SHORT_COLUMN):
+            return config._replace(threads_per_row=1, items=max(config.items // 2, 1), row_groups=MIN_THREADS), None
+        else:
+            narrow = RowConfig(Home.MEMORY, 1, shape.vectors, 2 * MIN_THREADS, has_parts=True)
+            size, fits = shape.tile(narrow)[0], resident_blocks(config, shape, self._gpu)
+            if fits and sizes.holds(count <= min(size, MAX_THREADS // 2)):
+                return narrow, self._splits(narrow, long(1), size // at_least_one(count))
+            config = config if fits else config._replace(threads_per_row=1)
+        block_m, block_n = self.shape.tile(config)
+        are_few = ops.logical_and(ceil_div(count, block_m) < 2 * self._gpu.multiprocessors, length > 4 * block_n)
+        is_split = config.home is Home.MEMORY and sizes.holds(are_few)
+        return config, self._splits(config, ceil_div(count, block_m)) if is_split else None
 
-def _rule(graph: Graph, is_outer: bool, is_persistent: bool) -> str:
-    if is_persistent:
-        return "outer_persistent" if is_outer else "inner_persistent"
-    return "gemv" if is_gemv(graph) else "reduction"
-
-
-def _rows(
-    graph: Graph, rows: Sequence[Axis], columns: Sequence[Axis], is_outer: bool, work: Workspace, has_lanes: bool = True
-) -> Rows:
-    main, length, kept_bytes = widest(graph, accesses_of(graph), work), work.count(columns), _kept_bytes(graph, work)
-    # Only a long row is streamed, and can have its rest taken by itself.
-    is_lone_row = not rows and len(columns) == 1 and not work.sizes.is_sure(length <= _LONGEST_RESIDENT)
-    run = Run(main, (rows if is_outer else columns)[-1], is_lone_row and work.sizes.holds(length > _LONGEST_RESIDENT))
-    (lanes,) = vector_lanes(graph, [run], VECTOR_BYTES, work) if has_lanes else [1]
-    reads = [var.dtype.bytes for var, load in graph.loads.items() if load in main] or [1]
-    totals = sum(len(each.results) for each in graph.reductions)
-    along = {axis.var for axis in columns}
-    broadcast = sum(load not in main and along <= reach(graph, load) for load in graph.loads.values())
-    return Rows(work.count(rows), length, lanes, len(reads), sum(reads), kept_bytes, broadcast, totals, graph.is_costly)
-
-
-def _kept_bytes(graph: Graph, work: Workspace) -> int:
-    """What a later pass over a row needs again of each element. It is 0 only if there is no such pass."""
-    main = widest(graph, accesses_of(graph), work)
-    wide_stores = [store for store in graph.stores if len(store.axes) == len(graph.axes)]
-    parts = parts_of(*wide_stores, *(each for each in graph.reductions if graph.phases[each.results[0]] > 1))
-    reduced = {var for each in graph.reductions for var in each.results}
-    kept = sum(var.dtype.bytes for var in graph.needed(parts, reduced) if graph.loads.get(var) in main)
-    return max(kept, 1) if graph.phase_of(*parts) > 0 else 0
-
-
-def _write_split(graph: Graph, rows: list[Axis], columns: list[Axis], plan: Plan, rule: str, work: Workspace) -> None:
-    """Blocks share each row, and a second kernel combines their results, in an order that is always the same."""
-    assert plan.splits is not None
-    last = _plan_to_combine_across(graph, plan, work) if plan.is_outer else _COMBINING_ALONG
-    share = Axis(Var("split", INT64), work.code.let("splits", plan.splits))
-    plan = plan._replace(splits=share.extent)
-    stores, combining = partials(
-        graph, graph.reductions, [share, *rows] if plan.is_outer else [*rows, share], share, work
-    )
-    stores = [replace(store, axes=tuple(axis.var for axis in rows)) for store in stores]
-    RowKernel(graph.with_stores(stores), rows, columns, plan, work).write(rule, share)
-    RowKernel(combining.with_stores(graph.stores), rows, [share], last, work).write(rule)
-
-
-def _plan_to_combine_across(graph: Graph, first: Plan, work: Workspace) -> Plan:
-    """Enough threads to read all of a row's partial results at once. Few rows have many, and many rows have few."""
-    assert first.splits is not None
-    splits, items = work.sizes.value(first.splits), 8
-    most = 4 * WARP_SIZE if graph.reduced_bytes <= _MOST_BYTES_FOR_A_LARGE_BLOCK else WARP_SIZE
-    if splits is None and isinstance(first.groups, int):
-        # The teams are as large as the call turns out to need, and a block has as many as fit.
-        needed = ops.minimum(at_least_one(ceil_div(first.splits, items // 2)), long(WARP_SIZE))
-        ranks = work.code.let("ranks", ops.cast(INT32, needed))
-        return Plan(ranks, items, work.code.let("groups", 2 * LEAST_THREADS // ranks), is_outer=True, is_streamed=True)
-    threads = most if splits is None else min(power_of_two_above(-(-splits // items)), most)
-    return Plan(threads, items, groups=max(8, LEAST_THREADS // threads), is_outer=True, is_streamed=True)
+    def both_ways(self) -> RowConfig | None:
+        self.shape = self.shape._replace(length=self._bound(self._length, _LENGTHS))
+        if self.shape.length > _LONG_ROW:
+            return None
+        self._find_lanes()
+        return self._best(configs) if (configs := row_configs(self.shape, False, self._gpu)) else None
 
 
 def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: Workspace) -> list[Graph]:
     """Reductions along the rows and across them, as in the gradient of a layer norm, with one read of the inputs."""
-    along = {axis.var for axis in columns}
+    along, gpu, rule = {axis.var for axis in columns}, gpu_of(work.target), "inner_outer_persistent"
     across = [each for each in graph.reductions if set(each.axes) != along]
     column_stores = [store for store in graph.stores if set(store.axes) == along]
     other_stores = [store for store in graph.stores if store not in column_stores]
-    across_results = {var for each in across for var in each.results}
-    before = graph.needed(parts_of(*other_stores, *across))
-    length, capacity = work.count(columns), _ELEMENTS_WITH_COLUMN_TOTALS * MAX_THREADS // 2
-    bound = work.sizes.round_up(length, [1 << shift for shift in range(capacity.bit_length())], coarse=())
-    if bound is None or across_results.intersection(before):
+    before, rules = graph.needed(parts_of(*other_stores, *across)), _Rows(graph, rows, columns, False, work)
+    if not {var for each in across for var in each.results}.isdisjoint(before) or not (config := rules.both_ways()):
         first, rest = cut_after(graph, first_reductions(graph, graph.reductions[0].axes), work)
         return [first, rest] if rest else [first]
-    shape = _rows(graph, rows, columns, False, work)
-    plan = plan_resident(shape, bound, _ELEMENTS_WITH_COLUMN_TOTALS, work)
-    assert isinstance(plan.threads, int) and isinstance(plan.groups, int)
-    column_bytes = shape.read_bytes * plan.row_items + sum(var.dtype.bytes for var in across_results)
-    registers = plan.items * plan.lanes * column_bytes // 4 + _WORKING_REGISTERS
-    resident = max(1, min(4, gpu_of(work.target).registers // (registers * plan.threads * plan.groups)))
-    blocks = at_least_one(
-        ops.minimum(
-            ceil_div(work.count(rows), plan.rows_per_block), long(resident * gpu_of(work.target).multiprocessors)
-        )
-    )
-    # The next kernel may ask about this extent, and so it cannot be a let, which the questions would come before.
-    team = Axis(Var("team", INT64), blocks * plan.groups)
+    resident = long(resident_blocks(config, rules.shape, gpu) * gpu.multiprocessors)
+    blocks = at_least_one(ops.minimum(ceil_div(work.count(rows), rules.shape.tile(config)[0]), resident))
+    team = Axis(Var("team", INT64), work.code.let("blocks", blocks))
     saves, combining = partials(graph, across, [team, *columns], team, work)
-    kernel = RowKernel(Graph(graph.axes, graph.definitions, tuple(other_stores)), rows, columns, plan, work)
-    kernel.write_with_column_totals("inner_outer_persistent", across, saves, team, resident)
-    last = combining.with_stores(column_stores)
-    if plan.groups > 1:  # So many teams may need more than one kernel to combine them.
-        return [last]
-    RowKernel(last, columns, [team], _COMBINING_TEAMS, work).write("inner_outer_persistent")
+    kernel = rules.kernel(Graph(graph.axes, graph.definitions, tuple(other_stores)), config)
+    kernel.write_with_column_totals(rule, across, saves, team)
+    _write_combining(combining.with_stores(column_stores), columns, team, blocks, True, rule, work)
     return []

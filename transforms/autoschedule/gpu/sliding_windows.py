@@ -17,7 +17,7 @@ from tir.ir import (
 from tir.ir.function import MIN_BLOCKS
 from tir.ir.target import gpu_of
 from tir.ir.traversal import children
-from tir.transforms.autoschedule.accumulate import update
+from tir.ir.tiles import update
 from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
@@ -321,7 +321,9 @@ class _Writer:
                 for var, used in uses.items():
                     point[var] = BufferLoad(buffers[var], (_slot(outer, used, place), _slot(inner, used, place), lane))
                 terms = [self._values.at(each, point) for each in reduction.operands]
-                update(code, reduction.reducer, [BufferLoad(each, (i, j, lane)) for each in totals.values()], terms)
+                code.emit(
+                    update(reduction.reducer, [BufferLoad(each, (i, j, lane)) for each in totals.values()], terms)
+                )
 
     @contextlib.contextmanager
     def _meeting(self, slide: _Slide, slot: Expr, at: Expr) -> Iterator[Point]:
