@@ -1,30 +1,51 @@
 """An inclusive scan on the GPU that reads and writes each element once.
 
 A block scans one tile of a row, and looks back at what earlier tiles have published to learn what comes before it.
-What they publish forms a tree with 32 branches at each level. So a tile waits for one value a lane at each level, no
+What they publish forms a tree with 32 branches at each level. So a tile waits for at most 31 values at each level, no
 chain of waits is longer than the tree is deep, and floats are combined in the same order on every run.
 """
-# mypy: ignore-errors
+# mypy: disable-error-code="arg-type, valid-type"
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from tir.errors import TirError, entry_point
-from tir.ir import DType, Expr, PrimFunc
+from tir.ir import Buffer, BufferLoad, DType, Expr, PrimFunc, tiles
+from tir.ir.function import MIN_BLOCKS, RULE
+from tir.ir.target import DEFAULT_GPU, WARP_SIZE
 from tir.script import T
 
-_WARP, _ALL_LANES = 32, 0xFFFFFFFF
-_WIDEST_ACCESS = 16
+_BRANCHES = WARP_SIZE
 _BYTES_PER_THREAD = 128
 _READY = 1 << 32  # A published word has this flag above 32 bits of the value, so the two arrive together.
+_ATTRIBUTES = {RULE: "scan", tiles.PLAIN_ACCESSES: True}
 
-# A NaN stays, as in NumPy. With T.min and T.max, the result would depend on how the elements were grouped.
-_OPERATORS = {
-    "sum": lambda a, b: a + b,
-    "product": lambda a, b: a * b,
-    "min": lambda a, b: T.Select(T.Or(a < b, a != a), a, b),
-    "max": lambda a, b: T.Select(T.Or(a > b, a != a), a, b),
-}
+# For integers and for floats. A NaN stays, as in NumPy.
+_OPERATORS = {"sum": ("sum", "sum"), "product": ("prod", "prod"), "min": ("min", "minimum"), "max": ("max", "maximum")}
+
+
+class _Scan(NamedTuple):
+    op: str  # As `T.reduce` names it.
+    dtype: DType  # That in which the elements are combined.
+    threads: int
+    items: int
+    vector: int
+    load: Callable[[Expr, Expr], Expr]
+    store: Callable[[Expr, Expr, Expr], None]
+
+    @property
+    def identity(self) -> Expr:
+        return tiles.identity(self.op, self.dtype)
+
+    @property
+    def words(self) -> int:
+        return -(-self.dtype.bytes // 4)
+
+    def combine(self, a: Expr, b: Expr) -> Expr:
+        return tiles.combine(self.op, a, b)
+
+    def blocked(self, threads: int) -> dict[str, tuple[int, int]]:
+        return {tiles.BLOCKED: (self.vector, threads)}
 
 
 @entry_point
@@ -39,7 +60,7 @@ def scan(dtype: str, op: str = "sum", *, ndim: int = 1, threads: int = 256, item
     scan_rows = row_scanner(dtype, op, threads, items)
 
     @T.prim_func
-    def main(a: T.handle, out: T.handle):
+    def main(a: T.handle, out: T.handle) -> None:
         T.func_attr({"tir.in_bounds": True})
         rows, length = T.int64(), T.int64()
         A = T.match_buffer(a, (rows, length)[-ndim:], dtype)
@@ -49,13 +70,13 @@ def scan(dtype: str, op: str = "sum", *, ndim: int = 1, threads: int = 256, item
     return main
 
 
-def _reader(A: Any) -> Callable[..., Expr]:
-    return lambda row, column: A[(row, column)[-len(A.shape) :]]
+def _reader(A: Buffer) -> Callable[..., Expr]:
+    return lambda row, column: BufferLoad(A, (row, column)[-len(A.shape) :])
 
 
-def _writer(Out: Any) -> Callable[..., None]:
+def _writer(Out: Buffer) -> Callable[..., None]:
     @T.macro
-    def store(row, column, value):
+    def store(row: Expr, column: Expr, value: Expr) -> None:
         Out[(row, column)[-len(Out.shape) :]] = value
 
     return store
@@ -73,168 +94,15 @@ def row_scanner(dtype: str, op: str, threads: int = 256, items: int | None = Non
     if op not in _OPERATORS:
         raise TirError(f"a scan has no operator {op!r}", hint=f"it has {', '.join(_OPERATORS)}")
     kind = DType("float32") if element.is_narrow_float else element
-    vector = min(_WIDEST_ACCESS // element.bytes, 8)
+    vector = min(DEFAULT_GPU.vector_bytes // element.bytes, 8)
     items = _BYTES_PER_THREAD // max(kind.bytes, 4) if items is None else items
-    if not (_is_multiple(threads, _WARP, _WARP * _WARP) and _is_multiple(items, vector, 256)):
-        hint = f"`threads` is a multiple of {_WARP} up to 1024, and `items` a multiple of {vector} up to 256"
+    if not (_is_multiple(threads, WARP_SIZE, DEFAULT_GPU.max_threads) and _is_multiple(items, vector, 256)):
+        hint = f"`threads` is a multiple of {WARP_SIZE} up to 1024, and `items` a multiple of {vector} up to 256"
         raise TirError(f"cannot scan {dtype} with {threads!r} threads of {items!r} items", hint=hint)
-    combine, identity = _OPERATORS[op], _identity(op, kind)
-    warps, rounds, tile_size, words = threads // _WARP, items // vector, threads * items, -(-kind.bytes // 4)
-    bits = f"uint{kind.bits}"
 
-    @T.macro
-    def scan_lanes(value, lane, width):
-        """Scan the element `value[0]` over each group of `width` lanes."""
-        for step in T.unroll(5):
-            below = T.tvm_warp_shuffle_up(_ALL_LANES, value[0], 1 << step, width)
-            value[0] = T.Select(lane >= 1 << step, combine(below, value[0]), value[0])
-
-    @T.macro
-    def scan_vectors(Items, at, Carry, lane, width):
-        """Scan a vector from each of `width` lanes. `Carry` has what comes before them, and then takes them in too."""
-        for v in T.unroll(1, vector):
-            Items[at, v] = combine(Items[at, v - 1], Items[at, v])
-        Through = T.decl_buffer((1,), kind, scope="local")
-        Through[0] = Items[at, vector - 1]
-        scan_lanes(Through, lane, width)
-        below = T.tvm_warp_shuffle_up(_ALL_LANES, Through[0], 1, width)
-        before = T.Select(lane > 0, combine(Carry[0], below), Carry[0])
-        for v in T.unroll(vector):
-            Items[at, v] = combine(before, Items[at, v])
-        Carry[0] = combine(Carry[0], T.tvm_warp_shuffle(_ALL_LANES, Through[0], width - 1, width))
-
-    @T.macro
-    def publish(State, place, value):
-        for word in T.unroll(words):
-            part = T.Cast("uint64", T.reinterpret(bits, value)) >> T.Cast("uint64", 32 * word)
-            T.atomic_exchange(State[place, word], part & T.uint64(_READY - 1) | T.uint64(_READY))
-
-    @T.macro
-    def receive(State, place, Value):
-        whole = T.uint64(0)
-        for word in T.unroll(words):
-            seen = T.uint64(0)
-            while seen == 0:
-                seen = T.load_acquire(State[place, word])
-            whole |= (seen - T.uint64(_READY)) << T.Cast("uint64", 32 * word)
-        Value[0] = T.reinterpret(kind, T.Cast(bits, whole))
-
-    @T.macro
-    def look_back(State, first, tile, total, Before, lane):
-        """Each tile publishes the total of the largest subtree that ends with it, and gathers those to its left."""
-        Part = T.decl_buffer((1,), kind, scope="local")
-        Before[0] = identity
-        node, span, is_due = tile, 1, True
-        while node > 0 or is_due:
-            siblings = node % _WARP
-            if is_due and siblings < _WARP - 1:
-                if lane == 0:
-                    publish(State, first + tile, combine(Before[0], total))
-                is_due = False
-            Part[0] = identity
-            if lane < siblings:
-                receive(State, first + (node - siblings + lane + 1) * span - 1, Part)
-            scan_lanes(Part, lane, _WARP)
-            Before[0] = combine(T.tvm_warp_shuffle(_ALL_LANES, Part[0], _WARP - 1), Before[0])
-            node, span = node // _WARP, span * _WARP
-
-    @T.macro
-    def fetch(Items, load, row, start, length, is_guarded):
-        for at in T.unroll(Items.shape[0]):
-            for v in T.vectorized(vector):
-                column = start + at * _WARP * vector + v
-                Items[at, v] = identity
-                if not is_guarded or column < length:
-                    Items[at, v] = load(row, column)
-
-    @T.macro
-    def deliver(Items, before, store, row, start, length):
-        for at in T.unroll(Items.shape[0]):
-            for v in T.vectorized(vector):
-                column = start + at * _WARP * vector + v
-                if column < length:
-                    store(row, column, combine(before, Items[at, v]))
-
-    @T.macro
-    def scan_tile(State, Ticket, tiles, length, load, store):
-        Number = T.decl_buffer((1,), "int32", scope="shared")
-        Totals = T.decl_buffer((warps,), kind, scope="shared")
-        Starts = T.decl_buffer((warps,), kind, scope="shared")
-        thread = T.launch_thread("threadIdx.x", threads)
-        warp, lane = thread // _WARP, thread % _WARP
-        Items = T.decl_buffer((rounds, vector), kind, scope="local")
-        Carry = T.decl_buffer((1,), kind, scope="local")
-        Before = T.decl_buffer((1,), kind, scope="local")
-        # Blocks take tiles in the order in which they start, so none waits for a block that is not yet running.
-        if thread == 0:
-            Number[0] = T.atomic_add(Ticket[0], 1)
-        T.tvm_storage_sync("shared")
-        number = Number[0]
-        row = T.Cast("int64", number // tiles)
-        tile = number % tiles
-        start = T.Cast("int64", tile) * tile_size + (warp * rounds * _WARP + lane) * vector
-        if tile < length // tile_size:  # With no guard between them, all the loads are under way at once.
-            fetch(Items, load, row, start, length, False)
-        else:
-            fetch(Items, load, row, start, length, True)
-        Carry[0] = identity
-        for at in T.unroll(rounds):
-            scan_vectors(Items, at, Carry, lane, _WARP)
-        if lane == 0:
-            Totals[warp] = Carry[0]
-        T.tvm_storage_sync("shared")
-        if warp == 0:
-            Carry[0] = T.if_then_else(lane < warps, Totals[lane], identity)
-            scan_lanes(Carry, lane, _WARP)
-            below = T.tvm_warp_shuffle_up(_ALL_LANES, Carry[0], 1)
-            total = T.tvm_warp_shuffle(_ALL_LANES, Carry[0], warps - 1)
-            look_back(State, number - tile, tile, total, Before, lane)
-            if lane < warps:
-                Starts[lane] = T.Select(lane > 0, combine(Before[0], below), Before[0])
-        T.tvm_storage_sync("shared")
-        before = Starts[warp]
-        deliver(Items, before, store, row, start, length)
-
-    @T.macro
-    def scan_long_rows(rows, length, load, store):
-        tiles = T.ceildiv(length, tile_size)
-        # Each call clears its own state, so calls on several streams and replays of a graph cannot disturb each other.
-        State = T.decl_buffer((rows * tiles, words), "uint64")
-        Ticket = T.decl_buffer((1,), "int32")
-        for block in T.thread_binding(T.ceildiv(rows * tiles, threads), thread="blockIdx.x"):
-            for thread in T.thread_binding(threads, thread="threadIdx.x"):
-                if block * threads + thread < rows * tiles:
-                    for word in T.unroll(words):
-                        State[block * threads + thread, word] = 0
-                if block == 0 and thread == 0:
-                    Ticket[0] = 0
-        with T.launch_thread("blockIdx.x", rows * tiles):
-            scan_tile(State, Ticket, T.Cast("int32", tiles), length, load, store)
-
-    @T.macro
-    def scan_short_rows(rows, length, load, store):
-        """A row takes a warp, or as small a part of one as holds it."""
-        shift = T.Cast("int32", T.min(T.ceil_log2(T.ceildiv(length, vector)), 5))
-        for block in T.thread_binding(T.ceildiv(rows, threads >> shift), thread="blockIdx.x"):
-            for thread in T.thread_binding(threads, thread="threadIdx.x"):
-                Items = T.decl_buffer((1, vector), kind, scope="local")
-                Carry = T.decl_buffer((1,), kind, scope="local")
-                row = block * (threads >> shift) + (thread >> shift)
-                lane = thread & (1 << shift) - 1
-                end = T.Select(row < rows, length, 0)  # Lanes past the last row only take part in the shuffles.
-                Carry[0] = identity
-                for step in range(T.ceildiv(length, _WARP * vector)):
-                    start = (step * _WARP + lane) * vector
-                    fetch(Items, load, row, start, end, True)
-                    scan_vectors(Items, 0, Carry, lane, 1 << shift)
-                    deliver(Items, identity, store, row, start, end)
-
-    @T.macro
-    def scan_rows(rows, length, load, store):
-        if length <= tile_size // 4:
-            scan_short_rows(T.Cast("int64", rows), T.Cast("int64", length), load, store)
-        else:
-            scan_long_rows(T.Cast("int64", rows), T.Cast("int64", length), load, store)
+    def scan_rows(rows: Expr, length: Expr, load: Callable[..., Expr], store: Callable[..., None]) -> None:
+        s = _Scan(_OPERATORS[op][kind.is_float], kind, threads, items, vector, load, store)
+        _scan_rows(s, T.Cast("int64", rows), T.Cast("int64", length))
 
     return scan_rows
 
@@ -243,10 +111,119 @@ def _is_multiple(number: object, step: int, most: int) -> bool:
     return isinstance(number, int) and number in range(step, most + 1, step)
 
 
-def _identity(op: str, kind: DType) -> Expr:
-    if op in ("sum", "product"):
-        # Adding a positive zero would lose the sign of a negative one.
-        return T.Cast(kind, 1 if op == "product" else -0.0 if kind.is_float else 0)
-    if kind.is_float:
-        return T.infinity(kind) if op == "min" else -T.infinity(kind)
-    return T.max_value(kind) if op == "min" else T.min_value(kind)
+@T.macro
+def _scan_rows(s: _Scan, rows: Expr, length: Expr) -> None:
+    if length <= s.vector:
+        _scan_short_rows(s, rows, length, 1)
+    elif length <= 4 * s.vector:
+        _scan_short_rows(s, rows, length, 4)
+    elif length <= 16 * s.vector:
+        _scan_short_rows(s, rows, length, 16)
+    elif length <= s.threads * s.items // 4:
+        _scan_short_rows(s, rows, length, WARP_SIZE)
+    else:
+        _scan_long_rows(s, rows, length)
+
+
+@T.macro
+def _scan_short_rows(s: _Scan, rows: Expr, length: Expr, threads_per_row: int) -> None:
+    """A block has whole rows, and carries their totals from one tile to the next."""
+    block_m, block_n = T.meta_var((2 * s.threads // threads_per_row, threads_per_row * s.vector))
+    with T.Kernel(T.Cast("int32", T.ceildiv(rows, block_m)), threads=s.threads, attrs=_ATTRIBUTES) as block:
+        x, before = T.alloc_fragment((block_m, block_n), s.dtype), T.alloc_fragment(block_m, s.dtype)
+        scanned, first = T.alloc_fragment((block_m, block_n), s.dtype), T.Cast("int64", block) * block_m
+        height = T.Cast("int32", T.min(rows - first, block_m))
+        T.fill(before, s.identity)
+        for chunk in T.serial(T.Cast("int32", T.ceildiv(length, block_n))):
+            width = T.Cast("int32", length) - chunk * block_n
+            for i, j in T.Parallel(block_m, block_n, annotations=s.blocked(threads_per_row)):
+                if i < height and j < width:
+                    x[i, j] = s.load(first + i, T.Cast("int64", chunk * block_n + j))
+                else:
+                    x[i, j] = s.identity
+            T.cumsum(x, scanned, dim=1, op=s.op)
+            for i, j in T.Parallel(block_m, block_n):
+                if i < height and j < width:
+                    s.store(first + i, T.Cast("int64", chunk * block_n + j), s.combine(before[i], scanned[i, j]))
+            T.reduce(x, before, s.op, clear=False)
+
+
+@T.macro
+def _scan_long_rows(s: _Scan, rows: Expr, length: Expr) -> None:
+    """A tile is cut into a span for each warp. The spans are scanned, and then their totals."""
+    size, warps, span = T.meta_var((s.threads * s.items, s.threads // WARP_SIZE, WARP_SIZE * s.items))
+    per_row = T.Cast("int32", T.ceildiv(length, size))
+    count = T.Cast("int32", rows * per_row)
+    # Each call clears its own state, so calls on several streams and replays of a graph cannot disturb each other.
+    State, Ticket = T.decl_buffer((count, s.words), "uint64"), T.decl_buffer((1,), "int32")
+    with T.Kernel(T.ceildiv(count, s.threads), threads=s.threads, attrs={RULE: "scan"}) as block:
+        T.clear(State[block * s.threads : (block + 1) * s.threads, :])
+        T.clear(Ticket[block : block + 1])  # Writes outside it are dropped.
+    # Left alone, NVRTC would take more than twice the registers that the tile needs, and fewer blocks would fit.
+    resident = T.meta_var(max(DEFAULT_GPU.registers * 2 // (size * max(s.dtype.bytes, 4)), 1))
+    with T.Kernel(count, threads=s.threads, attrs={**_ATTRIBUTES, MIN_BLOCKS: min(resident, 1024 // s.threads)}):
+        Number, Totals, Before = T.alloc_shared(1, "int32"), T.alloc_shared(warps, s.dtype), T.alloc_shared(1, s.dtype)
+        x, before = T.alloc_fragment((warps, span), s.dtype), T.alloc_fragment(warps, s.dtype)
+        # Blocks take tiles in the order in which they start, so none waits for a block that is not yet running.
+        for _ in T.Parallel(1):
+            Number[0] = T.atomic_add(Ticket[0], 1)
+        number = Number[0]
+        row, tile = T.Cast("int64", number // per_row), number % per_row
+        start = T.Cast("int64", tile) * size
+        width = T.Cast("int32", T.min(length - start, size))
+        for i, j in T.Parallel(warps, span, annotations=s.blocked(WARP_SIZE)):
+            if i * span + j < width:
+                x[i, j] = s.load(row, start + (i * span + j))
+            else:
+                x[i, j] = s.identity
+        T.cumsum(x, dim=1, op=s.op)
+        for i, j in T.Parallel(warps, span):
+            if j == span - 1:
+                Totals[i] = x[i, j]
+        if T.get_thread_binding() < WARP_SIZE:
+            T.cumsum(Totals, op=s.op)
+            total = Totals[warps - 1]
+            _look_back(s, State, number - tile, tile, total, Before)
+        for i in T.Parallel(warps):
+            before[i] = s.combine(Before[0], Totals[i - 1] if i > 0 else s.identity)
+        for i, j in T.Parallel(warps, span, annotations=s.blocked(WARP_SIZE)):
+            if i * span + j < width:
+                s.store(row, start + (i * span + j), s.combine(before[i], x[i, j]))
+
+
+@T.macro
+def _look_back(s: _Scan, State: Buffer, first: Expr, tile: Expr, total: Expr, Before: Buffer) -> None:
+    """Each tile publishes the total of the largest subtree that ends with it, and gathers those to its left."""
+    parts, before = T.alloc_fragment(_BRANCHES, s.dtype), T.alloc_fragment(1, s.dtype)
+    T.fill(before, s.identity)
+    node, span, is_due = tile, 1, T.bool(True)
+    while T.tvm_thread_invariant(node > 0 or is_due):
+        siblings = node % _BRANCHES
+        for k in T.Parallel(1):
+            if is_due and siblings < _BRANCHES - 1:
+                _publish(s, State, first + tile, s.combine(before[k], total))
+        for k in T.Parallel(_BRANCHES):
+            parts[k] = s.identity
+            if k < siblings:
+                parts[k] = _receive(s, State, first + (node - siblings + k + 1) * span - 1)
+        T.reduce(parts, before, s.op, clear=False)
+        node, span, is_due = node // _BRANCHES, span * _BRANCHES, is_due and siblings == _BRANCHES - 1
+    T.copy(before, Before)
+
+
+@T.macro
+def _publish(s: _Scan, State: Buffer, place: Expr, value: Expr) -> None:
+    for word in T.unroll(s.words):
+        part = T.Cast("uint64", T.reinterpret(f"uint{s.dtype.bits}", value)) >> T.Cast("uint64", 32 * word)
+        T.atomic_exchange(State[place, word], part & T.uint64(_READY - 1) | T.uint64(_READY))
+
+
+@T.macro
+def _receive(s: _Scan, State: Buffer, place: Expr) -> Expr:
+    whole = T.uint64(0)
+    for word in T.unroll(s.words):
+        seen = T.uint64(0)
+        while seen == 0:
+            seen = T.load_acquire(State[place, word])
+        whole |= (seen - T.uint64(_READY)) << T.Cast("uint64", 32 * word)
+    return T.reinterpret(s.dtype, T.Cast(f"uint{s.dtype.bits}", whole))
