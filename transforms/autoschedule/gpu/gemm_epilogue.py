@@ -108,7 +108,8 @@ class EpilogueWriter:
         self._late = epilogue.vectors(epilogue.stored, staged) if staged else []
         self._vectors = {var: self._vector(var, "shared.dyn") for var in dict.fromkeys(self._early + self._late)}
         self._prefetched: dict[Var, Buffer] = {}
-        self._is_a_copy = epilogue.shape(work.sizes.is_sure(epilogue.alignment(work))).is_a_copy
+        self._is_aligned = work.sizes.is_sure(epilogue.alignment(work))
+        self._is_a_copy = epilogue.shape(self._is_aligned).is_a_copy
         self.chunks = self._chunks(iterations)
         self._loaded = self._fragments(self.chunks) if config.is_staged and config.is_persistent else {}
 
@@ -219,4 +220,6 @@ class EpilogueWriter:
             at = (chunk * rows + i, j)[:: self._order]
             return self._stores(tile, at, self._point(tile, self._late, at) | held)
 
-        self._code.emit(tiles.loop_nest((rows, self._width), element))
+        nest = tiles.loop_nest((rows, self._width), element)
+        # Where rows are not aligned, only neighbouring lanes can fill a sector in one instruction.
+        self._code.emit(nest if self._is_aligned else nest.replace(annotations={tiles.BLOCKED: (1, self._width)}))
