@@ -107,6 +107,8 @@ class _Narrower(FactRewriter):
         if isinstance(index, Add):
             return index.replace(a=self._with_constants_split(index.a), b=self._with_constants_split(index.b))
         narrow = _narrow(index)
+        while isinstance(narrow, Add) and isinstance(narrow.b, Add):
+            narrow = Add(Add(narrow.a, narrow.b.a), narrow.b.b)
         if not (isinstance(narrow, Add) and (used := set(walk(narrow.b, Var))) and used <= self._unrolled):
             return index
         wide = Add(Cast(INT64, narrow.a), Cast(INT64, narrow.b))

@@ -1,6 +1,7 @@
 """A version without masks, for the tiles that lie wholly inside their tensors."""
 
 import math
+from collections import Counter
 from collections.abc import Container
 
 from tir.analysis.symbols import defined_symbols, variables
@@ -8,7 +9,8 @@ from tir.analysis.tile_kernels import GroupRewriter, TileKernel
 from tir.analysis.tile_semantics import Nest
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    INT32, LT, Allocate, Expr, For, If, Seq, Stmt, Symbol, Var, ops, rewrite, seq, substitute, walk, with_fresh_symbols,
+    INT32, LT, Allocate, BufferLoad, Expr, For, If, Seq, Stmt, Symbol, Var, ops, rewrite, seq, substitute, walk,
+    with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.tiles import BLOCKED, is_parallel
 from tir.transforms.tile.accesses import stated_layout, stated_vector_width
@@ -31,6 +33,7 @@ class InteriorVersions(GroupRewriter):
         self._inner = defined_symbols(kernel.joined())
         self._bounds: dict[For, dict[LT, Expr]] = {}  # Each mask of a loop, and when it holds throughout.
         self._costly: set[For] = set()
+        self._loads = Counter[For]()  # How many masked ones a thread makes.
 
     def run(self) -> TileKernel:
         is_stated = any(BLOCKED in each.annotations for each in walk(self.kernel.body, For))
@@ -47,8 +50,9 @@ class InteriorVersions(GroupRewriter):
             axes = [axis for axis, var in enumerate(nest.vars) if var in variables(*masks)]
             count = math.prod(digit.size for digit in layout.registers if digit.axis in axes)
             last, width = [each.b for each in masks if nest.vars[-1] in variables(each)], stated_vector_width(nest) or 1
-            is_ragged = any(self.analyzer.factor(each) % width for each in last)
-            if is_ragged or count > _MAX_MASKS * (width if last else 1):
+            count //= width if last else 1
+            self._loads[loop] = count * sum(each.buffer.scope() == "global" for each in walk(nest.body, BufferLoad))
+            if count > _MAX_MASKS or any(self.analyzer.factor(each) % width for each in last):
                 self._costly.add(loop)
         return loop
 
@@ -77,7 +81,7 @@ class InteriorVersions(GroupRewriter):
         return seq(stmts, self._versions(run))
 
     def _versions(self, run: list[For]) -> Stmt:
-        if self._costly.isdisjoint(run):
+        if self._costly.isdisjoint(run) and sum(self._loads[each] for each in run if self._bounds[each]) <= _MAX_MASKS:
             return seq(run)
         bounds = {mask: test for loop in run for mask, test in self._bounds[loop].items()}
 

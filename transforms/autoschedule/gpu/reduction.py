@@ -180,9 +180,10 @@ class _Rows:
         return config, self._splits(config, self._count)
 
     def _streamed(self) -> tuple[RowConfig, None]:
-        """The last blocks to finish keep the memory busy only if they are large. Many totals need more registers."""
-        is_light = self.shape.passes == 1 and self.shape.total_bytes <= VECTOR_BYTES
-        return RowConfig(Home.MEMORY, MAX_THREADS // (2 - is_light), self.shape.vectors), None
+        """The last blocks to finish keep the memory busy only if they are large. But two have to fit."""
+        shape = self.shape
+        is_light = shape.passes == 1 and shape.total_bytes <= VECTOR_BYTES and not shape.broadcast_bytes
+        return RowConfig(Home.MEMORY, MAX_THREADS // (2 - is_light), shape.vectors), None
 
     def _symbolic(self) -> tuple[RowConfig, None] | None:
         """Each config costs a kernel: one for short rows, one that fits its threads to the row, one for long rows."""

@@ -139,6 +139,7 @@ class _InParts(RowTiles):
         sure = size // step // 2 * step * self.work.sizes.is_sure(self.length > size // 2)
         tile = self.unplaced().moved(unflattened(self.rows, first, i // self.parts, 1), i < used)
         mask = ops.logical_or(j < sure, j < ops.minimum(count, size))
+        start %= self.down.size * size // step  # It is less already, but this shows that no address wraps round.
         yield tile.moved(unflattened(self.columns, start * threads, j, lanes), mask)
 
 
