@@ -15,7 +15,9 @@ import multiprocessing.connection
 import os
 import pickle
 import re
+import signal
 import statistics
+import sys
 import tempfile
 import time
 import traceback
@@ -152,10 +154,11 @@ def measure(model: str, name: str, options: argparse.Namespace, turns: Turns, is
 
 
 def run_job(job: Job, options: argparse.Namespace, folder: Path, cores: list[int]) -> None:
-    """Each result goes to a file at once, so that it outlasts the process."""
+    """Each result goes to a file at once, so that it outlasts the process, and to stderr as progress."""
     from torch._inductor import config
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
     os.sched_setaffinity(0, cores)
     config.compile_threads, turns = len(cores), Turns(folder)
     torch.set_num_threads(len(cores))
@@ -169,6 +172,7 @@ def run_job(job: Job, options: argparse.Namespace, folder: Path, cores: list[int
                 try:
                     result = measure(job.model, name, options, turns, job.is_warm or name == REFERENCE)
                     (folder / f"{job.model}.{name}{'.warm' * job.is_warm}").write_bytes(pickle.dumps(result))
+                    print(row(job.model, name + ", warm" * job.is_warm, result), file=sys.stderr, flush=True)
                 except Exception:
                     print(f"{job.model} failed under {name}: {traceback.format_exc(limit=-6)}", flush=True)
                 torch.compiler.reset()
@@ -184,19 +188,20 @@ def run_jobs(jobs: Sequence[Job], options: argparse.Namespace, folder: Path) -> 
     context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "timm"])
     shares = [cores[start :: options.processes] for start in range(min(options.processes, len(cores)))]
     waiting, running, end = collections.deque(jobs), {}, time.monotonic() + options.seconds
-    while (waiting or running) and time.monotonic() < end:
-        while waiting and shares:
-            job, share = waiting.popleft(), shares.pop()
-            (process := context.Process(target=run_job, args=(job, options, folder, share))).start()
-            running[process.sentinel] = process, job, share
-        for sentinel in multiprocessing.connection.wait(running, end - time.monotonic()):
-            process, job, share = running.pop(sentinel)
-            process.join()
-            shares.append(share)
-            if process.exitcode:
-                print(f"{job.model} ended its process under {' or '.join(job.names)}: {process.exitcode}", flush=True)
-            elif not (job.is_warm or options.no_warm):
-                waiting += [Job(job.model, [each], True) for each in job.names if each in ("tir", "inductor")]
+    with contextlib.suppress(KeyboardInterrupt):  # What has been measured is still shown.
+        while (waiting or running) and time.monotonic() < end:
+            while waiting and shares:
+                job, share = waiting.popleft(), shares.pop()
+                (process := context.Process(target=run_job, args=(job, options, folder, share))).start()
+                running[process.sentinel] = process, job, share
+            for sentinel in multiprocessing.connection.wait(running, end - time.monotonic()):
+                process, job, share = running.pop(sentinel)
+                process.join()
+                shares.append(share)
+                if process.exitcode:
+                    print(f"{job.model} ended its process under {' or '.join(job.names)}: {process.exitcode}")
+                elif not (job.is_warm or options.no_warm):
+                    waiting += [Job(job.model, [each], True) for each in job.names if each in ("tir", "inductor")]
     for process, job, _ in running.values():
         process.kill()
         print(f"{job.model} ran out of time under {' or '.join(job.names)}")
@@ -212,11 +217,15 @@ def results_of(model: str, folder: Path) -> dict[str, Measured]:
     return results
 
 
+def row(model: str, name: str, each: Measured) -> str:
+    times = "".join(f"{seconds * 1e3:>10.2f}" for seconds in (each.step, each.host, each.kernels))
+    rest = f"{each.peak / 2**20:>10.0f}{each.first:>8.1f}{each.warm:>8.1f}{each.error:>9.1e}"
+    return f"{model:<17}{name:<16}{times}{rest}"
+
+
 def show(model: str, results: dict[str, Measured], is_with_report: bool) -> None:
     for name, each in results.items():
-        times = "".join(f"{seconds * 1e3:>10.2f}" for seconds in (each.step, each.host, each.kernels))
-        rest = f"{each.peak / 2**20:>10.0f}{each.first:>8.1f}{each.warm:>8.1f}{each.error:>9.1e}"
-        print(f"{model:<17}{name:<16}{times}{rest}")
+        print(row(model, name, each))
     print(results["tir"].report if is_with_report and "tir" in results else "")
 
 
@@ -242,7 +251,7 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--processes", type=int, default=1, help="how many compile at once")
-    parser.add_argument("--seconds", type=float, default=3600, help="stop then, and show what has been measured")
+    parser.add_argument("--seconds", type=float, default=3600, help="stop so long after the imports, as Ctrl-C does")
     parser.add_argument("--tiny", action="store_true", help="sizes that only show that the script works")
     parser.add_argument("--no-warm", action="store_true", help="leave out the warm first calls")
     parser.add_argument("--reports", action="store_true", help="also list what stays in PyTorch")
