@@ -167,7 +167,7 @@ def gated(m, n, k, dtype="float16", first="X[i, k]", second="X[i, k]", out="Y[i,
     [
         ((70, 40, 72), {}, ["matmul"]),
         ((72, 40, 72), {"out": "Y[j, i]"}, ["matmul"]),
-        ((24, 16, 2048), {}, ["matmul", "reduction"]),
+        ((24, 16, 6144), {}, ["matmul", "reduction"]),
         ((70, 40, 72), {"second": "T.abs(X[i, k])"}, ["matmul", "matmul"]),
         ((70, 40, 72), {"dtype": "float32"}, ["matmul", "matmul"]),
         ((2, 40, 72), {}, ["gemv", "gemv"]),

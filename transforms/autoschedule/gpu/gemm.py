@@ -32,6 +32,7 @@ from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 from tir.transforms.autoschedule.workspace import Workspace
 
 _PANEL = 2048  # The columns that are taken together, so that a wave shares its operands in L2.
+_MIN_ASYNC_BYTES = 4
 
 Factors = Sequence[tuple[Expr, Expr]]  # Those of each reduction, for the tensor cores.
 
@@ -175,11 +176,13 @@ class _GemmWriter:
 
     # Operands.
 
-    def _staged(self, value: Expr, side: Span, depth: Span, is_k_major: bool, stride: int = 1) -> Buffer:
-        """A shared tile of a value, at every `stride`-th position along k."""
+    def _staged(
+        self, value: Expr, side: Span, depth: Span, is_k_major: bool, stride: int = 1, scope: str = "shared.dyn"
+    ) -> Buffer:
+        """A tile of a value, at every `stride`-th position along k."""
         order = 1 if is_k_major else -1
         name = value.name.lower() if isinstance(value, Var) else "operand"
-        tile = self._code.buffer(name, value.dtype, (side.size, depth.size // stride)[::order], "shared.dyn")
+        tile = self._code.buffer(name, value.dtype, (side.size, depth.size // stride)[::order], scope)
         (down, across), (first, second) = (side, depth)[::order], (1, stride)[::order]
         self._code.emit(self._values.filled(tile, value, down, across, {}, (first, second)))
         return tile
@@ -204,7 +207,9 @@ class _GemmWriter:
                 # A word of packed values, or a group's scale, is staged once.
                 stride = period_of(graph, var, depth.axes[-1].var, depth.size if depth.is_box else 1)
                 is_k_major = as_in_memory and (stride > 1 or self._is_k_major(load))
-                tile = self._staged(var, side, depth, is_k_major, stride)
+                # A producer would wait for each load that is too small for a cp.async. The consumers find most in L1.
+                is_small = as_in_memory and stride == depth.size and var.dtype.bytes < _MIN_ASYNC_BYTES
+                tile = self._staged(var, side, depth, is_k_major, stride, FRAGMENT if is_small else "shared.dyn")
                 readers[var] = _reader(tile, stride, is_k_major)
         return readers
 
