@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tir.ir import Buffer, Expr
 from tir.ir.function import MIN_BLOCKS
 from tir.ir.target import Gpu
+from tir.ir.tiles import FRAGMENT
 from tir.kernels.attention_blocks import Visits, visits
 from tir.kernels.attention_checks import check_cache, check_starts
 from tir.kernels.attention_dropout import dropout_scale, dropped
@@ -55,9 +56,11 @@ def forward(
     # With wgmma, a softmax runs while the tensor cores multiply the weights of the iteration before by their values.
     overlaps = "wgmma" in gpu.features and not is_decode
     batches, heads, queries, _ = a.Q.shape
+    # A row keeps so many partial sums, to which no thread needs another's weights. They are added after the loop.
+    sum_columns = 8 if tiling.weights_scope == FRAGMENT else tile_n
 
     @T.macro
-    def online_softmax(scores: Buffer, unit: Any, scores_max: Buffer, scores_scale: Buffer, scores_sum: Buffer) -> None:
+    def online_softmax(scores: Buffer, unit: Any, scores_max: Buffer, scores_scale: Buffer, sums: Buffer) -> None:
         """Turn `scores * unit` into weights about the new maximum of their row, and say how the sums must shrink."""
         tile_max, top, shift = [T.alloc_fragment(tile_m, "float32") for _ in range(3)]
         is_huge = lambda i: T.abs(scores_max[i]) > _LARGEST_FUSED
@@ -66,7 +69,6 @@ def forward(
             top[i] = tile_max[i] * unit
             scores_scale[i] = T.exp2_approx((scores_max[i] - T.fmax(scores_max[i], top[i])) * LOG2E)
             scores_max[i] = T.fmax(scores_max[i], top[i])
-            scores_sum[i] *= scores_scale[i]
             shift[i] = (scores_max[i] - (top[i] if is_huge(i) else 0)) * LOG2E
         # The shift is rounded, and a logit's product is not. Where the gap could overflow a weight, subtract first.
         for i, j in T.Parallel(tile_m, tile_n):
@@ -74,7 +76,10 @@ def forward(
                 scores[i, j] -= T.fmax(tile_max[i], _LOWEST)
         for i, j in T.Parallel(tile_m, tile_n):
             scores[i, j] = T.exp2_approx(T.fma(scores[i, j], T.float32(unit * LOG2E), -shift[i]))
-        T.reduce_sum(scores, scores_sum, dim=1, clear=False)
+        for i, j in T.Parallel(tile_m, sum_columns):
+            sums[i, j] *= scores_scale[i]
+            for part in T.unroll(tile_n // sum_columns):
+                sums[i, j] += scores[i, part * sum_columns + j]
 
     @T.macro
     def attend(grid: _Grid, batch: Expr, which: Expr, slot: Expr, split: Any = 0) -> None:
@@ -91,7 +96,7 @@ def forward(
         q, k = T.alloc_shared((tile_m, size), dtype), T.alloc_shared((tile_n, size), dtype)
         v = k if a.V is a.K else T.alloc_shared((tile_n, value_size), dtype)
         masks = MaskTiles.of(a.dense_masks * tiling.loads_masks, tile_m, tile_n)
-        scores, acc = [T.alloc_fragment((tile_m, width), "float32") for width in (tile_n, value_size)]
+        scores, sums, acc = [T.alloc_fragment((tile_m, n), "float32") for n in (tile_n, sum_columns, value_size)]
         weights = T.alloc_fragment((tile_m, tile_n), dtype, tiling.weights_scope)
         scores_max, scores_scale, scores_sum = [T.alloc_fragment(tile_m, "float32") for _ in range(3)]
         left = T.alloc_fragment((tile_m, size), dtype) if tiling.holds_queries else q
@@ -119,7 +124,7 @@ def forward(
         def weigh(t: Any, start: Expr, has_sums: bool = True) -> None:
             at = lambda i, j: (sequence.number, *row(i), start + j)
             unit = to_logits(a, sequence, scores, masks, at, seen.is_partial(t))
-            online_softmax(scores, unit, scores_max, scores_scale, scores_sum)
+            online_softmax(scores, unit, scores_max, scores_scale, sums)
             if has_sums:
                 for i, d in T.Parallel(tile_m, value_size):
                     acc[i, d] *= scores_scale[i]
@@ -135,7 +140,7 @@ def forward(
             T.gemm(weights, v[:, :value_size], acc, policy=by_rows)
 
         T.clear(acc)
-        T.clear(scores_sum)
+        T.clear(sums)
         T.fill(scores_max, _LOWEST)
         if not overlaps:
             load_queries()
@@ -156,6 +161,7 @@ def forward(
                 weigh(t, start)
             add_values(seen.start(count - 1), may_be_last=True)
 
+        T.reduce_sum(sums, scores_sum, dim=1)
         for i in T.Parallel(tile_m):
             top = scores_max[i]
             sink = a.sink(row(i)[0]) if a.sink and split == 0 else -math.inf
