@@ -29,7 +29,7 @@ from tir.script import T
 
 # Scratch memory has this many rows for each slot of queries, so that every tile of it is whole and aligned.
 _SLOT = 128
-_ROWS_AT_ONCE, _TILES_PER_MULTIPROCESSOR = 32, 3
+_ROWS_AT_ONCE, _TILES_PER_MULTIPROCESSOR, _WAVES_IF_PACKED = 32, 3, 4
 _LOG_SUM, _DELTA, _LOST = 0, 1, 2  # The statistics of a row. The last is what the log-sum-exp has lost by rounding.
 _ABSORBING = 2.0**28  # A bias of this size leaves nothing of a score, nor of the logarithm of a sum.
 
@@ -316,8 +316,8 @@ def backward(
         sums = _Sums(Statistics, QuerySums, *targets, group, splits)
         # Beside two accumulators of this size, the two tiles of scores need every register.
         attrs = {SMALL_PRODUCER: tile_n * (size + value_size) >= 128 * threads}
-        work = functools.partial(key_gradients, sums, share)
-        launch_tiles([batches, key_heads, splits, tiles], threads, by_keys.kept_stages, work, attrs)
+        work, waves = functools.partial(key_gradients, sums, share), _WAVES_IF_PACKED if a.is_packed else 1
+        launch_tiles([batches, key_heads, splits, tiles], threads, by_keys.kept_stages, work, attrs, waves)
         if splits > 1:
             add_splits(parts, splits)
         if grad.Bias is not None and (a.by_queries or any(side is not None for side in a.window)):

@@ -36,11 +36,14 @@ def divider(divisor: Expr) -> Callable[[Expr], Expr]:
 
 
 @T.macro
-def launch_tiles(extents: list[Any], threads: int, stages: int, work: Callable[..., None], attrs: Any = ()) -> None:
+def launch_tiles(
+    extents: list[Any], threads: int, stages: int, work: Callable[..., None], attrs: Any = (), waves: int = 1
+) -> None:
     """Launch a kernel that calls `work` with the indices of each place in a box.
 
     With `stages`, its blocks are persistent, and load a tile's operands while they finish the tile before. They take
-    tiles from the two ends in turn, since the lengths of those two causal rows have the same sum for all.
+    tiles from the two ends in turn, since the lengths of those two causal rows have the same sum for all. With
+    several `waves` of blocks, the GPU evens out what that does not.
     """
     count = ops.product(extents, INT32)
     dividers = [divider(T.max(each, 1)) for each in extents[1:]]
@@ -53,7 +56,7 @@ def launch_tiles(extents: list[Any], threads: int, stages: int, work: Callable[.
             index = T.max(number - outer * extents[axis], 0)
             work_on(outer, axis - 1, index, *inner)
 
-    blocks = T.max(T.min(count, T.multiprocessor_count()), 1) if stages else count
+    blocks = T.max(T.min(count, T.multiprocessor_count() * waves), 1) if stages else count
     with T.Kernel(blocks, threads=threads, attrs=KERNEL_ATTRS | dict(attrs)) as block:
         if stages:
             for wave in T.Pipelined(T.ceildiv(count - block, blocks), num_stages=stages):

@@ -33,6 +33,8 @@ class WarpStore(NamedTuple):
 
 def find_warp_stores(kernel: TileKernel, known: Tiles) -> dict[Var, WarpStore]:
     """By their tiles. Nothing but one loop and the copy that follows it may touch such a tile's memory."""
+    if not kernel.region.attrs.get(DISJOINT_STORES):  # The stores of different warps to one place would have no order.
+        return {}
     effects, found = EffectFinder(kernel.body), dict[Var, WarpStore]()
     places = {data: each.annotations.get(SHARED_OFFSET, (0, 0)) for data, each in known.allocations.items()}
     roots = [each.root for each in effects.find(kernel.body)]
@@ -43,9 +45,8 @@ def find_warp_stores(kernel: TileKernel, known: Tiles) -> dict[Var, WarpStore]:
             tile = copy.src.buffer.data
             first, end = places.get(tile, (0, 0))
             is_alone = roots.count(tile) == 2 and sum(a < end and first < b for a, b in places.values()) == 1
-            # The stores of different warps to one place would have no order.
-            needs_no_order = copy.is_atomic or kernel.region.attrs.get(DISJOINT_STORES)
-            if is_alone and needs_no_order and (store := _by_warps(fill, copy)):
+            # Small boxes are slow to add atomically.
+            if is_alone and not copy.is_atomic and (store := _by_warps(fill, copy)):
                 found[tile] = store
     return found
 
