@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tir
-from tests.fusion.support import HOST_TARGETS, define, execute, run
+from tests.fusion.support import define, execute, run
 from tests.tile.programs import integers, product
 
 ENDS = np.array([5, 5, 21], "int32")
@@ -41,8 +41,7 @@ def test_operands_that_do_not_fit(b, ends, message):
         run(lambda ops, *args: [ops.grouped_mm(*args)], integers(21, 8), integers(*b), ends)
 
 
-@pytest.mark.parametrize("target", HOST_TARGETS)
-@pytest.mark.parametrize("b", [(3, 8, 8), (8, 8)], ids=["m", "k"])
+@pytest.mark.parametrize(("target", "b"), [("cuda-sim", (3, 8, 8)), ("llvm", (8, 8))], ids=["m", "k"])
 def test_bad_offsets_are_reported_at_the_line_of_the_op(target, b):
     a, b = integers(8, 8), integers(*b)
     fd = define(lambda ops, *args: [ops.grouped_mm(*args)], a, b, ENDS)

@@ -29,6 +29,7 @@ def test_groups_along_k_do_not_see_each_others_infinities(target):
     run = Runner(target).build(grouped_gemm("float16", "k", transpose_a=True, target=target), is_verified=False)
     run(a, b, OFFSETS, c := np.ones((4, 16, 24), "float16"))
     np.testing.assert_array_equal(c, [product(a[start:end].T, b[start:end]) for start, end in GROUPS])
+    assert target != "cuda-sim" or "tma_store" in run.device_source
 
 
 def test_groups_lie_along_m_or_k():

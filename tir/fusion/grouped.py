@@ -8,6 +8,7 @@ from tir.fusion.parameters import Lowered
 from tir.fusion.values import Value, Values, numel
 from tir.ir import INT32, Call, PrimFunc, ops, rewrite
 from tir.ir.checks import is_check
+from tir.ir.function import GLOBAL_SYMBOL
 from tir.ir.target import DEFAULT_GPU, Gpu
 from tir.kernels.grouped_gemm import grouped_function
 
@@ -48,4 +49,5 @@ def _function(
 ) -> PrimFunc:
     """`(C, A, B, Offsets)`. A constant size spares the versions of the kernel for other alignments."""
     func = grouped_function(dtype, is_along_m, transposes, gpu).specialize(dict(constants))
-    return func.replace(params=(func.params[-1], *func.params[:-1]))
+    named = func.with_attr(GLOBAL_SYMBOL, "grouped_gemm")
+    return named.replace(name="grouped_gemm", params=(func.params[-1], *func.params[:-1]))

@@ -10,6 +10,7 @@ from tir.fusion.shape_rules import reshaped
 from tir.fusion.sizes import Size, product
 from tir.fusion.values import Value, Values
 from tir.ir import INT32, INT64, DType, PrimFunc
+from tir.ir.function import GLOBAL_SYMBOL
 from tir.kernels.sort import sort_rows
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_on_cpu import select_rows_on_cpu
@@ -47,4 +48,5 @@ def _function(
     func = function(launch, Order(str(dtype), descending), ITEMS, is_whole)
     sizes = {"length": length, "k": None if is_whole else k}
     func = func.specialize({name: size for name, size in sizes.items() if size is not None})
-    return func.replace(params=(*func.params[1:], func.params[0]))
+    name = "sort" if is_whole else "top_k"
+    return func.with_attr(GLOBAL_SYMBOL, name).replace(name=name, params=(*func.params[1:], func.params[0]))

@@ -25,8 +25,11 @@ class _Tiling(NamedTuple):
     resident: int  # Blocks on a multiprocessor.
 
 
-def _tiling(gpu: Gpu) -> _Tiling:
-    return _Tiling(128, 256, 64, 256, 3, 1) if "wgmma" in gpu.features else _Tiling(128, 128, 32, 128, 3, 2)
+def _tiling(gpu: Gpu, is_along_m: bool) -> _Tiling:
+    """Along m, a narrower tile leaves room for a fourth stage."""
+    if "wgmma" not in gpu.features:
+        return _Tiling(128, 128, 32, 128, 3, 2)
+    return _Tiling(128, 192, 64, 256, 4, 1) if is_along_m else _Tiling(128, 256, 64, 256, 3, 1)
 
 
 def _swapped(x: Any, y: Any, is_swapped: bool) -> tuple[Any, Any]:
@@ -93,7 +96,7 @@ def _list_rows_of_tiles(Offsets: Any, M: Any, height: int) -> Any:
 @T.macro
 def _along_m(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
     """`C[rows of g] = A[rows of g] @ B[g]`. Each group starts a tile of its own, and rows past the last get zeros."""
-    (M, N), groups, tile = C.shape, Offsets.shape[0], _tiling(gpu)
+    (M, N), groups, tile = C.shape, Offsets.shape[0], _tiling(gpu, is_along_m=True)
     K, columns = A.shape[0 if transposes[0] else 1], T.ceildiv(N, tile.n)
     Rows, Count = _list_rows_of_tiles(Offsets, M, tile.m)
     blocks = _blocks(Rows.shape[0] * columns, tile)
@@ -118,7 +121,7 @@ def _along_m(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) ->
 @T.macro
 def _along_k(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) -> None:
     """`C[g] = A[:, k of g] @ B[k of g]`, which is the gradient of the other's weights."""
-    (groups, M, N), tile = C.shape, _tiling(gpu)
+    (groups, M, N), tile = C.shape, _tiling(gpu, is_along_m=False)
     K, rows, columns = A.shape[0 if transposes[0] else 1], T.ceildiv(M, tile.m), T.ceildiv(N, tile.n)
     with T.Kernel(1):
         _check(Offsets, K)
@@ -127,7 +130,7 @@ def _along_k(A: Any, B: Any, Offsets: Any, C: Any, transposes: Any, gpu: Gpu) ->
     with T.Kernel(blocks, threads=tile.threads) as block:
         (a, b), acc = _operand_tiles(A.dtype, tile, transposes), T.alloc_fragment((tile.m, tile.n), "float32")
         for wave in T.Pipelined(T.ceildiv(tiles - block, blocks), num_stages=tile.stages):
-            group, number = delinearize(block + wave * blocks, [groups, rows * columns])
+            group, number = delinearize(block + wave * blocks, [groups, T.max(rows * columns, 1)])
             (m, n), (start, end) = rasterize(number, rows, columns, _PANEL), _bounds(Offsets, group, K)
             rest = (end - start) % tile.k
             T.clear(acc)
@@ -174,6 +177,7 @@ def grouped_function(dtype: str, is_along_m: bool, transposes: tuple[bool, bool]
     def main(left: T.handle, right: T.handle, offsets: T.handle, out: T.handle) -> None:  # type: ignore[valid-type]
         A, B = T.match_buffer(left, shapes[0], dtype), T.match_buffer(right, shapes[1], dtype)
         Offsets, C = T.match_buffer(offsets, (groups,), "int32"), T.match_buffer(out, shapes[2], dtype)
-        launch(A, B, Offsets, C, transposes, gpu)
+        if is_along_m or groups > 0:  # TMA stores only to a tensor that is known to have elements.
+            launch(A, B, Offsets, C, transposes, gpu)
 
     return main
