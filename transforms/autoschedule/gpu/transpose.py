@@ -1,6 +1,7 @@
 """Elementwise work whose inputs run along another axis than its output: they turn round in shared memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tir.ir import BufferLoad, DType, Var, ops
 from tir.transforms.autoschedule.code import block_indices, ceil_div, long
@@ -25,10 +26,11 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
     if (widths := vector_lanes(graph, runs, VECTOR_BYTES, work)) == [1, 1]:
         widths = vector_lanes(graph, runs, REGISTER_BYTES, work)  # Symbolic sizes may still allow pairs of half floats.
     batch, names = [axis for axis in graph.axes if all(axis is not each for each in axes)], (Var("i"), Var("j"))
-    counts = [*(axis.extent for axis in batch), *map(ceil_div, [axis.extent for axis in axes], shape)]
+    counts = [axis.extent for axis in batch]
+    for axis, size in zip(axes, shape, strict=True):
+        counts.append(long(1) if work.sizes.is_sure(axis.extent <= size) else ceil_div(axis.extent, size))
     with tile_kernel("transpose", [ops.product(counts, counts[0].dtype)], _THREADS, work) as (block, _):
-        divisors = [long(1) if work.sizes.is_sure(count <= 1) else count for count in counts]
-        numbers = [code.let("tile", each) for each in block_indices(block, divisors)]
+        numbers = [code.let("tile", each) for each in block_indices(block, counts)]
 
         def tile_along(at: int) -> Tile:
             lanes = min(widths[at], shape[at], shape[0] * shape[1] // _THREADS)
@@ -40,10 +42,12 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
             return tile
 
         reader, writer = tile_along(0), tile_along(1)
-        reader.hold(turned, reader.sides)
+        # Under the mask of its load, each store to the tile would wait for that load before the next one starts.
+        held = {var: reader.fragment(var, reader.sides) for var in turned}
+        reader.compute(reader.sides, [Assignment(place, var, ops.const(0, var.dtype)) for var, place in held.items()])
         sizes = {var: (shape[1], shape[0] + _padding(var.dtype)) for var in turned}
         shared = {var: BufferLoad(code.buffer("tile", var.dtype, sizes[var], "shared"), names[::-1]) for var in turned}
-        reader.compute(reader.sides, [Assignment(place, var) for var, place in shared.items()])
+        replace(reader, masks=[]).compute(reader.sides, [Assignment(shared[var], held[var]) for var in turned])
         writer.held |= shared
         writer.store(graph.stores)
     return True
