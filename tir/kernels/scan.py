@@ -30,6 +30,7 @@ class _Scan(NamedTuple):
     threads: int
     items: int
     vector: int
+    lanes: int  # The neighbours that a thread has: a vector, or one element.
     load: Callable[[Expr, Expr], Expr]
     store: Callable[[Expr, Expr, Expr], None]
 
@@ -45,7 +46,7 @@ class _Scan(NamedTuple):
         return tiles.combine(self.op, a, b)
 
     def blocked(self, threads: int) -> dict[str, tuple[int, int]]:
-        return {tiles.BLOCKED: (self.vector, threads)}
+        return {tiles.BLOCKED: (self.lanes, threads)}
 
 
 @entry_point
@@ -101,7 +102,7 @@ def row_scanner(dtype: str, op: str, threads: int = 256, items: int | None = Non
         raise TirError(f"cannot scan {dtype} with {threads!r} threads of {items!r} items", hint=hint)
 
     def scan_rows(rows: Expr, length: Expr, load: Callable[..., Expr], store: Callable[..., None]) -> None:
-        s = _Scan(_OPERATORS[op][kind.is_float], kind, threads, items, vector, load, store)
+        s = _Scan(_OPERATORS[op][kind.is_float], kind, threads, items, vector, vector, load, store)
         _scan_rows(s, T.Cast("int64", rows), T.Cast("int64", length))
 
     return scan_rows
@@ -117,7 +118,15 @@ def _scan_rows(s: _Scan, rows: Expr, length: Expr) -> None:
         _scan_short_rows(s, rows, length, 1)
     elif length <= 4 * s.vector:
         _scan_short_rows(s, rows, length, 4)
-    elif length <= 16 * s.vector:
+    elif rows > 1 and length % s.vector != 0:  # Without vectors, a warp's accesses are to be side by side.
+        _scan_wide_rows(s._replace(lanes=1), rows, length)
+    else:
+        _scan_wide_rows(s, rows, length)
+
+
+@T.macro
+def _scan_wide_rows(s: _Scan, rows: Expr, length: Expr) -> None:
+    if length <= 16 * s.vector:
         _scan_short_rows(s, rows, length, 16)
     elif length <= s.threads * s.items // 4:
         _scan_short_rows(s, rows, length, WARP_SIZE)
@@ -128,7 +137,7 @@ def _scan_rows(s: _Scan, rows: Expr, length: Expr) -> None:
 @T.macro
 def _scan_short_rows(s: _Scan, rows: Expr, length: Expr, threads_per_row: int) -> None:
     """A block has whole rows, and carries their totals from one tile to the next."""
-    block_m, block_n = T.meta_var((2 * s.threads // threads_per_row, threads_per_row * s.vector))
+    block_m, block_n = T.meta_var((max(8 // s.vector, 1) * s.threads // threads_per_row, threads_per_row * s.vector))
     with T.Kernel(T.Cast("int32", T.ceildiv(rows, block_m)), threads=s.threads, attrs=_ATTRIBUTES) as block:
         x, before = T.alloc_fragment((block_m, block_n), s.dtype), T.alloc_fragment(block_m, s.dtype)
         scanned, first = T.alloc_fragment((block_m, block_n), s.dtype), T.Cast("int64", block) * block_m
