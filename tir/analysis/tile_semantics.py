@@ -21,6 +21,7 @@ from tir.ir.checks import has_checks, without_checks
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
 
 N = TypeVar("N", bound=Node)
+_PARTIAL_TOTALS = 64
 # These make the lanes of a warp agree. Around a tile operation, the warps are then taken to agree too.
 _BROADCASTS = (intrinsics.INTRINSICS["tvm_warp_shuffle"], *intrinsics.WARP_VOTES)
 
@@ -442,4 +443,28 @@ class _Guards(FactRewriter):
 
 def expanded(body: Seq, *kept: type[TileOp]) -> Seq:
     """With each tile operation in its plain form, but for those of the `kept` classes."""
-    return rewrite(body, {TileOp: lambda op: op if isinstance(op, kept) else op.plain()})
+    return rewrite(body, {TileOp: lambda op: op if isinstance(op, kept) else _in_short_loops(op)})
+
+
+def _in_short_loops(op: TileOp) -> Seq:
+    """The interpreter takes a step for each iteration of a serial loop, so a long reduction has partial totals."""
+    if not (isinstance(op, Reduce) and len(op.axes) == 1 and all(is_fragment(each.buffer) for each in op.sources)):
+        return op.plain()
+    axes = *op.kept_axes, *op.axes
+    *rows, length = tiles.constant_shape(tiles.extents(op.sources[0], axes)) or (1,)
+    if length % _PARTIAL_TOTALS or length <= 2 * _PARTIAL_TOTALS:
+        return op.plain()
+    shape = *rows, _PARTIAL_TOTALS
+    partials = [tiles.temporary("partials", each.dtype, shape).at(op) for each in op.combiner.identities]
+
+    def fold(*at: Expr) -> Stmt:
+        totals = [BufferLoad(each, at) for each in partials]
+
+        def add(k: Expr) -> Stmt:
+            position = *at[:-1], k * _PARTIAL_TOTALS + at[-1]
+            return op.add(totals, [tiles.element(each, position, axes) for each in op.sources])
+
+        return seq(op.start(totals), tiles.loop_nest([length // _PARTIAL_TOTALS], add, ForKind.SERIAL))
+
+    rest = op.replace(sources=tuple(map(indexing.whole, partials)), axes=(len(rows),))
+    return seq(map(allocate, partials), tiles.loop_nest(shape, fold).at(op), rest.plain())
