@@ -113,6 +113,13 @@ def test_constant_sizes(scheduled, name):
         check(build(getattr(workloads, name)(*each), scheduled.target), name, each)
 
 
+@pytest.mark.parametrize("name", REFERENCES)
+def test_an_empty_tensor_is_neither_read_nor_written(name):
+    for sizes in SIZES.get(name, MATRICES):
+        if 0 in sizes:
+            check(build(getattr(workloads, name)(*sizes), "cuda-sim"), name, sizes)
+
+
 def most_blocks(run, name, sizes):
     with mock.patch.object(SimulatedKernel, "run", autospec=True, side_effect=SimulatedKernel.run) as launches:
         check(run, name, sizes)

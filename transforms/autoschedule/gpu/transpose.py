@@ -26,11 +26,11 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
     if (widths := vector_lanes(graph, runs, VECTOR_BYTES, work)) == [1, 1]:
         widths = vector_lanes(graph, runs, REGISTER_BYTES, work)  # Symbolic sizes may still allow pairs of half floats.
     batch, names = [axis for axis in graph.axes if all(axis is not each for each in axes)], (Var("i"), Var("j"))
-    counts = [axis.extent for axis in batch]
-    for axis, size in zip(axes, shape, strict=True):
-        counts.append(long(1) if work.sizes.is_sure(axis.extent <= size) else ceil_div(axis.extent, size))
+    counts = [*(axis.extent for axis in batch), *map(ceil_div, [axis.extent for axis in axes], shape)]
     with tile_kernel("transpose", [ops.product(counts, counts[0].dtype)], _THREADS, work) as (block, _):
-        numbers = [code.let("tile", each) for each in block_indices(block, counts)]
+        # A count of at most 1 may be 0, so it stands for 1 only inside a block that is launched.
+        divisors = [long(1) if work.sizes.is_sure(count <= 1) else count for count in counts]
+        numbers = [code.let("tile", each) for each in block_indices(block, divisors)]
 
         def tile_along(at: int) -> Tile:
             lanes = min(widths[at], shape[at], shape[0] * shape[1] // _THREADS)
