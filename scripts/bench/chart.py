@@ -34,7 +34,7 @@ def draw_distribution(axes: Any, groups: dict[str, list[dict[str, Any]]]) -> Non
         percentiles = [100 * (rank + 0.5) / len(ratios) for rank in range(len(ratios))]
         axes.plot(ratios, percentiles, ".", label=f"{name} ({len(ratios)}): worst {ratios[0]:.2f}")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(title="Random shapes, from worst to best", xlim=(0.3, 2.4), ylabel="Percent of the cases")
+    axes.set(title="Random shapes, from worst to best", xlim=(0, 2.4), ylabel="Percent of the cases")
     axes.legend(loc="lower right", fontsize=8)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
