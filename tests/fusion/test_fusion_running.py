@@ -420,3 +420,33 @@ def test_products_of_nearly_one_size_share_a_kernel():
         assert_close(fd.execute([x, w], target="cuda-sim"), [x.astype("float32") @ w.T.astype("float32")], 1e-2)
         modules.append(fd.last_segments()[0].module)
     assert modules[0] is modules[1] is not modules[2]
+
+
+def scaled_sum():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1], dtype=DataType.Float)
+        negated = fd.ops.neg(x)
+        fd.add_output(fd.ops.sum(fd.ops.mul(negated, fd.define_scalar(DataType.Float)), [1]))
+    return fd
+
+
+def test_an_id_gives_the_definition_again_after_the_first_is_gone():
+    number, x = scaled_sum().id(), normal(3, 5)
+    assert number == scaled_sum().id()
+    assert_close(FusionDefinition(number).execute([x, 2.0])[0], -2 * x.sum(1))
+    with pytest.raises(tir.TirError, match=f"no fusion of this process has the id {number + 1}"):
+        FusionDefinition(number + 1)
+
+
+def test_inputs_and_outputs_are_numbered_as_they_print():
+    fd = scaled_sum()
+    assert (fd.inputs(), fd.outputs(), fd.extents()) == ([0, 2], [4], [-1, -2])
+    assert "S2 = fd.define_scalar" in repr(fd) and "fd.add_output(T4)" in repr(fd)
+
+
+def test_debug_output_is_of_the_last_run_and_only_on_request():
+    fd, inputs = scaled_sum(), [normal(3, 5), 2.0]
+    fd.execute(inputs, capture_debug_output=True)
+    assert fd.debug_output().startswith("# reduction\n") and "@T.prim_func" in fd.debug_output()
+    fd.execute(inputs)
+    assert fd.debug_output() is None

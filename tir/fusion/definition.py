@@ -1,11 +1,11 @@
 """FusionDefinition: what a program defines a fusion with, and runs it through."""
 
 import functools
+import hashlib
 import inspect
 import itertools
 import math
 import threading
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -29,6 +29,8 @@ from tir.ir import FLOAT64
 from tir.runtime.abi import MAX_RANK
 from tir.runtime.arguments import CPU
 from tir.transforms.targets import TargetLike
+
+_LINES_BY_ID: dict[int, list[str]] = {}  # Only of the definitions that were asked for their id.
 
 
 class UnknownOpError(FusionError, AttributeError):
@@ -56,15 +58,20 @@ class OpNamespace:
 class FusionDefinition:
     """Define a fusion in a `with` block, or in the `definition` method of a subclass, and then `execute` it.
 
-    `max_length` is accepted for nvFuser's sake. A definition may have any length.
+    With the `id()` of another, it has that one's definition. `max_length` is accepted for nvFuser's sake: a definition
+    may have any length.
     """
 
-    def __init__(self, *, max_length: int | None = None) -> None:
+    def __init__(self, id: int | None = None, *, max_length: int | None = None) -> None:
         self.ops = OpNamespace(self._record)
         self._recorder = _CallRecorder(self)
         self._is_open, self._defining = False, threading.RLock()
         self._program: ExecutorCache | ComplexExecutor | None = None
         self._last: ExecutionPlan | None = None
+        self._captures_debug_output = False
+        if id is not None:
+            require(isinstance(id, int) and id in _LINES_BY_ID, f"no fusion of this process has the id {id!r}")
+            self._replay(_LINES_BY_ID[id])
 
     def __enter__(self) -> Self:
         require(self._program is None and not self._is_open, "this fusion is already defined", "make a new one")
@@ -92,8 +99,11 @@ class FusionDefinition:
         lines, added = state
         vars(self).update(added)
         if lines is not None:
-            with self:
-                exec(compile("\n".join(lines), "<pickled fusion>", "exec"), {"fd": self, "DataType": DataType})
+            self._replay(lines)
+
+    def _replay(self, lines: list[str]) -> None:
+        with self:
+            exec(compile("\n".join(lines), "<recorded fusion>", "exec"), {"fd": self, "DataType": DataType})
 
     def definition(self) -> None:
         raise NoDefinitionError(
@@ -174,7 +184,8 @@ class FusionDefinition:
     ) -> list[Any]:
         """Run the fusion where its inputs are, and give its outputs.
 
-        `_enable_options` may name "all_sizes" and "autotune". The other options after `print_repro` change nothing.
+        `_enable_options` may name "all_sizes" and "autotune", and `capture_debug_output` serves `debug_output`.
+        The other options after `print_repro` change nothing.
         """
         __tracebackhide__ = True
         try:
@@ -184,6 +195,7 @@ class FusionDefinition:
             self._last, outputs = program.run(inputs, device, target, tuple(_enable_options))
         except TirError as error:
             raise error.with_traceback(None) from error.__cause__
+        self._captures_debug_output = capture_debug_output
         return outputs
 
     def _define(self) -> ExecutorCache | ComplexExecutor:
@@ -195,6 +207,35 @@ class FusionDefinition:
                     self.definition()
         assert self._program is not None
         return self._program
+
+    def id(self) -> int:
+        """Equal definitions have the same one."""
+        self._define()
+        _LINES_BY_ID[number := self._recorder.digest()] = self._recorder.lines
+        return number
+
+    def inputs(self) -> list[int]:
+        """The number in each input's printed name, such as 1 for `T1`."""
+        self._define()
+        return [self._recorder.indices[node] for node in self._recorder.graph.inputs]
+
+    def outputs(self) -> list[int]:
+        """The same for the outputs that `execute` returns."""
+        self._define()
+        return [self._recorder.indices[each.node] for each in self._recorder.graph.outputs]
+
+    def extents(self) -> list[int]:
+        """nvFuser numbers the axes of the input tensors from -1 down."""
+        self._define()
+        return [-1 - axis for axis in range(sum(node.rank or 0 for node in self._recorder.graph.inputs))]
+
+    def debug_output(self) -> str | None:
+        """Each segment of the last run as script, if that run had `capture_debug_output`."""
+        if not self._captures_debug_output:
+            return None
+        return "\n".join(
+            f"# {each.scheduler}\n{each.func.script() if each.func else ''}" for each in self.last_segments()
+        )
 
     def last_segments(self) -> list[Segment]:
         """The segments of the last run, in order. Each has a `scheduler` and a `func`."""
@@ -227,6 +268,7 @@ class _CallRecorder:
     def __init__(self, fd: FusionDefinition) -> None:
         self.graph = FusionGraph()
         self.lines: list[str] = []
+        self.indices: dict[OpNode, int] = {}  # Of the first handle of each node.
         self._fd, self._numbers = fd, itertools.count()
 
     def call(self, name: str, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -250,10 +292,13 @@ class _CallRecorder:
         self.lines.append(f"{targets}fd.{name}({', '.join(arguments)})")
         return handles
 
+    def digest(self) -> int:
+        return int.from_bytes(hashlib.blake2b("\n".join(self.lines).encode(), digest_size=8).digest())
+
     def source(self) -> str:
         """A function that repeats the definition. Its name has the form that nvFuser's tools look for."""
         body = "".join(f"    {line}\n" for line in self.lines or ["pass"])
-        return f"\ndef nvfuser_fusion_id{zlib.crc32(body.encode())}(fd: FusionDefinition) -> None:\n{body}"
+        return f"\ndef nvfuser_fusion_id{self.digest()}(fd: FusionDefinition) -> None:\n{body}"
 
     def _nodes(self, value: Any) -> Any:
         if isinstance(value, Val | Vector):
@@ -264,11 +309,13 @@ class _CallRecorder:
         return value.item() if isinstance(value, np.generic) else value
 
     def _handle(self, result: OpNode | list[OpNode], origin: Origin) -> State:
+        index = next(self._numbers)
         for node in result if isinstance(result, list) else [result]:
             _mark(node, origin)
+            self.indices.setdefault(node, index)
         if isinstance(result, list):
-            return Vector(self._fd, next(self._numbers), result)
-        return (Scalar if result.rank is None else Tensor)(self._fd, next(self._numbers), result)
+            return Vector(self._fd, index, result)
+        return (Scalar if result.rank is None else Tensor)(self._fd, index, result)
 
     def _input(self, node: OpNode) -> OpNode:
         self.graph.inputs.append(node)
