@@ -21,7 +21,7 @@ from tir.fusion.sizes import ONE, Size, Symbols, number
 from tir.fusion.sorting import sorted_along
 from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
 from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
-from tir.ir.target import Gpu
+from tir.ir.target import DEFAULT_GPU, Gpu
 
 _POLYNOMIAL: dict[str, Callable[..., Size]] = {
     "add": operator.add,
@@ -40,7 +40,6 @@ _EXACT: dict[str, Callable[..., int]] = {
 }
 # A size may be computed in float32, as in `n * reciprocal(m)`.
 _ROUNDING = 1e-6
-_VECTOR_BYTES = 16
 
 
 class Concretizer(Values):
@@ -55,7 +54,6 @@ class Concretizer(Values):
         self._gpu = gpu
         self._results: dict[OpNode, list[Value]] = {}
         self._normalizations = Normalizations(self, ())
-        self._copies: dict[Value, Value] = {}
 
     def bind_graph(self, nodes: Sequence[OpNode]) -> None:
         self._normalizations = Normalizations(self, nodes)
@@ -174,7 +172,8 @@ class Concretizer(Values):
         # The channels of a group are the GEMM's k, which it reads in vectors. The copy fuses with the producer.
         # If the windows are just the pixels, the GEMM can read the image as a transposed matrix.
         is_gathered = arg.op == "pad" or self.symbols.extents(shape[1 : arg.rank - 2]) != tuple(space)
-        if is_gathered and arg.extents[-1] * arg.dtype.bytes >= _VECTOR_BYTES and not self._has_channels_last(arg):
+        has_vectors = arg.extents[-1] * arg.dtype.bytes >= DEFAULT_GPU.vector_bytes
+        if is_gathered and has_vectors and not self._has_channels_last(arg):
             arg = self.copy(arg, range(arg.rank))
         return self.make("windows", arg.dtype, shape, (arg,), node.detail)
 
@@ -236,9 +235,8 @@ class Concretizer(Values):
             view = self.make(view.op, inner.dtype, view.shape, (inner,), view.detail, view.order)
             if view.is_uniform or self.layout(view, view_base(view)):
                 return view
-            if view not in self._copies:  # Both gradients of a linear layer read it.
-                self._copies[view] = self.copy(view)
-            return self._copies[view]
+            # Both gradients of a linear layer read it.
+            return self.once(("copy", view), lambda: [self.copy(view)])[0]
 
         return self.cast(narrow(value), value.dtype)
 

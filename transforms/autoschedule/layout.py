@@ -44,6 +44,13 @@ def dense_start(graph: Graph, access: Access, work: Workspace) -> Expr | None:
     return work.algebra.expr(base) if is_linear and strides == row_major else None
 
 
+def dense_starts(graph: Graph, work: Workspace) -> dict[Access, Expr]:
+    """That of each access that varies along every axis. Empty unless all of those are dense."""
+    whole = [each for each in accesses_of(graph) if is_whole(graph, each)]
+    starts = {each: start for each in whole if (start := dense_start(graph, each, work)) is not None}
+    return starts if len(starts) == len(whole) else {}
+
+
 def flat_stride(strides: Mapping[Var, Polynomial], axes: Sequence[Axis], work: Workspace) -> Polynomial | None:
     """The stride along the axes taken as one, if they are evenly spaced."""
     own = [strides.get(axis.var) for axis in axes]

@@ -10,8 +10,7 @@ from tir.fusion.dtypes import DataType
 from tir.fusion.errors import require
 from tir.fusion.torch_backend.metadata import example, is_empty, shape_of
 from tir.fusion.torch_backend.translation import SLOWER, OpContext, OpKind, rule
-
-_VECTOR_BYTES = 16
+from tir.ir.target import DEFAULT_GPU
 
 
 def _require_fast(
@@ -30,7 +29,7 @@ def _require_fast(
         return
     # The tensor cores cannot transpose TF32 operands, as the weight's gradient needs.
     require(is_half or (dtype is torch.float32 and _allows_tf32() and not is_of_weight), SLOWER)
-    require(filters * dtype.itemsize % _VECTOR_BYTES == 0, SLOWER)
+    require(filters * dtype.itemsize % DEFAULT_GPU.vector_bytes == 0, SLOWER)
 
 
 def _allows_tf32() -> bool:
@@ -45,7 +44,7 @@ def _with_precision(call: OpContext, result: Any) -> Any:
 def _operands(call: OpContext, input: Node, weight: Node, stride: Sequence[int], groups: int) -> list[Any]:
     """With zeros that fill the channels up to whole vectors, unless the windows are patches, which are read once."""
     operands, (_, channels, *taps) = [call.tensor(input), call.tensor(weight)], shape_of(weight)
-    missing = -channels % (_VECTOR_BYTES // example(input).dtype.itemsize)
+    missing = -channels % (DEFAULT_GPU.vector_bytes // example(input).dtype.itemsize)
     if groups > 1 or not missing or max(taps) <= min(stride):
         return operands
     image, filters = (call.ops.pad(each, [0, 0] * len(taps) + [0, missing]) for each in operands)

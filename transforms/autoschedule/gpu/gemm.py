@@ -23,7 +23,7 @@ from tir.ir.tiles import FRAGMENT, Gemm, assign
 from tir.transforms.autoschedule.code import ceil_div, long, safe_delinearize
 from tir.transforms.autoschedule.contraction import Contraction
 from tir.transforms.autoschedule.gpu.gemm_configs import GemmConfig
-from tir.transforms.autoschedule.gpu.gemm_epilogue import Epilogue, EpilogueWriter, Tile
+from tir.transforms.autoschedule.gpu.gemm_epilogue import Epilogue, EpilogueWriter, OutputTile
 from tir.transforms.autoschedule.gpu.tile_values import Span, TileValues
 from tir.transforms.autoschedule.graph import Definition, Graph, Load
 from tir.transforms.autoschedule.layout import innermost, period_of, reach
@@ -111,7 +111,7 @@ class _GemmWriter:
             code.threads("thread", ThreadAxis.THREAD_X, config.threads),
         ):
 
-            def tile_of(wave: Expr) -> Tile:
+            def tile_of(wave: Expr) -> OutputTile:
                 return self._tile(block // size + wave * clusters, block % size)
 
             waves = ops.ceildiv(total - block // size, ops.maximum(clusters, 1)) if config.is_persistent else 1
@@ -128,7 +128,7 @@ class _GemmWriter:
             if epilogue.has_chunks(tile):
                 epilogue.at_once(tile_of(ops.as_expr(waves) - 1) if is_deferred else tile)
 
-    def _tile(self, number: Expr, rank: Expr) -> Tile:
+    def _tile(self, number: Expr, rank: Expr) -> OutputTile:
         """That of the block with this rank in the cluster that has the given piece of work."""
         code, config, (*outer, rows, columns) = self._code, self._config, self._counts
         *indices, number = safe_delinearize(code.let("tile", number), [*outer, rows * columns])
@@ -142,10 +142,10 @@ class _GemmWriter:
         across = values.span(
             self._contraction.columns, column * wide + rank if wide > 1 else column, config.block_n, wide
         )
-        return Tile(values, (down, across))
+        return OutputTile(values, (down, across))
 
     @contextmanager
-    def _main_loop(self, tile: Tile, factors: Factors) -> Iterator[tuple[Expr, list[Buffer]]]:
+    def _main_loop(self, tile: OutputTile, factors: Factors) -> Iterator[tuple[Expr, list[Buffer]]]:
         """The caller may add to each iteration. It gets the iteration's number, and the accumulators."""
         code, config, graph = self._code, self._config, self._graph
         self._values, (rows, columns) = tile
@@ -166,7 +166,7 @@ class _GemmWriter:
                 self._update(totals, rows, columns, depth)
             yield k, totals
 
-    def _defer(self, epilogue: EpilogueWriter, tile: Tile, is_pending: Expr, iteration: Expr) -> None:
+    def _defer(self, epilogue: EpilogueWriter, tile: OutputTile, is_pending: Expr, iteration: Expr) -> None:
         """This iteration's share of the epilogue of the tile before."""
         share = ops.ceildiv(ops.like(iteration, epilogue.chunks), ops.maximum(self._iterations, 1))
         with self._code.rolled("part", simplify(share)) as part:
@@ -230,13 +230,15 @@ class _GemmWriter:
         rights = [self._operand(b, columns, depth, "shared.dyn") for _, b in factors]
         for (b, is_b_k_major), total in zip(rights, totals, strict=True):
             gemm = Gemm(a, b, indexing.whole(total), ops.as_expr(False), not is_a_k_major, is_b_k_major)
+            if uses_tensor_cores and a.buffer.dtype is FLOAT32:
+                gemm = gemm.replace(precision="tf32")
             if not uses_tensor_cores:
                 code.emit(gemm if depth.is_whole else _without_padding(gemm, depth))
             # The tensor cores add float8 products with fewer bits than float32 has.
             elif self._scale is not None or a.buffer.dtype.is_float8:
                 self._promote(gemm, rows, columns, depth)
             else:
-                code.emit(gemm.replace(precision="tf32") if a.buffer.dtype is FLOAT32 else gemm)
+                code.emit(gemm)
 
     def _promote(self, gemm: Gemm, rows: Span, columns: Span, depth: Span) -> None:
         """The tensor cores start from zero, and their sums are scaled and added to the accumulator."""
@@ -247,8 +249,7 @@ class _GemmWriter:
             if len(spans) == 1 and readers.keys().isdisjoint(graph.needed([var])):
                 readers[var] = self._staged_scale(var, spans[0], depth, side=int(spans[0] is columns))
         part = self._code.buffer("partial", total.dtype, total.shape, FRAGMENT)
-        precision = "tf32" if gemm.a.buffer.dtype is FLOAT32 else gemm.precision
-        self._code.emit(gemm.replace(c=indexing.whole(part), clear=ops.as_expr(True), precision=precision))
+        self._code.emit(gemm.replace(c=indexing.whole(part), clear=ops.as_expr(True)))
 
         def add(i: Expr, j: Expr) -> Stmt:
             term: Expr = BufferLoad(part, (i, j))

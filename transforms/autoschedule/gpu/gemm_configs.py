@@ -79,9 +79,8 @@ class GemmShape(NamedTuple):
     are_k_major: tuple[bool, bool]
     are_matrices: tuple[bool, bool]  # Then TMA can copy them.
     epilogue: EpilogueShape
-    requests: int = (
-        1  # For each row of an iteration: more if rows start within a line of the cache, or within a sector.
-    )
+    # For each row of an iteration: more if rows start within a line of the cache, or within a sector.
+    requests: int = 1
     sum_words: int = 1  # The registers for each sum.
     gemms: int = 1  # That share their left operand.
 

@@ -26,7 +26,7 @@ _MAX_CHUNK_ELEMENTS = 32  # For each thread.
 Place = Sequence[Expr]  # In a tile, along the accumulators' axes.
 
 
-class Tile(NamedTuple):
+class OutputTile(NamedTuple):
     """One tile of the results. Its spans are the rows and the columns of the accumulators."""
 
     values: TileValues
@@ -136,24 +136,24 @@ class EpilogueWriter:
         for var, source in sources.items():
             self._code.emit(Copy(indexing.whole(source), indexing.whole(targets[var])))
 
-    def _point(self, tile: Tile, vectors: Sequence[Var], at: Place) -> dict[Var, Expr]:
+    def _point(self, tile: OutputTile, vectors: Sequence[Var], at: Place) -> dict[Var, Expr]:
         held = {var: BufferLoad(self._vectors[var], (at[self._epilogue.sides_of(var)[0]],)) for var in vectors}
         return tile.spans[0].point(at[0]) | tile.spans[1].point(at[1]) | held
 
-    def _stores(self, tile: Tile, at: Place, point: Mapping[Var, Expr]) -> Stmt:
+    def _stores(self, tile: OutputTile, at: Place, point: Mapping[Var, Expr]) -> Stmt:
         is_inside = ops.all_of(span.contains(each) for span, each in zip(tile.spans, at, strict=True))
         return tile.values.stored(self._epilogue.graph.stores, point, is_inside)
 
-    def _target(self, tile: Tile) -> BufferRegion | None:
+    def _target(self, tile: OutputTile) -> BufferRegion | None:
         store = self._epilogue.graph.stores[0]
         return tile.values.region(store, *tile.spans[:: self._order]) if self._is_a_copy else None
 
-    def has_chunks(self, tile: Tile) -> bool:
+    def has_chunks(self, tile: OutputTile) -> bool:
         return self._config.is_staged and self._target(tile) is None
 
     # Before and after the main loop.
 
-    def prefetch(self, tile: Tile) -> None:
+    def prefetch(self, tile: OutputTile) -> None:
         """Each element of a vector is computed by one thread, whose loads are under way during the main loop."""
 
         def element(var: Var, at: Expr) -> Expr:
@@ -163,7 +163,7 @@ class EpilogueWriter:
         for var in self._vectors:
             self._prefetched[var] = self._fill(self._vector(var, FRAGMENT), lambda at, var=var: element(var, *at))  # type: ignore[misc]
 
-    def from_accumulators(self, tile: Tile, totals: Sequence[Buffer]) -> None:
+    def from_accumulators(self, tile: OutputTile, totals: Sequence[Buffer]) -> None:
         """All that comes before the chunks."""
 
         def point(at: Place) -> dict[Var, Expr]:
@@ -188,27 +188,27 @@ class EpilogueWriter:
 
     # Chunks.
 
-    def deferred(self, tile: Tile, chunk: Expr) -> None:
+    def deferred(self, tile: OutputTile, chunk: Expr) -> None:
         """One chunk, whose operands are in registers by now. The next one's are loaded meanwhile."""
         self._load(tile, ahead := self._fragments(self.chunks), ops.minimum(chunk + 1, self.chunks - 1))
         self._finish(tile, self._loaded, chunk, self._height // self.chunks)
         self._copy(ahead, self._loaded)
 
-    def at_once(self, tile: Tile) -> None:
+    def at_once(self, tile: OutputTile) -> None:
         """All chunks. Nothing hides their latencies, so they are as large as they may be."""
         chunks = self._chunks(1)
         with self._code.rolled("chunk", ops.as_expr(chunks)) as chunk:
             self._load(tile, loaded := self._fragments(chunks), chunk)
             self._finish(tile, loaded, chunk, self._height // chunks)
 
-    def _load(self, tile: Tile, fragments: Mapping[Var, Buffer], chunk: Expr) -> None:
+    def _load(self, tile: OutputTile, fragments: Mapping[Var, Buffer], chunk: Expr) -> None:
         down, across = tile.spans[:: self._order]
         for var, fragment in fragments.items():
             rows = ops.constant_value(fragment.shape[0]) or 1
             part = down._replace(first=down.first + ops.cast(down.first.dtype, chunk * rows), size=rows)
             self._code.emit(tile.values.filled(fragment, var, part, across, {}))
 
-    def _finish(self, tile: Tile, loaded: Mapping[Var, Buffer], chunk: Expr, rows: int) -> None:
+    def _finish(self, tile: OutputTile, loaded: Mapping[Var, Buffer], chunk: Expr, rows: int) -> None:
         fragments = dict(loaded)
         for var, staged in self._staged.items():
             fragments[var] = self._code.buffer("results", var.dtype, (rows, self._width), FRAGMENT)

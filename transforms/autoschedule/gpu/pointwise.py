@@ -9,7 +9,7 @@ from tir.transforms.autoschedule.gpu.machine import LOADED_BYTES, MAX_ELEMENTS, 
 from tir.transforms.autoschedule.gpu.tile_loops import Side, Tile, tile_kernel, unflattened
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.layout import (
-    Access, Run, accesses_of, dense_lanes, dense_start, is_whole, reach, vector_lanes, widest,
+    Access, Run, accesses_of, dense_lanes, dense_starts, reach, vector_lanes, widest,
 )  # fmt: skip
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.workspace import Workspace
@@ -29,10 +29,8 @@ def write_pointwise(graph: Graph, work: Workspace) -> None:
             Tile(graph, work, [side]).spanning(side, axes, block).store(graph.stores)
         return None
     # Rows that are no whole vectors may be laid end to end, and then several of them are.
-    whole = [each for each in accesses_of(graph) if is_whole(graph, each)]
-    starts = {each: start for each in whole if (start := dense_start(graph, each, work)) is not None}
     length = work.count(axes[1:])
-    if lanes < VECTOR_BYTES // 4 and len(starts) == len(whole):
+    if lanes < VECTOR_BYTES // 4 and (starts := dense_starts(graph, work)):
         has_folds = ops.logical_and(axes[0].extent >= 2 * MAX_ELEMENTS, length <= _MAX_FOLDED_LENGTH)
         is_worth_a_kernel = work.sizes.is_known(length) or not work.sizes.is_sure(length >= MIN_THREADS**2)
         if is_worth_a_kernel and (wider := dense_lanes(starts, VECTOR_BYTES, work, has_folds)) > lanes:

@@ -17,8 +17,7 @@ from tir.transforms.autoschedule.gpu.row_kernel import RowKernel
 from tir.transforms.autoschedule.gpu.row_tiles import tiles_for
 from tir.transforms.autoschedule.graph import Graph, is_slow, parts_of
 from tir.transforms.autoschedule.layout import (
-    Run, accesses_of, dense_lanes, dense_start, in_memory_order, innermost, is_whole, joined, reach, vector_lanes,
-    widest,
+    Run, accesses_of, dense_lanes, dense_starts, in_memory_order, innermost, joined, reach, vector_lanes, widest,
 )  # fmt: skip
 from tir.transforms.autoschedule.online import with_online_reductions
 from tir.transforms.autoschedule.splitting import cut_after, first_reductions, partials
@@ -128,10 +127,8 @@ class _Rows:
 
     def _may_be_staged(self) -> bool:
         """Rows of whole sectors would start in the same few banks, and they do well without the copy."""
-        graph, shape = self._graph, self.shape
-        whole = [each for each in accesses_of(graph) if is_whole(graph, each)]
-        starts = {each: start for each in whole if (start := dense_start(graph, each, self._work)) is not None}
-        is_dense = 0 < len(starts) == len(whole) and all(is_true(each.condition) for each in whole)
+        shape, starts = self.shape, dense_starts(self._graph, self._work)
+        is_dense = bool(starts) and all(is_true(each.condition) for each in starts)
         if not (is_dense and self._rows and len(self._columns) == 1 and shape.length <= _MAX_STAGED):
             return False
         suits = ops.all_of([self._length * shape.element_bytes % SECTOR_BYTES != 0, self._length != shape.lanes])
