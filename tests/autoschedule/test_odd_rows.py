@@ -16,7 +16,8 @@ from tests.autoschedule.test_rules import REFERENCES, SIZES, build, check, symbo
 from tests.support import _call_on_gpu, has_gpu, parse
 from tir.ir.target import KINDS, nvidia_gpu
 from tir.script import T
-from tir.transforms.autoschedule import schedule_function
+from tir.transforms.autoschedule import offered_candidates, schedule_function
+from tir.transforms.autoschedule.choices import CANDIDATES
 from tir.transforms.targets import resolve_target
 
 ON_MATRICES = [name for name in REFERENCES if name not in SIZES]
@@ -70,6 +71,15 @@ def test_a_last_block_whose_teams_each_have_some_of_their_rows_stays_in_bounds(t
 )
 def test_long_rows_of_pairs_and_few_partial_results(target, name, sizes):
     check(build(getattr(workloads, name)(*sizes), target), name, sizes)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("softmax", (9, 50_257)), ("layer_norm", (3, 17_002, "float16"))])
+def test_long_unaligned_rows_are_peeled_into_vectors_in_every_candidate(target, name, sizes):
+    func = getattr(workloads, name)(*sizes)
+    (candidates,) = offered_candidates(func, resolve_target(target))
+    for position in range(len(candidates)):
+        check(build(func.with_attr(CANDIDATES, [position]), target), name, sizes[:2])
+    assert '"tir.blocked": [8, ' in tir.auto_schedule(func, target).script()
 
 
 @pytest.mark.parametrize(("m", "n"), [(300, 106), (131, 188), (70, 251)])
@@ -224,6 +234,12 @@ def test_programs_at_constant_sizes(target, name):
         module = tir.build(function(body, *sizes), "cuda-sim")
         assert "load_vector" in module.device_source or "load_once<4>" in module.device_source
         check_program(build(function(body, *sizes), target), expected, *sizes)
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_programs_whose_rows_are_peeled(target, name):
+    body, expected = STAGED[name]
+    check_program(build(function(body, 5, 16_389), target), expected, 5, 16_389)
 
 
 @pytest.mark.parametrize("name", [*list(STAGED)[1:2], *list(FOLDED)[:1]])

@@ -12,7 +12,7 @@ import numpy as np
 
 from tir.ir import (
     FLOAT32, FLOAT64, Add, Call, Cast, Choice, DType, Div, Expr, FloatImm, Mul, Reducer, Select, Sub, Var, math_ops,
-    ops, structural_equal,
+    ops, ptx, structural_equal,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
 from tir.ir.tiles import make_reducer
@@ -47,7 +47,8 @@ class Exponentials:
         return ops.elementwise("fmin", ops.elementwise("fmax", firsts[0], -self._largest), self._largest)
 
     def term(self, x: Expr, firsts: list[Expr], centre: Expr) -> Expr:
-        return _exp(x - centre)
+        """Beside the greatest term, which is 1, neither the errors of the small ones nor their underflow shows."""
+        return ops.call(ptx.EXP2_APPROX, (x - centre) * math.log2(math.e)) if x.dtype is FLOAT32 else _exp(x - centre)
 
     def operands(self, firsts: list[Expr], centre: Expr, total: Expr) -> tuple[Expr, ...]:
         return firsts[0], total

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tir.analysis.products import is_negation
-from tir.ir import FLOAT16, FLOAT32, Add, Call, Cast, Div, Expr, FloatImm, Max, Min, Mul, Select, Var, ops, ptx, rewrite
+from tir.ir import (
+    FLOAT16, FLOAT32, Add, Call, Cast, Conditional, Div, Expr, FloatImm, Let, Max, Min, Mul, Select, Sub, Var, math_ops,
+    ops, ptx, rewrite,
+)  # fmt: skip
 from tir.ir.tiles import make_reducer
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
 from tir.transforms.autoschedule.stages import Axis
@@ -57,12 +60,32 @@ def with_cheaper_forms(graph: Graph) -> Graph:
     return Graph(graph.axes, definitions, graph.stores).with_stores(graph.stores)
 
 
+def with_cheaper_exponentials(graph: Graph) -> Graph:
+    """For `exp(x - c)`, where `c` comes from a reduction along the row, as in a softmax.
+
+    The error is about that of rounding the difference. Squaring keeps the results that are subnormal.
+    """
+    definitions: dict[Var, Definition] = {}
+
+    def cheaper(call: Call) -> Expr:
+        match graph.resolve(call.args[0]) if call.op.name == "exp" and call.dtype is FLOAT32 else None:
+            case Sub(x, c) if graph.phase_of(x) < graph.phase_of(c) and graph.axes_of(x) > graph.axes_of(c):
+                definitions[root := Var("root", FLOAT32)] = _exp(call.args[0], 0.5)
+                return math_ops.mul_rn(root, root)
+        return call
+
+    for var, each in graph.definitions.items():
+        is_plain = isinstance(each, Expr) and not each.contains(Conditional, Let)  # Nothing may leave their scopes.
+        definitions[var] = rewrite(each, {Call: cheaper}) if is_plain else each
+    return replace(graph, definitions=definitions)
+
+
 def _widened(x: Expr) -> Expr:
     """A float32's sign is changed in passing, where a half float must be taken out of its register and put back."""
     return ops.negate(_widened(x.a)) if isinstance(x, Mul) and is_negation(x) else ops.cast(FLOAT32, x)
 
 
-def _exp(x: Expr, factor: int = 1) -> Expr:
+def _exp(x: Expr, factor: float = 1) -> Expr:
     """Of `factor * x`. Its relative error grows with x, and is 2**-18 where it overflows."""
     return ops.call(ptx.EXP2_APPROX, x * ops.const(factor * math.log2(math.e), FLOAT32))
 

@@ -8,7 +8,8 @@ from tir.ir import INT64, Expr, Var, ops
 from tir.ir.target import WARP_SIZE, gpu_of
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long, power_of_two_above
 from tir.transforms.autoschedule.contraction import is_gemv
-from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, MIN_THREADS, SECTOR_BYTES, VECTOR_BYTES
+from tir.transforms.autoschedule.gpu.cheaper import with_cheaper_exponentials
+from tir.transforms.autoschedule.gpu.machine import MAX_THREADS, MIN_THREADS, REGISTER_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from tir.transforms.autoschedule.gpu.row_configs import (
     BLOCKS_PER_MULTIPROCESSOR, Home, RowConfig, RowShape, best_configs, in_shared_memory, resident_blocks, row_configs,
     streamed_across,
@@ -52,6 +53,8 @@ def write_reduction(graph: Graph, work: Workspace) -> list[Graph]:
     config, splits = (rules.in_order if leading.is_ordered else rules.outer if is_outer else rules.inner)()
     if config.home is Home.MEMORY:
         graph = with_online_reductions(graph)
+    if rules.shape.element_bytes <= 2:
+        graph = with_cheaper_exponentials(graph)
     rule = "gemv" if is_gemv(graph) else "reduction"
     if splits is None:
         persistent = "outer_persistent" if is_outer else "inner_persistent"
@@ -121,6 +124,14 @@ class _Rows:
         run = Run(self._main, (self._rows if self.shape.is_outer else self._columns)[-1], may_be_ragged)
         self.shape = self.shape._replace(lanes=vector_lanes(self._graph, [run], VECTOR_BYTES, self._work, provided)[0])
 
+    def _peel(self) -> None:
+        """Unaligned rows that are too long for a block's registers. Shorter ones do as well in scalars."""
+        if self.shape.lanes * self.shape.element_bytes > REGISTER_BYTES or len(self._columns) > 1:
+            return
+        starts, is_long = dense_starts(self._graph, self._work), self._length > _LONG_ROW // 2
+        if starts and (lanes := dense_lanes(starts, VECTOR_BYTES, self._work, is_long)) > self.shape.lanes:
+            self.shape = self.shape._replace(lanes=lanes, is_peeled=True)
+
     def _bound(self, size: Expr, bounds: Sequence[int]) -> int:
         constant = ops.constant_value(size)
         return (self._sizes.round_up(size, bounds, ()) or _MANY) if constant is None else max(constant, 1)
@@ -164,6 +175,8 @@ class _Rows:
             return self._symbolic() or (self._split() if self.shape.lanes == 1 else self._streamed())
         is_lone = sizes.holds(is_split) and not self._rows and len(self._columns) == 1
         self._find_lanes(may_be_ragged=is_lone)
+        if is_known:
+            self._peel()
         if sizes.holds(is_split):
             return self._split()
         if not is_known:

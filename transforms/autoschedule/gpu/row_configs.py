@@ -72,6 +72,7 @@ class RowShape(NamedTuple):
     passes: int
     operations: int
     has_word_totals: bool  # Only those can be sent to another block.
+    is_peeled: bool = False  # A row's vectors start where they are aligned, and its head and tail are taken apart.
 
     def tile(self, config: RowConfig) -> tuple[int, int]:
         """Its rows and its columns."""
@@ -208,6 +209,8 @@ def row_configs(shape: RowShape, may_be_staged: bool, gpu: Gpu) -> list[RowConfi
         for cluster in sizes if shape.kept_bytes else ():
             shared = in_shared_memory(shape, shape.length, cluster)
             configs += [*_in_registers(shape, cluster), *[shared] * (shared.chunks > 2 and shape.lanes > 2)]
+    if shape.is_peeled:
+        configs = [each for each in configs if each.home in (Home.SHARED, Home.MEMORY) and each.row_items == 1]
     return [each for each in dict.fromkeys(configs) if resident_blocks(each, shape, gpu)]
 
 

@@ -9,7 +9,7 @@ from tir.ir import (
     UINT64, AddressOf, BufferLoad, Expr, Reducer, Var, indexing, ops, ptx, structural_equal, substitute, tiles,
     with_fresh_symbols,
 )  # fmt: skip
-from tir.ir.function import CLUSTER, MIN_BLOCKS, PLAIN_STORES, READ_ONCE, STARTS_EARLY
+from tir.ir.function import CLUSTER, MIN_BLOCKS, OWN_BARRIERS, PLAIN_STORES, READ_ONCE, STARTS_EARLY
 from tir.ir.node import Attribute
 from tir.ir.target import gpu_of
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
@@ -51,6 +51,7 @@ class RowKernel:
             MIN_BLOCKS: config.threads > MAX_THREADS // 4 and resident > 1 and resident,
             CLUSTER: config.cluster > 1 and config.cluster,
             tiles.BUSY_THREADS: busy,
+            OWN_BARRIERS: rows.has_own_barriers,
         }
         grid = [count, split.extent] if split else [count * config.cluster]
         with tile_kernel(rule, grid, config.threads, self._work, attrs) as (block, *shares, self._thread):
@@ -180,8 +181,9 @@ class RowKernel:
     @contextlib.contextmanager
     def _own_columns(self, tile: Tile, slot: Expr) -> Iterator[None]:
         """In order, those of the vectors whose partial result is in `slot`."""
-        code, (j, size, threads, lanes), mask = self._code, self._across, tile.mask(tile.sides)
-        are_whole = self._work.sizes.is_sure(self._rows.length % lanes == 0)
+        code, mask = self._code, tile.mask(tile.sides)
+        j, size, threads, lanes = next(side for side in tile.sides if side is not self._down)
+        are_whole = self._rows.shape.is_peeled or self._work.sizes.is_sure(self._rows.length % lanes == 0)
         with code.unrolled("vector", size // threads // lanes) as vector:
             first = (vector * threads + slot) * lanes
             outer, inner = (substitute(mask, {j: first}), TRUE) if are_whole else (TRUE, mask)

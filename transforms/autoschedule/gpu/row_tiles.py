@@ -1,16 +1,18 @@
 """Which of a reduction's elements a block's tile covers, and where they are between the passes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tir.ir import INT32, BufferLoad, Expr, Var, ops
+from tir.arith.algebra import linearize
+from tir.ir import INT32, BufferLoad, Expr, Select, Var, ops, substitute
+from tir.ir.target import gpu_of
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import MIN_THREADS, VECTOR_BYTES
 from tir.transforms.autoschedule.gpu.row_configs import Home, RowConfig, RowShape
 from tir.transforms.autoschedule.gpu.tile_loops import Assignment, Side, Tile, unflattened
 from tir.transforms.autoschedule.graph import Graph, Load, Store
-from tir.transforms.autoschedule.layout import Access, accesses_of, dense_start, is_whole, widest
+from tir.transforms.autoschedule.layout import Access, accesses_of, dense_start, dense_starts, is_whole, widest
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -18,7 +20,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 class RowTiles:
     """One tile holds the block's share of its rows, in registers. The subclasses are the other ways."""
 
-    is_chunked = False
+    is_chunked = has_own_barriers = False
 
     def __init__(
         self, graph: Graph, rows: Sequence[Axis], columns: Sequence[Axis], shape: RowShape, config: RowConfig,
@@ -60,61 +62,135 @@ class RowTiles:
         yield tile
 
 
-class _Staged(RowTiles):
-    """The block's rows follow each other in memory, and so can be copied in vectors whatever their length."""
+class _Chunked(RowTiles):
+    """A pass loops over the tiles of the block's rows."""
 
-    @contextlib.contextmanager
-    def placed(self, number: Expr) -> Iterator[Tile]:
-        graph, down, length, first = self.graph, self.down, ops.cast(INT32, self.length), long(number) * self.down.size
-        accesses = [each for each in accesses_of(graph) if is_whole(graph, each)]
-        size, lanes = down.size * self.across.size, VECTOR_BYTES // max(each.place.dtype.bytes for each in accesses)
-        side = Side(Var("k"), size + -size % lanes, self.config.threads, lanes)
-        used = self.code.let("used", ops.cast(INT32, ops.minimum(self.count - first, long(down.size))) * length)
-        flat = Tile(graph, self.work, [side], masks=[side.var < used])
-        pairs: dict[Access, tuple[BufferLoad, BufferLoad]] = {}
-        with super().placed(number) as tile:
-            for each in accesses:
-                shared = self.code.buffer(f"{each.place.buffer.name}_rows", each.place.dtype, [side.size], "shared.dyn")
-                tile.places[each] = BufferLoad(shared, (down.var * length + self.across.var,))
-                index = first * self.length + dense_start(graph, each, self.work) + long(side.var)
-                pairs[each] = each.place.copy(indices=(index,)), BufferLoad(shared, (side.var,))
-            flat.copy([pair for each, pair in pairs.items() if isinstance(each, Load)])
-            yield tile
-        flat.copy([(inside, outside) for each, (outside, inside) in pairs.items() if isinstance(each, Store)])
-
-
-class _InShared(RowTiles):
     is_chunked = True
 
     def chunks(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
+        yield from self._loop(tile, now, later, backwards)
+        if self.shape.is_peeled:
+            _, head, vectors = self._aligned_part(tile)
+            j, _, threads, lanes = self.across
+            column = long(j) + Select(long(j) < head, long(0), vectors * lanes)
+            ends = replace(tile, sides=(self.down, Side(j, threads, threads)), places={})
+            with self.code.when(ops.equal(self.rank, 0)):
+                yield ends.moved({self.columns[0].var: column}, long(j) < self.length - vectors * lanes)
+
+    def _loop(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
+        raise NotImplementedError
+
+    def _aligned_part(self, tile: Tile) -> tuple[Expr, Expr, Expr]:
+        """Of the block's one row: its first aligned vector in memory, the elements before that, and how many follow."""
+        row = linearize([tile.indices[axis.var] for axis in self.rows], [axis.extent for axis in self.rows])
+        let, lanes = self.code.let, self.across.lanes
+        start = let("start", substitute(long(row), {self.down.var: ops.as_expr(0)}) * self.length)
+        first = let("first", ceil_div(start, lanes))
+        return first, let("head", first * lanes - start), let("vectors", (start + self.length) // lanes - first)
+
+    def _spanning(self, tile: Tile, side: Side, number: Expr, total: int | None = None) -> Tile:
+        """As `Tile.spanning` along the columns, or along the aligned part of a row that is peeled."""
+        if not self.shape.is_peeled:
+            return tile.spanning(side, self.columns, number, total)
+        (first, head, vectors), (j, size, _, lanes) = self._aligned_part(tile), side
+        before = long(number) * (size // lanes)
+        remaining = self.code.let("remaining", ops.cast(INT32, ops.minimum(vectors - before, long(size // lanes))))
+        tile = tile.moved({self.columns[0].var: head + before * lanes + long(j)}, j < remaining * lanes)
+        for each, start in dense_starts(self.graph, self.work).items():
+            tile.places.setdefault(each, each.place.copy(indices=(start + (first + before) * lanes + long(j),)))
+        return tile
+
+
+class _InShared(_Chunked):
+    def _loop(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
         graph, code, across, count = self.graph, self.code, self.across, self.config.chunks
         again, side = set(graph.needed(later, tile.held)), across._replace(size=across.size * count)
         loads = {var: graph.loads[var] for var in graph.needed(now, tile.held) if graph.loads.get(var) in self.main}
         kept = [var for var in loads if var in again and loads[var] not in tile.places and not graph.inputs[var]]
         total = side.size * self.config.cluster
-        whole = replace(tile, sides=(self.down, side)).spanning(side, self.columns, self.rank, total)
+        whole = self._spanning(replace(tile, sides=(self.down, side)), side, self.rank, total)
         whole.hold(kept, whole.sides)
         for var in kept:
             row = code.buffer(f"{var.name}_row", var.dtype, (1, side.size), "shared.dyn")
             tile.places[loads[var]] = BufferLoad(row, (self.down.var, side.var))
         whole.compute(whole.sides, [Assignment(tile.places[loads[var]], var) for var in kept])
         with code.rolled("chunk", ops.as_expr(count)) as chunk:
-            part = tile.spanning(across, self.columns, self.rank * count + chunk, total)
             indices = self.down.var, chunk * across.size + across.var
-            yield replace(part, places={load: place.replace(indices=indices) for load, place in tile.places.items()})
+            places = {load: place.replace(indices=indices) for load, place in tile.places.items()}
+            yield self._spanning(replace(tile, places=places), across, self.rank * count + chunk, total)
 
 
-class _Streamed(RowTiles):
-    is_chunked = True
-
-    def chunks(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
+class _Streamed(_Chunked):
+    def _loop(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
         total = ceil_div(self.length, self.parts * self.across.size)
         count = ceil_div(total - long(self.rank), at_least_one(self.splits))
         with self.code.rolled("chunk", count) as step:  # Unrolled, it would take registers from other blocks.
             yield self._chunk(tile, (count - 1 - step if backwards else step) * self.splits + long(self.rank))
 
     def _chunk(self, tile: Tile, number: Expr) -> Tile:
-        return tile.spanning(self.across, self.columns, number)
+        return self._spanning(tile, self.across, number)
+
+
+class _Staged(RowTiles):
+    """The block's rows follow each other in memory, and so can be copied in vectors whatever their length."""
+
+    @contextlib.contextmanager
+    def placed(self, number: Expr) -> Iterator[Tile]:
+        with self._staging(number, self.down.size) as staged, super().placed(number) as tile:
+            tile.places |= staged(self.down.var, self.across.var)
+            yield tile
+
+    @contextlib.contextmanager
+    def _staging(self, number: Expr, height: Expr | int) -> Iterator[Callable[[Expr, Expr], dict[Access, BufferLoad]]]:
+        """Copy the block's `height` rows in and out. It gives the places of the accesses at a row and a column."""
+        graph, length, first = self.graph, ops.cast(INT32, self.length), long(number) * long(height)
+        accesses = [each for each in accesses_of(graph) if is_whole(graph, each)]
+        size = self.down.size * self.across.size * self.config.chunks
+        lanes = VECTOR_BYTES // max(each.place.dtype.bytes for each in accesses)
+        side = Side(Var("k"), size + -size % lanes, self.config.threads, lanes)
+        used = self.code.let("used", ops.cast(INT32, ops.minimum(self.count - first, long(height))) * length)
+        shared = {
+            each: self.code.buffer(f"{each.place.buffer.name}_rows", each.place.dtype, [side.size], "shared.dyn")
+            for each in accesses
+        }
+
+        def copy(kind: type[Access]) -> None:
+            """The tail has a loop of its own. A branch for it at each vector would make a thread wait for each load."""
+            tail, whole = Side(Var("k"), lanes, lanes), used // lanes * lanes
+            for own, at, end in ((side, side.var, whole), (tail, whole + tail.var, used)):
+                pairs = []
+                for each in (each for each in accesses if isinstance(each, kind)):
+                    index = first * self.length + dense_start(graph, each, self.work) + long(at)
+                    pair = each.place.copy(indices=(index,)), BufferLoad(shared[each], (at,))
+                    pairs.append(pair if kind is Load else pair[::-1])
+                Tile(graph, self.work, [own], masks=[at < end]).copy(pairs)
+
+        copy(Load)
+        yield lambda i, j: {each: BufferLoad(buffer, (i * length + j,)) for each, buffer in shared.items()}
+        copy(Store)
+
+
+class _StagedAndStreamed(_Staged, _Streamed):
+    """Short rows of a symbolic length. A block stages as many as fit, and loops over them and over their columns."""
+
+    has_own_barriers = True  # No proof shows that rows of such a length are disjoint, so each chunk would get one.
+
+    def launch(self) -> tuple[Expr, Expr | None]:
+        room, blocks = self.across.size * self.config.chunks, 4 * gpu_of(self.work.target).multiprocessors
+        wanted = ops.minimum(room // at_least_one(self.length), self.count // (blocks * self.down.size))
+        self._rounds = self.code.let("rounds", _within(wanted, room))
+        return ceil_div(self.count, self._rounds * self.down.size), None
+
+    @contextlib.contextmanager
+    def placed(self, number: Expr) -> Iterator[Tile]:
+        down, rounds = self.down, self._rounds
+        with self._staging(number, long(rounds) * down.size) as staged:
+            self.code.barrier()
+            with self.code.rolled("round", rounds) as at:
+                tile = self.unplaced().spanning(down, self.rows, long(number) * long(rounds) + long(at))
+                tile.places |= staged(at * down.size + down.var, ops.cast(INT32, self.columns[0].var))
+                yield tile
+            self.code.barrier()
 
 
 class _InParts(RowTiles):
@@ -174,4 +250,6 @@ def _within(count: Expr, limit: int) -> Expr:
 def tiles_for(config: RowConfig) -> type[RowTiles]:
     if config.has_parts:
         return _StreamedInParts if config.home is Home.MEMORY else _InParts
+    if config.home is Home.STAGED and config.chunks > 1:
+        return _StagedAndStreamed
     return {Home.STAGED: _Staged, Home.SHARED: _InShared, Home.MEMORY: _Streamed}.get(config.home, RowTiles)
