@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from timing import device_time, medians
+from timing import Trial, device_time, interleaved
 
 import tir
 from tir.fusion.torch_backend import Report, backend
@@ -85,7 +85,6 @@ def embedding_gradient(target: str, dtype: str, count: int, vocabulary: int, wid
     def eager() -> torch.Tensor:
         return torch.ops.aten.embedding_dense_backward(gradient, tokens, vocabulary, -1, False)
 
-    torch.compiler.reset()
     options = {"report": (report := Report())} | ({} if target == "cuda" else {"target": target})
     compiled = torch.compile(eager, backend=backend, dynamic=False, options=options)
     torch.testing.assert_close(compiled(), eager())
@@ -95,7 +94,7 @@ def embedding_gradient(target: str, dtype: str, count: int, vocabulary: int, wid
 
 def cases(is_dry: bool) -> Iterator[tuple[str, Callable[..., Calls], tuple[Any, ...], float | None]]:
     """A name, a function, its arguments, and the least speed that meets the target."""
-    for name, prepare, sizes, goal in [
+    for name, make, sizes, goal in [
         ("top-k", first_k, VOCABULARIES, 1.5),
         ("top-k", first_k, ROUTERS, None),
         ("sort", first_k, SORTS, 1.0),
@@ -104,24 +103,31 @@ def cases(is_dry: bool) -> Iterator[tuple[str, Callable[..., Calls], tuple[Any, 
     ]:
         for dtype, rows, length, *rest in sizes[: 1 if is_dry else None]:
             shape = (min(rows, 3), min(length, 9000)) if is_dry else (rows, length)
-            yield name, prepare, (dtype, *shape, *rest), goal
+            yield name, make, (dtype, *shape, *rest), goal
+
+
+def prepare(make: Callable[..., Calls], args: tuple[Any, ...]) -> Trial:
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    return dict(zip(("tir", "torch"), map(device_time, make("cuda", *args)), strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true")
-    is_dry = parser.parse_args().dry_run
-    torch.manual_seed(0)
-    torch.set_default_device("cpu" if is_dry else "cuda")
-    for name, prepare, args, goal in cases(is_dry):
-        calls = prepare("cuda-sim" if is_dry else "cuda", *args)
-        if is_dry:
-            calls[1]()
+    chosen = list(cases(is_dry := parser.parse_args().dry_run))
+    if is_dry:
+        for name, make, args, _ in chosen:
+            make("cuda-sim", *args)[1]()
             print(f"{name} {args}: right")
-            continue
-        ours, theirs = medians([device_time(call) for call in calls], rounds=9)
-        verdict = f", short of {goal}" if goal and theirs / ours < goal else ""
-        print(f"{name} {args}: {ours * 1e6:.1f} us, {theirs / ours:.2f} of torch's speed{verdict}", flush=True)
+        return
+    outcomes = interleaved(prepare, [(make, args) for _, make, args, _ in chosen], rounds=9)
+    for (name, _, args, goal), times in zip(chosen, outcomes, strict=True):
+        if not isinstance(times, str):
+            speedup = times["torch"] / times["tir"]
+            verdict = f", short of {goal}" if goal and speedup < goal else ""
+            times = f"{times['tir'] * 1e6:.1f} us, {speedup:.2f} of torch's speed{verdict}"
+        print(f"{name} {args}: {times}")
 
 
 if __name__ == "__main__":
