@@ -5,7 +5,7 @@ import math
 from tir.analysis.pointers import is_compact
 from tir.arith import Analyzer, FactRewriter
 from tir.ir import (
-    FLOAT64, INT32, INT64, AddressOf, Allocate, Attr, Bind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, DType,
+    FLOAT64, INT32, INT64, AddressOf, Allocate, Bind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, DType,
     DeclBuffer, Expr, IntImm, MatchBuffer, PrimFunc, Ramp, Select, Stmt, Storage, Var, indexing, ops, seq,
 )  # fmt: skip
 from tir.ir.node import Attribute
@@ -49,9 +49,9 @@ class _Flattener(FactRewriter):
             return self._flat[value][1]
         return super().rewrite_attribute(value)
 
-    def visit_attr(self, attr: Attr) -> Stmt:
-        """Its subject may be a buffer, even where its body has no access."""
-        return self.visit_children(attr)
+    def visit_buffer(self, buffer: Buffer) -> Buffer:
+        """So that an attribute with a buffer is visited, even where there is no access."""
+        return buffer
 
     def visit_storage(self, stmt: Storage | DeclBuffer) -> Stmt:
         if is_flat(stmt.buffer):

@@ -92,7 +92,7 @@ class _Remover(Rewriter):
 
     def _note_uses(self, stmt: Stmt) -> None:
         # Those in its bodies have been noted already.
-        self._used.update(walk(stmt.map_bodies(lambda _: seq()), Var, Buffer))
+        self._used.update(walk(stmt.map_bodies(lambda _: seq()) if stmt.contains(Seq) else stmt, Var, Buffer))
 
     def _statement(self, stmt: Stmt) -> Stmt | None:
         match stmt := self.visit(stmt):

@@ -2,7 +2,7 @@
 
 from tir.analysis.calls import callees
 from tir.analysis.launch import LaunchShape, binds_thread, starts_kernel
-from tir.analysis.symbols import free_symbols, free_vars
+from tir.analysis.symbols import definitions, free_symbols, free_vars, variables_of
 from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, INT32, Allocate, Assert, Attr, Bind, Buffer, DeclBuffer, DeviceRegion, Evaluate, Expr, For,
@@ -103,10 +103,11 @@ class _Outliner(Rewriter):
         return seq(code, Assert(code.var == 0, "Error executing compute kernel"))
 
     def _function_of(self, code: Seq, target: Target | None) -> PrimFunc:
-        buffers = sorted((each for each in free_symbols(code) if isinstance(each, Buffer)), key=lambda each: each.name)
+        free = free_symbols(code)
+        buffers = sorted((each for each in free if isinstance(each, Buffer)), key=lambda each: each.name)
         body = seq([DeclBuffer(each).at(each) for each in buffers], code)
         # A variable that only sizes the grid counts too: the launch is later derived from the kernel alone.
-        captured = tuple(sorted(free_vars(body), key=lambda var: (not var.dtype.is_handle, var.name)))
+        captured = tuple(sorted(variables_of([*buffers, *free]), key=lambda var: (not var.dtype.is_handle, var.name)))
         func = PrimFunc(self._names.fresh(f"{self._host.name}_kernel"), captured, (), (), body)
         # "tir.noalias" is TVM's mark of every kernel. The back end relies on "tir.restrict" alone, which is proved.
         return func.with_attr({IS_KERNEL: True, NO_ALIAS: True, **({TARGET: target} if target else {})})
@@ -122,9 +123,11 @@ def ConvertSSA(module: IRModule) -> IRModule:
 
     Threads are definitions like any other, and their extents are uses like any other.
     """
+    symbols = [symbol for func in module.values() for symbol, _ in definitions(func)]
+    if len(set(symbols)) == len(symbols):
+        return module
     renamer = _RepeatRenamer()
-    functions = [renamer.visit(func) for func in module.values()]
-    return module if all(func is module[func.name] for func in functions) else module.with_functions(functions)
+    return module.with_functions([renamer.visit(func) for func in module.values()])
 
 
 class _RepeatRenamer(Renamer):

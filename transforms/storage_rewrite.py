@@ -82,7 +82,7 @@ def _uses(body: Seq) -> tuple[dict[Var, list[int]], set[Var]]:
     """The positions in `body` at which each pointer is used, and the pointers that kernels use."""
     uses: dict[Var, list[int]] = {}
     on_device: set[Var] = set()
-    finder = AccessFinder()
+    finder = AccessFinder(inlines_lets=False)
     for position, stmt in enumerate(body):
         kernels = filter(starts_kernel, walk(stmt, For, LaunchThread, DeviceRegion))
         in_kernels = {root for kernel in kernels for used in walk(kernel, Buffer) for root in finder.roots(used.data)}

@@ -93,6 +93,8 @@ def VerifyInitialized(func: PrimFunc, mod: IRModule) -> PrimFunc:
 
 def _verify_accumulators(kernel: DeviceRegion) -> None:
     adding = [gemm for gemm in walk(kernel, Gemm) if ops.constant_value(gemm.clear) == 0 and is_fragment(gemm.c.buffer)]
+    if not adding:
+        return
     others = rewrite(kernel, {Gemm: lambda gemm: seq() if gemm in adding else gemm})
     written = EffectFinder(kernel).of(others).writes
     for gemm in (each for each in adding if each.c.buffer.data not in written):

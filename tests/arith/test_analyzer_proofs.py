@@ -75,6 +75,25 @@ def test_conditions_follow_from_ranges_and_guards(given, claim, truth):
     assert analyzer.truth(condition) is truth
 
 
+@pytest.mark.parametrize("is_asked_first", [False, True])
+def test_no_answer_outlives_the_facts_that_it_rests_on(is_asked_first):
+    """Facts wait for a question, and answers are kept across the facts that cannot change them."""
+    analyzer, i, x = Analyzer(), tir.ir.Var("i"), tir.ir.Var("x")
+    claim, anything = x // 2 < 4, (-(2**31), 2**31 - 1)
+    if is_asked_first:
+        assert analyzer.truth(claim) is None
+    for stop, truth in [(8, True), (9, None), (2, True)]:
+        with analyzer.scope():
+            analyzer.bind_range(i, tir.ir.ops.as_expr(0), tir.ir.ops.as_expr(stop))
+            with analyzer.assuming(i > 0):
+                pass
+            with analyzer.scope():
+                analyzer.bind(x, i)
+                assert (analyzer.bounds(x + 1), analyzer.truth(claim)) == ((1, stop), truth)
+            assert (analyzer.bounds(i), analyzer.bounds(x + 1)) == ((0, stop - 1), anything)
+        assert (analyzer.bounds(i), analyzer.truth(claim)) == (anything, None)
+
+
 def test_a_fact_ends_with_its_scope():
     analyzer, fact, claim = in_context("m < 3", "m < 5")
     with analyzer.assuming(fact):

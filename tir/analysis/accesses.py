@@ -1,6 +1,5 @@
 """The memory accesses of a piece of code, each with the pointer that it goes back to and the facts around it."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias, TypeGuard
@@ -16,6 +15,7 @@ from tir.ir import (
 from tir.ir.checks import without_checks
 from tir.ir.node import HAS_EFFECT, MAY_TRAP
 from tir.ir.tiles import TileOp
+from tir.ir.traversal import passes_through
 
 _LARGEST_INLINED_LET = 64
 
@@ -73,7 +73,7 @@ def note_let(lets: dict[Var, Expr], var: Var, value: Expr) -> None:
     """Add a pure integer let to those that can be written out, unless a chain of lets has made it large."""
     if is_index(var) and value.is_pure:
         inlined = substitute(value, lets)
-        if next(itertools.islice(walk(inlined, Expr), _LARGEST_INLINED_LET, None), None) is None:
+        if inlined.node_count <= _LARGEST_INLINED_LET:
             lets[var] = inlined
 
 
@@ -118,20 +118,29 @@ class AccessFinder(Visitor):
     def inline(self, expr: Expr) -> Expr:
         return without_checks(substitute(expr, self.lets))
 
+    def _with(self, fact: Loop | Guard) -> Context:
+        if not self._inlines_lets:
+            return ()
+        if isinstance(fact, Loop):
+            return (*self.context, Loop(fact.var, self.inline(fact.start), self.inline(fact.stop), *fact[3:]))
+        return (*self.context, Guard(self.inline(fact.condition), fact.is_true))
+
     @contextmanager
     def within(self, fact: Loop | Guard) -> Iterator[None]:
-        outer = self.context
-        if isinstance(fact, Loop):
-            self.context += (fact._replace(start=self.inline(fact.start), stop=self.inline(fact.stop)),)
-        else:
-            self.context += (fact._replace(condition=self.inline(fact.condition)),)
+        outer, self.context = self.context, self._with(fact)
         yield
         self.context = outer
+
+    def search_within(self, fact: Loop | Guard, node: Node) -> None:
+        if node.kinds & self._handled:
+            outer, self.context = self.context, self._with(fact)
+            self.visit(node)
+            self.context = outer
 
     def _record(self, node: BufferLoad | BufferStore | AddressOf, is_write: bool, is_atomic: bool = False) -> None:
         for index in node.indices:
             self.visit(index)
-        indices = tuple(self.inline(index) for index in node.indices)
+        indices = tuple(map(self.inline, node.indices)) if self._inlines_lets else node.indices
         for root in self.roots(node.buffer.data):
             self.accesses.append(Access(root, node.buffer, indices, is_write, is_atomic, self.context, node))
 
@@ -209,23 +218,23 @@ class AccessFinder(Visitor):
             self._callees[name] = {position for position, param in enumerate(callee.params) if param in written}
         return self._callees[name]
 
+    @passes_through
     def visit_for(self, loop: For | LaunchThread) -> None:
         fact = loop_of(loop)
         self.visit(fact.start)
         self.visit(fact.stop)
-        with self.within(fact):
-            self.visit(loop.body)
+        self.search_within(fact, loop.body)
 
     visit_launch_thread = visit_for
 
+    @passes_through
     def visit_if(self, branch: If | Choice) -> None:
         self.visit(branch.condition)
-        sides: tuple[Node, Node] = (
+        first, second = (
             (branch.then_body, branch.else_body) if isinstance(branch, If) else (branch.true_value, branch.false_value)
         )
-        for side, is_true in zip(sides, (True, False), strict=True):
-            with self.within(Guard(branch.condition, is_true)):
-                self.visit(side)
+        self.search_within(Guard(branch.condition, True), first)
+        self.search_within(Guard(branch.condition, False), second)
 
     visit_conditional = visit_if
 
@@ -238,13 +247,12 @@ class AccessFinder(Visitor):
             for buffer in block.buffers:
                 self.visit(buffer)
             if block.init is not None:
-                with self.within(Guard(init_condition(block), True)):
-                    self.visit(block.init)
+                self.search_within(Guard(init_condition(block), True), block.init)
             self.visit(block.body)
 
 
 def find_accesses(node: Node, module: IRModule | None = None, inlines_lets: bool = True) -> list[Access]:
-    """It is faster without `inlines_lets`, which suits a caller that looks at no index or context."""
+    """It is faster without `inlines_lets`. Then indices are as they are written, and an access has no context."""
     return AccessFinder(module, inlines_lets).find(node)
 
 

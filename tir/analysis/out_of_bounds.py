@@ -114,13 +114,11 @@ class StrictAccessFinder(AccessFinder):
 
     def visit_while(self, loop: While) -> None:
         self.visit(loop.condition)
-        with self.within(unknown_guard()):
-            self.visit(loop.body)
+        self.search_within(unknown_guard(), loop.body)
 
     def visit_and(self, expr: And | Or) -> None:
         self.visit(expr.a)
-        with self.within(Guard(expr.a, isinstance(expr, And))):
-            self.visit(expr.b)
+        self.search_within(Guard(expr.a, isinstance(expr, And)), expr.b)
 
     visit_or = visit_and
 

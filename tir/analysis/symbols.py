@@ -1,11 +1,14 @@
 """Which variables and buffers a piece of IR uses without defining them, and which it defines."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from tir.ir import Bind, Buffer, Expr, For, Node, ScopeVisitor, Symbol, Var, Visitor, walk
-from tir.ir.node import NODE_CLASSES, family_of
+from tir.ir import Bind, Buffer, Expr, For, Node, ScopeVisitor, Symbol, Var, walk
+from tir.ir.node import NODE_CLASSES, Role
+from tir.ir.traversal import children
 
-_BINDERS = family_of(cls for cls in NODE_CLASSES.values() if cls.is_binder)
+_BINDERS = {
+    cls: [field for field in cls.fields if field.role is Role.BINDS] for cls in NODE_CLASSES.values() if cls.is_binder
+}
 
 
 def variables(*exprs: Expr) -> set[Var]:
@@ -46,27 +49,25 @@ def free_symbols(node: Node) -> list[Symbol]:
 
 def free_vars(node: Node) -> list[Var]:
     """The variables that `node` takes from outside, with those that its free buffers are made of."""
+    return variables_of(free_symbols(node))
+
+
+def variables_of(symbols: Iterable[Symbol]) -> list[Var]:
+    """The variables among them, and those that the buffers among them are made of."""
     found: dict[Var, None] = {}
-    for symbol in free_symbols(node):
+    for symbol in symbols:
         parts = (symbol.data, *symbol.layout) if isinstance(symbol, Buffer) else (symbol,)
         found.update((var, None) for part in parts for var in free_symbols(part) if isinstance(var, Var))
     return list(found)
 
 
-class _Definitions(Visitor):
-    def __init__(self) -> None:
-        self.found: dict[Symbol, Node] = {}
-
-    def visit_node(self, node: Node) -> None:
-        if node.kinds & _BINDERS and not isinstance(node, Buffer):
-            self.visit_children(node)
-
-    def define(self, symbol: Symbol, binder: Node) -> None:
-        self.found[symbol] = binder
+def definitions(node: Node) -> Iterator[tuple[Symbol, Node]]:
+    """Everything that is defined anywhere in `node`, with the node that defines it."""
+    for binder in walk(node, *_BINDERS):
+        for field in _BINDERS[type(binder)]:
+            for symbol in children(binder, field):
+                yield symbol, binder
 
 
 def defined_symbols(node: Node) -> dict[Symbol, Node]:
-    """Everything that is defined anywhere in `node`, with the node that defines it."""
-    finder = _Definitions()
-    finder.visit(node)
-    return finder.found
+    return dict(definitions(node))

@@ -15,10 +15,12 @@ from tir.arith.tabulate import Table, tabulate
 from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, FunctionCall, If,
-    LaunchThread, Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, rewrite, seq, substitute, walk,
+    LaunchThread, MatchBuffer, Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, rewrite, seq, substitute,
+    walk,
 )  # fmt: skip
 from tir.ir.function import OWN_BARRIERS
 from tir.ir.tiles import THREAD_GROUP, TileOp, is_fragment, is_parallel, is_tile_kernel
+from tir.ir.traversal import passes_through
 
 SMALL_PRODUCER = "tir.small_producer"  # Of a kernel: a producer that only drives TMA keeps the fewest registers.
 
@@ -158,6 +160,7 @@ class GroupRewriter(FactRewriter):
             self.lets[bind.var] = substitute(bind.value, self.lets)
         return bind
 
+    @passes_through
     def visit_attr(self, attr: Attr) -> Stmt:
         outer, self.group = self.group, group_of(attr) or self.group
         attr = self.visit_children(attr)
@@ -238,12 +241,11 @@ class EffectFinder(AccessFinder):
     """Takes each tile operation as an access of whole buffers. It knows the views of the code that it starts with."""
 
     def __init__(self, code: Stmt) -> None:
-        super().__init__()
+        super().__init__(inlines_lets=False)
         self._known: dict[Node, Effects] = {}
-        self.of(code)
-
-    def inline(self, expr: Expr) -> Expr:
-        return expr
+        for each in walk(code, Bind, MatchBuffer):
+            if not isinstance(each, Bind) or each.var.dtype.is_handle:
+                self.visit(each)
 
     def visit_tile_op(self, op: TileOp) -> None:
         self.visit_children(op)

@@ -6,16 +6,15 @@ from typing import NamedTuple, TypeVar
 from tir.analysis.accesses import find_accesses
 from tir.analysis.jumps import loop_jumps
 from tir.analysis.symbols import defined_symbols, variables, variables_through_lets
-from tir.analysis.tile_kernels import (
-    GroupRewriter, TileKernel, group_of, has_tile_work, is_within, mark_thread_groups,
-)  # fmt: skip
+from tir.analysis.tile_kernels import GroupRewriter, TileKernel, group_of, has_tile_work, is_within, mark_thread_groups
 from tir.analysis.uniformity import Uniformity, is_barrier
 from tir.arith import Analyzer, FactRewriter, simplify
 from tir.errors import TirError
 from tir.ir import (
     INT32, Add, AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, DeclBuffer,
-    Evaluate, Expr, For, ForKind, If, Let, Max, Min, Mul, Node, Ramp, Rewriter, Seq, Stmt, Sub, Var, While, allocate,
-    indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute, tiles, walk,
+    Evaluate, Expr, For, ForKind, If, Let, Max, Min, Mul, Node, Ramp, Rewriter, Seq, Stmt, Sub, Var, Visitor, While,
+    allocate, indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute,
+    tiles, walk,
 )  # fmt: skip
 from tir.ir.checks import has_checks, without_checks
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
@@ -70,6 +69,8 @@ class Nest(NamedTuple):
 
 def with_scope(body: N, scopes: dict[Var, str]) -> N:
     """With these allocations moved to other memory."""
+    if not scopes:
+        return body
 
     class Mover(Rewriter):
         def visit_allocate(self, allocation: Allocate) -> Stmt:
@@ -78,7 +79,7 @@ def with_scope(body: N, scopes: dict[Var, str]) -> N:
             self.replace_uses(allocation.data, data := allocation.data.copy(scope=scopes[allocation.data]))
             return allocation.replace(data=data, buffer=self.define(allocation.buffer))
 
-    return Mover().visit(body) if scopes else body
+    return Mover().visit(body)
 
 
 def serially(stmt: Stmt, scope: str = "local") -> Stmt:
@@ -283,13 +284,19 @@ def groups_of_fragments(kernel: TileKernel) -> dict[Var, list[range]]:
     """The groups of threads that use each fragment."""
     found: dict[Var, list[range]] = {}
 
-    class Finder(GroupRewriter):
-        def visit_buffer(self, buffer: Buffer) -> Buffer:
+    class Finder(Visitor):
+        group = kernel.everyone
+
+        def visit_attr(self, attr: Attr) -> None:
+            outer, self.group = self.group, group_of(attr) or self.group
+            self.visit_children(attr)
+            self.group = outer
+
+        def visit_buffer(self, buffer: Buffer) -> None:
             if is_fragment(buffer) and self.group not in found.setdefault(buffer.data, []):
                 found[buffer.data].append(self.group)
-            return buffer
 
-    Finder(kernel).run()
+    Finder().visit(kernel.body)
     return found
 
 

@@ -9,7 +9,6 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import is_check
 from tir.ir.tiles import COLLECTIVE, THREAD_GROUP, is_parallel
-from tir.ir.traversal import children
 
 
 def is_barrier(node: Node) -> bool:
@@ -62,8 +61,10 @@ class Uniformity(Visitor):
                 return True
             case Call() | FunctionCall() if expr.own_effects() and not is_check(expr):
                 return False
-        parts = [part for field in expr.child_fields for part in children(expr, field) if isinstance(part, Expr)]
-        return all([self.is_uniform(part) for part in parts])  # noqa: C419  # A generator would recurse on the C stack.
+        for part in expr._children():  # noqa: SIM110  A generator would recurse on the C stack.
+            if isinstance(part, Expr) and not self.is_uniform(part):
+                return False
+        return True
 
     def diverges(self, stmt: If | For | While) -> bool:
         """Whether threads that reach `stmt` together may go different ways in it."""

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from tir.ir import Add, DType, Expr, IntImm, Mul, Sub, ops
 from tir.ir.equality import ValueNumbering
 
-_ADD_OR_SUB = (Add, Sub)  # `Add | Sub` would make a union at each test.
-
 
 @dataclass(slots=True)
 class Affine:
@@ -54,9 +52,9 @@ def add_term(terms: dict[int, int], atom: int, coefficient: int) -> None:
 
 def is_sum(expr: Expr) -> bool:
     """Whether `expr` is a sum, a difference or a constant multiple of scalar integers."""
-    if isinstance(expr, Mul):
-        return isinstance(expr.a, IntImm) or isinstance(expr.b, IntImm)
-    return isinstance(expr, _ADD_OR_SUB) and expr.dtype.is_integer and expr.dtype.lanes == 1
+    if type(expr) is Mul:
+        return type(expr.a) is IntImm or type(expr.b) is IntImm
+    return type(expr) in (Add, Sub) and expr.dtype.is_integer and expr.dtype.lanes == 1
 
 
 def signed(value: int, dtype: DType) -> int:
@@ -67,19 +65,17 @@ def signed(value: int, dtype: DType) -> int:
 
 def collect(expr: Expr, numbers: ValueNumbering) -> Affine:
     """The form of an integer expression. Since integers wrap, the two are equal only in their low bits."""
-    if isinstance(expr, IntImm):
-        return Affine({}, expr.value)
-    form = Affine()
+    form = Affine({})
     pending = [(expr, 1)]
     while pending:
         part, scale = pending.pop()
-        if isinstance(part, IntImm):
+        if type(part) is IntImm:
             form.constant += part.value * scale
-        elif isinstance(part, _ADD_OR_SUB):
-            pending += [(part.b, scale if isinstance(part, Add) else -scale), (part.a, scale)]
-        elif isinstance(part, Mul) and isinstance(part.b, IntImm):
+        elif type(part) is Add or type(part) is Sub:
+            pending += [(part.b, scale if type(part) is Add else -scale), (part.a, scale)]
+        elif type(part) is Mul and type(part.b) is IntImm:
             pending.append((part.a, signed(scale * part.b.value, expr.dtype)))
-        elif isinstance(part, Mul) and isinstance(part.a, IntImm):
+        elif type(part) is Mul and type(part.a) is IntImm:
             pending.append((part.b, signed(scale * part.a.value, expr.dtype)))
         else:
             add_term(form.terms, numbers(part), scale)

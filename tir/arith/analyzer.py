@@ -1,9 +1,11 @@
 """What is known of integers at one point of a program, and what can be proved from it."""
 
+import functools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec
 
 from tir.arith.affine import Affine, collect, is_sum, signed
 from tir.arith.bounds import Interval, unwrapped_bounds
@@ -34,6 +36,29 @@ def without_hint(condition: Expr) -> Expr:
     return condition
 
 
+P = ParamSpec("P")
+
+
+def _deferred(add: Callable[Concatenate["Analyzer", P], None]) -> Callable[Concatenate["Analyzer", P], None]:
+    """Most scopes end before anything is asked in them, so a fact is worked out only at the next question."""
+
+    @functools.wraps(add)
+    def defer(self: "Analyzer", /, *args: P.args, **keywords: P.kwargs) -> None:
+        if self._is_catching_up:
+            add(self, *args, **keywords)
+        else:
+            self._pending.append((add, args, keywords))
+
+    return defer
+
+
+@dataclass(slots=True)
+class _Scope:
+    start: int  # Among the pending facts.
+    # Once it is no longer pending: the lengths of the undo log and of the memos, and the memos, to go back to.
+    outside: tuple[int, list[int], tuple[dict[Any, Any], ...]] | None = None
+
+
 class Analyzer:
     """Bounds, divisibility and proofs, which allow for integers that wrap.
 
@@ -50,38 +75,63 @@ class Analyzer:
         self._truths: dict[int, bool] = {}
         self._inequalities: dict[int, tuple[Affine, ...]] = {}  # Forms that are never negative, under each atom.
         self._undo: list[tuple[dict[int, Any], int, Any]] = []
-        self._bounds_memo: dict[Expr, Interval] = {}
+        self._bounds_memo: dict[int, Interval] = {}
+        self._inherent_memo: dict[int, tuple[Affine, ...]] = {}
         self._forms_memo: dict[Expr, Affine] = {}
         self._cancellations_left = 0
+        self._pending: list[tuple[Callable[..., None], tuple[Any, ...], dict[str, Any]]] = []
+        self._is_catching_up = False
+        self._scopes: list[_Scope] = []
 
     # Adding facts.
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        depth, memos = len(self._undo), (self._bounds_memo, self._forms_memo)
-        try:
-            yield
-        finally:
-            while len(self._undo) > depth:
-                table, number, old = self._undo.pop()
-                table[number] = old
-                if old is None:
-                    del table[number]
-            self._bounds_memo, self._forms_memo = memos
+    def scope(self) -> AbstractContextManager[None]:
+        self._scopes.append(scope := _Scope(len(self._pending)))
+        self._pending.append((Analyzer._open, (scope,), {}))
+        return self
 
-    @contextmanager
-    def assuming(self, condition: Expr, is_true: bool = True) -> Iterator[None]:
-        with self.scope():
-            self.assume(condition, is_true)
-            yield
+    def _open(self, scope: _Scope) -> None:
+        memos: tuple[dict[Any, Any], ...] = self._bounds_memo, self._inherent_memo, self._forms_memo
+        scope.outside = len(self._undo), [len(memo) for memo in memos], memos
 
-    @contextmanager
-    def inside(self, node: Node) -> Iterator[None]:
+    def __enter__(self) -> None:
+        """Only for what `scope` returns."""
+
+    def __exit__(self, *exception: object) -> None:
+        scope = self._scopes.pop()
+        if scope.outside is None:
+            del self._pending[scope.start :]
+            return
+        self._pending.clear()
+        depth, sizes, memos = scope.outside
+        self._bounds_memo, self._inherent_memo, self._forms_memo = memos
+        for memo, size in zip(memos, sizes, strict=True) if len(self._undo) > depth else ():
+            while len(memo) > size:
+                memo.popitem()
+        while len(self._undo) > depth:
+            table, number, old = self._undo.pop()
+            table[number] = old
+            if old is None:
+                del table[number]
+
+    def _catch_up(self) -> None:
+        pending, self._pending, self._is_catching_up = self._pending, [], True
+        for add, args, keywords in pending:
+            add(self, *args, **keywords)
+        self._is_catching_up = False
+
+    def assuming(self, condition: Expr, is_true: bool = True) -> AbstractContextManager[None]:
+        scope = self.scope()
+        self.assume(condition, is_true)
+        return scope
+
+    def inside(self, node: Node) -> AbstractContextManager[None]:
         """The facts that hold in the body of a loop, a thread launch, a block or a function."""
-        with self.scope():
-            self.enter(node)
-            yield
+        scope = self.scope()
+        self.enter(node)
+        return scope
 
+    @_deferred
     def enter(self, node: Node) -> None:
         match node:
             case For(var, start, stop):
@@ -99,14 +149,14 @@ class Analyzer:
 
     def learn(self, stmt: Stmt) -> None:
         """Add what holds for the rest of the sequence after `stmt`."""
-        match stmt:
-            case Bind(var, value):
-                self.bind(var, value)
-            case Assert(condition):
-                self.assume(condition)
-            case Evaluate(Call(_, intrinsics.ASSUME, (condition,))):
-                self.assume(condition)
+        if isinstance(stmt, Bind):
+            self.bind(stmt.var, stmt.value)
+        elif isinstance(stmt, Assert):
+            self.assume(stmt.condition)
+        elif isinstance(stmt, Evaluate) and isinstance(call := stmt.value, Call) and call.op is intrinsics.ASSUME:
+            self.assume(call.args[0])
 
+    @_deferred
     def bind(self, var: Var, value: Expr) -> None:
         if not var.dtype.is_integer or value.has_effect:
             return
@@ -115,8 +165,9 @@ class Analyzer:
             self._record(self._factors, number, self.factor(value))
             if value.is_pure and len((form := self.form(value)).terms) <= _MAX_TERMS:
                 self._record(self._definitions, number, form)
-        self._record(self._intervals, number, bounds)  # Last, since it ends the memo that the others use.
+        self._record(self._intervals, number, bounds)
 
+    @_deferred
     def bind_range(self, var: Var, start: Expr, stop: Expr) -> None:
         low, high = self.bounds(start).low, self.bounds(stop).high - 1
         self._record(self._intervals, self.numbers(var), Interval(low, max(low, high)))
@@ -127,6 +178,7 @@ class Analyzer:
             self._assume_not_negative(self.form(stop) - own - 1)
             self._narrow(stop, low + 1, stop.dtype.highest)
 
+    @_deferred
     def assume(self, condition: Expr, is_true: bool = True) -> None:
         condition = without_hint(condition)
         if isinstance(condition, Not):
@@ -203,26 +255,28 @@ class Analyzer:
     def _record(self, table: dict[int, Any], number: int, fact: object) -> None:
         self._undo.append((table, number, table.get(number)))
         table[number] = fact
-        # A memo that the fact may change is set aside, and holds again at the end of the scope.
-        if table is self._intervals:
-            self._bounds_memo = {}
-        if table is not self._truths and table is not self._factors:
+        # A memo that the fact may change is set aside, and holds again at the end of the scope. None can rest on a
+        # value that nothing has asked about, such as the variable of a new let.
+        is_used = number in self._bounds_memo or self.numbers.exprs[number] in self._forms_memo
+        if is_used and (table is self._intervals or table is self._definitions):
+            self._bounds_memo, self._inherent_memo, self._forms_memo = {}, {}, {}
+        elif table is self._inequalities:
             self._forms_memo = {}
 
     # Asking.
 
     def bounds(self, expr: Expr) -> Interval:
         """Bounds on an integer or bool expression, or on every lane of a vector."""
-        result = self._bounds_memo.get(expr)
+        if self._pending:
+            self._catch_up()
+        result = self._bounds_memo.get(number := self.numbers(expr))
         if result is None:
-            if type(expr) is IntImm:
-                return self._bounds_memo.setdefault(expr, Interval(expr.value, expr.value))
             result = unwrapped_bounds(expr, self.bounds)
             if result is None or not result.fits(expr.dtype):
                 result = Interval.of_type(expr.dtype)
-            if known := self._intervals.get(self.numbers(expr)):
+            if known := self._intervals.get(number):
                 result = result.intersect(known)
-            self._bounds_memo[expr] = result
+            self._bounds_memo[number] = result
         return result
 
     def may_wrap(self, expr: Expr) -> bool:
@@ -247,6 +301,8 @@ class Analyzer:
 
     def form(self, expr: Expr) -> Affine:
         """A form that equals `expr` exactly. It looks through lets and casts, and a sum that may wrap is one atom."""
+        if self._pending:
+            self._catch_up()
         result = self._forms_memo.get(expr)
         if result is None:
             result = self.exact_form(expr) or Affine({self.numbers(expr): 1})
@@ -259,6 +315,8 @@ class Analyzer:
             return Affine({}, expr.value)
         if isinstance(expr, Cast) and is_index(expr.value):
             return None if self.may_wrap(expr) else self.form(expr.value)
+        if self._pending:
+            self._catch_up()
         if not is_sum(expr):
             return self._definitions.get(self.numbers(expr)) or Affine({self.numbers(expr): 1})
         form = self.expand(collect(expr, self.numbers))
@@ -291,15 +349,19 @@ class Analyzer:
         return form
 
     def interval(self, form: Affine) -> Interval:
+        if self._pending:
+            self._catch_up()
         low = high = form.constant
         for atom, coefficient in form.terms.items():
-            least, most = self.bounds(self.numbers.exprs[atom])
+            least, most = self._bounds_memo.get(atom) or self.bounds(self.numbers.exprs[atom])
             low += coefficient * (least if coefficient > 0 else most)
             high += coefficient * (most if coefficient > 0 else least)
         return Interval(low, high)
 
     def factor(self, expr: Expr) -> int:
         """A number that divides every value of `expr`. It is 0 only if `expr` is."""
+        if self._pending:
+            self._catch_up()
         result, may_wrap = 1, True
         match expr:
             case IntImm():
@@ -342,6 +404,8 @@ class Analyzer:
             return bool(condition.value)
         if condition.dtype.lanes > 1 or condition.has_effect:
             return None
+        if self._pending:
+            self._catch_up()
         if (known := self._truths.get(self.numbers(condition))) is not None:
             return known
         match condition:
@@ -390,7 +454,9 @@ class Analyzer:
         if low >= 0 or high < 0 or depth == 0 or len(form.terms) > _MAX_TERMS:
             return low >= 0
         for atom, coefficient in reversed(form.terms.items()):
-            for known in (*self._inequalities.get(atom, ()), *self._inherent_inequalities(atom)):
+            if (inherent := self._inherent_memo.get(atom)) is None:
+                inherent = self._inherent_memo[atom] = self._inherent_inequalities(atom)
+            for known in self._inequalities.get(atom, ()) + inherent:
                 weight = known.terms.get(atom, 0)
                 if weight * coefficient > 0 and self._cancellations_left > 0:
                     self._cancellations_left -= 1
@@ -402,8 +468,6 @@ class Analyzer:
 
     def _inherent_inequalities(self, atom: int) -> tuple[Affine, ...]:
         expr = self.numbers.exprs[atom]
-        if type(expr) is Var:
-            return ()
         own, form = Affine({atom: 1}), self._cheap_form
         match expr:
             case FloorDiv(a, IntImm(_, divisor)) if divisor > 0:

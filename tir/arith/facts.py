@@ -2,6 +2,7 @@
 
 from tir.arith.analyzer import Analyzer
 from tir.ir import Block, Conditional, Expr, For, If, LaunchThread, PrimFunc, Rewriter, Seq, Stmt, While, seq
+from tir.ir.traversal import passes_through
 
 
 class FactRewriter(Rewriter):
@@ -14,11 +15,13 @@ class FactRewriter(Rewriter):
         super().__init__()
         self.analyzer = analyzer or Analyzer()
 
+    @passes_through
     def visit_prim_func(self, func: PrimFunc) -> PrimFunc:
         # The layouts of the parameters are the function's interface, and the source of facts: they stay.
         with self.analyzer.inside(func):
             return func.replace(body=self.visit(func.body))
 
+    @passes_through
     def visit_seq(self, body: Seq) -> Seq:
         stmts: list[Stmt] = []
         with self.analyzer.scope():
@@ -29,6 +32,7 @@ class FactRewriter(Rewriter):
                     stmts.append(stmt)
         return body.replace(stmts=tuple(stmts))
 
+    @passes_through
     def visit_for(self, loop: For) -> Stmt:
         return self.rewrite_loop_body(loop.replace(start=self.visit(loop.start), stop=self.visit(loop.stop)))
 
@@ -36,6 +40,7 @@ class FactRewriter(Rewriter):
         with self.analyzer.inside(loop):
             return loop.replace(body=self.visit(loop.body), annotations=self.rewrite_attribute(loop.annotations))
 
+    @passes_through
     def visit_launch_thread(self, launch: LaunchThread) -> Stmt:
         return self.rewrite_launch_body(launch.replace(extent=self.visit(launch.extent)))
 
@@ -43,12 +48,14 @@ class FactRewriter(Rewriter):
         with self.analyzer.inside(launch):
             return launch.replace(body=self.visit(launch.body))
 
+    @passes_through
     def visit_block(self, block: Block) -> Stmt:
         header = self.visit_children(block.replace(init=None, body=seq()))
         with self.analyzer.inside(header):
             init = None if block.init is None else self.visit(block.init)
             return header.replace(init=init, body=self.visit(block.body))
 
+    @passes_through
     def visit_if(self, branch: If) -> Stmt:
         return self.rewrite_branches(branch, self.visit(branch.condition))
 
@@ -61,11 +68,13 @@ class FactRewriter(Rewriter):
                 else_body = self.visit(else_body)
         return branch.replace(condition=condition, then_body=then_body, else_body=else_body)
 
+    @passes_through
     def visit_while(self, loop: While) -> Stmt:
         condition = self.visit(loop.condition)
         with self.analyzer.assuming(condition):
             return loop.replace(condition=condition, body=self.visit(loop.body))
 
+    @passes_through
     def visit_conditional(self, choice: Conditional) -> Expr:
         condition = self.visit(choice.condition)
         with self.analyzer.assuming(condition):

@@ -59,9 +59,12 @@ class ExprSimplifier(FactRewriter):
         if isinstance(folded, Division):
             result = self._division(folded)
             # Bounds leave out a divisor of zero, which is an error to be kept.
-            may_trap = isinstance(result, Division) and not self.analyzer.can_prove(result.b != 0)
+            may_trap = isinstance(result, Division) and not self._is_not_zero(result.b)
             return result if may_trap else self._or_constant(result)
         return self._extremum(folded) if isinstance(folded, Min | Max) else folded
+
+    def _is_not_zero(self, value: Expr) -> bool:
+        return value.value != 0 if isinstance(value, IntImm) else self.analyzer.can_prove(value != 0)
 
     # Sums.
 
@@ -96,7 +99,7 @@ class ExprSimplifier(FactRewriter):
         numbers = self.analyzer.numbers
         kept = {numbers(each.b) for atom in form.terms for each in walk(numbers.exprs[atom], Division)}
         lost = [each.b for each in walk(expr, Division) if is_index(each) and numbers(each.b) not in kept]
-        return not all(self.analyzer.can_prove(divisor != 0) for divisor in lost)
+        return not all(map(self._is_not_zero, lost))
 
     def _build(self, form: Affine, dtype: DType) -> Expr:
         return build(form, dtype, self.analyzer.numbers)
@@ -288,7 +291,7 @@ class ExprSimplifier(FactRewriter):
     def _passes(self, check: Call) -> bool:
         value, *limits = check.args
         if not limits:
-            return self.analyzer.can_prove(value != 0)
+            return self._is_not_zero(value)
         count = self.analyzer.bounds(limits[2]).high if len(limits) > 2 else 1
         is_inside = self.analyzer.bounds(value).low >= 0 and self.analyzer.is_at_most(value, limits[0], count)
         return is_inside and not any(each.has_effect for each in limits)

@@ -7,7 +7,7 @@ from tir.errors import TirError, entry_point
 from tir.ir.buffer import Buffer
 from tir.ir.expr import Add, Binary, Expr, FloatImm, IntImm, Let, Mul, Var
 from tir.ir.function import IRModule, PrimFunc
-from tir.ir.node import Holds, Node, Role
+from tir.ir.node import HAS_EFFECT, Holds, Node, Role
 
 
 class _Difference(NamedTuple):
@@ -115,7 +115,7 @@ def assert_structural_equal(a: object, b: object, map_free_vars: bool = False) -
         raise TirError("\n".join(lines), hint=hint)
 
 
-class ValueNumbering:
+class ValueNumbering(dict[Expr, int]):
     """Gives equal numbers to expressions of the same structure over the same variables and buffers.
 
     Two loads with one number have one value only if no store comes between them. An expression with an effect is
@@ -123,27 +123,24 @@ class ValueNumbering:
     """
 
     def __init__(self) -> None:
-        self._by_identity: dict[Expr, int] = {}
         self._by_structure: dict[Hashable, int] = {}
         self.exprs: list[Expr] = []  # The first expression seen with each number.
 
-    def __call__(self, expr: Expr) -> int:
-        number = self._by_identity.get(expr)
-        if number is None:
-            structure = self._structure(expr)
-            number = self._by_structure.setdefault(structure, len(self.exprs))
-            if number == len(self.exprs):
-                self.exprs.append(expr)
-            self._by_identity[expr] = number
+    __call__ = dict.__getitem__
+
+    def __missing__(self, expr: Expr) -> int:
+        number = self[expr] = self._by_structure.setdefault(self._structure(expr), len(self.exprs))
+        if number == len(self.exprs):
+            self.exprs.append(expr)
         return number
 
     def _structure(self, expr: Expr) -> Hashable:
         if type(expr) is IntImm:
             return IntImm, expr.dtype, expr.value
-        if type(expr) in (Var, Let) or expr.has_effect:
+        if type(expr) in (Var, Let) or expr.kinds & HAS_EFFECT:
             return id(expr)
         if isinstance(expr, Binary):
-            a, b = self(expr.a), self(expr.b)
+            a, b = self[expr.a], self[expr.b]
             is_swapped = b < a and type(expr) in (Add, Mul) and expr.dtype.is_integer
             return (expr.bit, b, a) if is_swapped else (expr.bit, a, b)
         if isinstance(expr, FloatImm):

@@ -63,9 +63,11 @@ def _literal_type(value: float) -> DType:
 
 def as_expr(value: Any) -> Expr:
     """`value` as an expression. A bare number is int32, float32 or bool, or has 64 bits if it doesn't fit."""
+    if isinstance(value, Expr):
+        return value
     match value:
-        case Expr():
-            return value
+        case int() if type(value) is int:
+            return IntImm(_literal_type(value), value)
         case np.generic() if value.dtype.kind in "biuf" or value.dtype.name in FLOAT_NAMES:
             return const(value.item(), DType(value.dtype.name))
         case bool() | int() | float():
@@ -260,8 +262,18 @@ def fold_binary(kind: type[Binary], a: Expr, b: Expr) -> Expr:
     return const(0, a.dtype) if kind in (Mod, FloorMod) and right == 1 else result
 
 
-@preserves_weak_type
 def _arithmetic(kind: type[Binary], a: Operand, b: Operand) -> Expr:
+    # Most of what the passes build is arithmetic on indices of one type, which needs no promotion.
+    if isinstance(a, Expr) and (a.dtype is INT32 or a.dtype is INT64):
+        if type(b) is int and INT32.lowest <= b <= INT32.highest:
+            return fold_binary(kind, a, IntImm(a.dtype, b))
+        if isinstance(b, Expr) and b.dtype is a.dtype:
+            return fold_binary(kind, a, b)
+    return _promoted_arithmetic(kind, a, b)
+
+
+@preserves_weak_type
+def _promoted_arithmetic(kind: type[Binary], a: Operand, b: Operand) -> Expr:
     left, right = promote(a, b, may_wrap=not issubclass(kind, Division))
     if left.dtype.is_bool:
         left, right = (cast(INT32.with_lanes(left.dtype.lanes), side) for side in (left, right))

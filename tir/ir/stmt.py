@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tir.errors import TirError
 from tir.ir.buffer import AddressOf, Buffer, BufferRegion, Range, accessed_type
@@ -29,8 +29,14 @@ class Seq(Stmt):
     stmts: Scoped[tuple[Stmt, ...]]
 
     def check(self) -> None:
-        if any(type(stmt) is Seq for stmt in self.stmts):
+        if Seq in map(type, self.stmts):
             raise TirError("a sequence cannot hold another directly", hint="join statements with seq(...)")
+
+    def _replaced_by(self, other: Stmt) -> "Seq":
+        return seq(other)
+
+    def _rewrite_children(self, rewriter: Any) -> "Seq":
+        return self.replace(stmts=spliced([rewriter.visit(stmt) for stmt in self.stmts]))
 
     def __iter__(self) -> Iterator[Stmt]:
         return iter(self.stmts)
@@ -39,16 +45,21 @@ class Seq(Stmt):
         return len(self.stmts)
 
 
-def seq(*parts: Stmt | Iterable[Stmt]) -> Seq:
-    """Join statements, sequences and lists of either into one flat sequence."""
+def spliced(parts: Iterable[Stmt | Iterable[Stmt]]) -> tuple[Stmt, ...]:
     stmts: list[Stmt] = []
     for part in parts:
-        for stmt in part if isinstance(part, Iterable) else (part,):
-            if isinstance(stmt, Seq):
-                stmts += stmt.stmts
-            else:
-                stmts.append(stmt)
-    return Seq(tuple(stmts))
+        if isinstance(part, Seq):
+            stmts += part.stmts
+        elif isinstance(part, Stmt):
+            stmts.append(part)
+        else:
+            stmts += [each for item in part for each in (item.stmts if isinstance(item, Seq) else (item,))]
+    return tuple(stmts)
+
+
+def seq(*parts: Stmt | Iterable[Stmt]) -> Seq:
+    """Join statements, sequences and lists of either into one flat sequence."""
+    return Seq(spliced(parts))
 
 
 @node
@@ -249,9 +260,10 @@ class For(Stmt):
 
     @property
     def extent(self) -> Expr:
-        if isinstance(self.start, IntImm) and (self.start.value == 0 or isinstance(self.stop, IntImm)):
-            return self.stop - self.start
-        return Sub(self.stop, self.start)
+        if isinstance(self.start, IntImm) and self.start.value == 0:
+            return self.stop
+        are_constant = isinstance(self.start, IntImm) and isinstance(self.stop, IntImm)
+        return self.stop - self.start if are_constant else Sub(self.stop, self.start)
 
     @property
     def loop_var(self) -> Var:

@@ -1,24 +1,25 @@
 """Visiting and rewriting, derived from the nodes' field declarations."""
 
-import operator
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from tir.ir import tiles  # noqa: F401  A visitor's table is made from the node classes that exist when it is defined.
 from tir.ir.buffer import Buffer
-from tir.ir.expr import Binary, Expr, Var
+from tir.ir.expr import Expr, Var
 from tir.ir.function import as_attribute
-from tir.ir.node import Attribute, Field, Holds, Node, Role, family_of, nodes_in
-from tir.ir.stmt import Seq, Stmt, seq
+from tir.ir.node import NODE_CLASSES, NODE_IN_ATTRIBUTE, Attribute, Field, Holds, Node, family_of, nodes_in
+from tir.ir.stmt import Seq, Stmt
 
 Symbol: TypeAlias = Var | Buffer
 N = TypeVar("N", bound=Node)
 S = TypeVar("S", Var, Buffer)
+F = TypeVar("F", bound=Callable[..., Any])
 
 _SYMBOLS = Var.bit | Buffer.bit
 # Python 3.11 takes as long to look up an enum's member as to call a function.
-_NODE, _NODES, _BINDS = Holds.NODE, Holds.NODES, Role.BINDS
+_NODE, _NODES = Holds.NODE, Holds.NODES
 
 
 def children(node: Node, field: Field) -> Sequence[Any]:
@@ -26,7 +27,7 @@ def children(node: Node, field: Field) -> Sequence[Any]:
     value = getattr(node, field.name)
     if field.holds is _NODE:
         return () if value is None else (value,)
-    return value if field.holds is _NODES else nodes_in(value)
+    return value if field.holds is _NODES else nodes_in(value) if node.kinds & NODE_IN_ATTRIBUTE else ()
 
 
 def walk(root: Node, *classes: type[N]) -> Iterator[N]:
@@ -34,32 +35,26 @@ def walk(root: Node, *classes: type[N]) -> Iterator[N]:
     if not classes:
         raise TypeError("walk needs the classes of the nodes to find")
     wanted = family_of(classes)
-    pending = [root]
+    pending = [root] if root.kinds & wanted else []
     while pending:
         node = pending.pop()
-        if not node.kinds & wanted:
-            continue
         if node.bit & wanted:
             yield node  # type: ignore[misc]
-        if node.node_count == 1 and node is not root:  # A leaf, or a buffer where it is used.
-            continue
-        if not node.is_binder:
-            pending += node._children()[::-1]
-            continue
-        for field in reversed(node.child_fields):
-            for child in reversed(children(node, field)):
-                if field.role is not _BINDS:
-                    pending.append(child)
-                elif type(child) is Buffer:
-                    pending += reversed((child.data, *child.layout))
+        if node.node_count > 1 or node is root:  # Not a leaf, nor a buffer where it is used.
+            node._push_parts(pending, wanted)
 
 
-def _subclasses(cls: type[Node]) -> list[type[Node]]:
-    return [cls, *(leaf for child in cls.__subclasses__() for leaf in _subclasses(child))]
+@functools.cache
+def _method_names(kind: type[Node]) -> list[str]:
+    """Those that may handle a class, the most specific first."""
+    bases = [base.__name__ for base in kind.__mro__ if issubclass(base, Node)]
+    return ["visit_" + re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in bases]
 
 
-def _method_name(cls: type[Node]) -> str:
-    return "visit_" + re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+def passes_through(method: F) -> F:
+    """Mark a method that only keeps track of where it is, so that a subtree with no other work can be skipped."""
+    method.passes_through = True  # type: ignore[attr-defined]
+    return method
 
 
 class _Dispatcher:
@@ -69,16 +64,16 @@ class _Dispatcher:
     _handled: ClassVar[int] = 0
 
     def __init_subclass__(cls) -> None:
-        names = {kind: _method_name(kind) for kind in _subclasses(Node)}
-        known = {*names.values(), "visit_children"}
-        if unknown := [name for name in vars(cls) if name.startswith("visit_") and name not in known]:
-            raise TypeError(f"{cls.__name__}.{unknown[0]} names no node class")
+        defined = {name for base in cls.__mro__ for name in vars(base) if name.startswith("visit_")}
+        unknown = defined - {"visit_children"}
         cls._methods, cls._handled = {}, 0
-        for kind in names:
-            found = [getattr(cls, names[base]) for base in kind.__mro__ if hasattr(cls, names.get(base, ""))]
-            if found:
-                cls._methods[kind] = found[0]
-                cls._handled |= kind.bit
+        for kind in NODE_CLASSES.values():
+            if not defined.isdisjoint(names := _method_names(kind)):  # type: ignore[arg-type]
+                unknown.difference_update(names)
+                method = cls._methods[kind] = getattr(cls, next(filter(defined.__contains__, names)))
+                cls._handled |= 0 if hasattr(method, "passes_through") else kind.bit
+        if unknown := unknown.intersection(vars(cls)):
+            raise TypeError(f"{cls.__name__}.{min(unknown)} names no node class")
 
 
 class Visitor(_Dispatcher):
@@ -96,16 +91,7 @@ class Visitor(_Dispatcher):
                 self.visit_children(node)
 
     def visit_children(self, node: Node) -> None:
-        if not node.is_binder:
-            for child in node._children():
-                self.visit(child)
-            return
-        for field in node.child_fields:
-            for child in children(node, field):
-                if field.role is _BINDS:
-                    self.define(child, node)
-                else:
-                    self.visit(child)
+        node._visit_children(self)
 
     def define(self, symbol: Symbol, binder: Node) -> None:
         """Called where `binder` defines a variable or a buffer."""
@@ -124,7 +110,7 @@ class ScopeVisitor(Visitor):
         depth, site = len(self.in_scope), self.site
         if node.span:
             self.site = node
-        super().visit_children(node)
+        node._visit_children(self)
         self.site = site
         while node.is_scope and len(self.in_scope) > depth:
             self.in_scope.popitem()
@@ -179,24 +165,7 @@ class Rewriter(_Dispatcher):
         return result if result is node else _inherit_position(result, node)
 
     def visit_children(self, node: N) -> N:
-        if isinstance(node, Binary):  # Most inner nodes are, and the loop below takes three times as long.
-            a, b = self.visit(node.a), self.visit(node.b)
-            return node if a is node.a and b is node.b else type(node)(a, b).at(node)
-        changes: dict[str, Any] = {}
-        for name, role, holds in node.child_fields:
-            old = getattr(node, name)
-            new: Any
-            rewrite_one: Callable[[Any], Any] = self.define if role is _BINDS else self.visit
-            if holds is _NODE:
-                new = old if old is None else rewrite_one(old)
-            elif holds is _NODES:
-                items = [rewrite_one(item) for item in old]
-                new = old if all(map(operator.is_, old, items)) else tuple(items)
-            else:
-                new = self.rewrite_attribute(old)
-            if new is not old:
-                changes[name] = seq(new).stmts if type(node) is Seq else seq(new) if type(old) is Seq else new
-        return node.copy(**changes) if changes else node
+        return node._rewrite_children(self)
 
     def define(self, symbol: S) -> S:
         """The symbol to define in place of `symbol`. If a buffer's layout changes, its uses follow."""
@@ -235,11 +204,16 @@ class _BottomUp(Rewriter):
         self._handlers = handlers
         self._wanted = self._targets = family_of(handlers)
 
-    def visit_node(self, node: Node) -> Node:
-        new = node if type(node) is Buffer else self.visit_children(node)
+    def visit(self, node: Any) -> Any:
+        if not node.kinds & self._wanted:
+            return node
+        if not node.bit & _SYMBOLS:
+            new = node._rewrite_children(self)
+        elif (new := self.replacements.get(node, node)) is not node:
+            return new
         if node.bit & self._targets:
-            return next(self._handlers[cls] for cls in type(node).__mro__ if cls in self._handlers)(new)
-        return new
+            new = next(self._handlers[cls] for cls in type(node).__mro__ if cls in self._handlers)(new)
+        return node if new is node else _inherit_position(new, node)
 
 
 @overload
@@ -293,7 +267,7 @@ class Renamer(Rewriter):
 
     def visit_children(self, node: N) -> N:
         depth = len(self._hidden)
-        result = super().visit_children(node)
+        result = node._rewrite_children(self)
         while node.is_scope and len(self._hidden) > depth:
             symbol, outer = self._hidden.pop()
             self.replacements[symbol] = outer

@@ -119,12 +119,7 @@ class _LateWaits(Rewriter):
         pending: set[Var] = set()  # The tiles and their sources.
         targets: set[Var] = set()
         for stmt in body:
-            found = self._effects.of(stmt)
-            is_sync = stmt.contains(Jump) or any(
-                call.op.effects and call.op is not mma.CP_ASYNC_COMMIT and not call.dtype.bits
-                for call in walk(stmt, Call)
-            )
-            if targets and (is_sync or not pending.isdisjoint(found.writes) or not targets.isdisjoint(found.reads)):
+            if targets and self._needs_wait(stmt, pending, targets):
                 stmts.append(_wait(0).at(stmt))
                 pending, targets = set(), set()
             if (
@@ -133,8 +128,15 @@ class _LateWaits(Rewriter):
                 and (tile := loaded_tile(stmt, self._effects))
             ):
                 stmts += [annotated(stmt, ASYNC), _commit().at(stmt)]
-                pending.update(root for root in found.roots if root.scope != "local")
+                pending.update(root for root in self._effects.of(stmt).roots if root.scope != "local")
                 targets.add(tile.data)
             else:
                 stmts.append(self.visit(stmt))
         return seq(stmts, [_wait(0).at(body.stmts[-1])] * bool(targets)) if body else body
+
+    def _needs_wait(self, stmt: Stmt, pending: set[Var], targets: set[Var]) -> bool:
+        found = self._effects.of(stmt)
+        is_sync = stmt.contains(Jump) or any(
+            call.op.effects and call.op is not mma.CP_ASYNC_COMMIT and not call.dtype.bits for call in walk(stmt, Call)
+        )
+        return is_sync or not pending.isdisjoint(found.writes) or not targets.isdisjoint(found.reads)

@@ -1,17 +1,19 @@
 """Copies by the tensor memory accelerator: when it can make one, and in which boxes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Container
 from typing import NamedTuple
 
+from tir.analysis.accesses import Access
 from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.symbols import free_symbols
 from tir.analysis.tile_kernels import EffectFinder, TileKernel
 from tir.arith import Analyzer
 from tir.ir import (
-    HANDLE, INT32, INT64, AddressOf, Bind, Buffer, BufferRegion, Evaluate, Expr, Stmt, Var, indexing, ops, ptx, seq,
-    tiles, walk,
+    HANDLE, INT32, INT64, AddressOf, Bind, Buffer, BufferRegion, Evaluate, Expr, Stmt, Symbol, Var, indexing, ops, ptx,
+    seq, tiles, walk,
 )  # fmt: skip
 from tir.ir.layout import CHUNK_BYTES, SWIZZLE_ROWS
 from tir.ir.target import Gpu
@@ -63,22 +65,27 @@ def is_aligned(pointer: Var, size: int, analyzer: Analyzer, allocated: Container
 
 class TmaPlanner:
     def __init__(self, kernel: TileKernel, known: Tiles, gpu: Gpu, allocated: Container[Var]) -> None:
-        self._known, self._allocated = known, allocated
+        self._kernel, self._known, self._allocated = kernel, known, allocated
         self._is_enabled = "tma" in gpu.features and not kernel.region.attrs.get(DISABLE_TMA)
-        self._outer = set(free_symbols(kernel.joined())) if self._is_enabled else set()
-        self._outer -= {each.buffer for each in walk(kernel.body, PermuteStorage)}
-        # TMA goes around the L1 cache and is not ordered with other accesses, so it has a tensor to itself.
-        self._users: dict[Var, list[tuple[bool, object]]] = {}
-        for access in EffectFinder(kernel.body).find(kernel.body) if self._is_enabled else ():
-            self._users.setdefault(access.root, []).append((access.is_write, access.node))
         self._maps: dict[tuple[Buffer, tuple[int, ...], int], Bind] = {}
+
+    @functools.cached_property
+    def _outer(self) -> set[Symbol]:
+        permuted = {each.buffer for each in walk(self._kernel.body, PermuteStorage)}
+        return set(free_symbols(self._kernel.joined())) - permuted if self._is_enabled else set()
+
+    @functools.cached_property
+    def _accesses(self) -> list[Access]:
+        return EffectFinder(self._kernel.body).find(self._kernel.body)
 
     def plan(self, copy: Copy, analyzer: Analyzer) -> Boxes | None:
         tensor, tile = (copy.src, copy.dst) if is_load(copy) else (copy.dst, copy.src)
         shape = constant_shape(tiles.extents(tile))
         if tensor.buffer not in self._outer or copy.annotations.get(DISABLE_TMA) or not shape:
             return None
-        users, dtype = self._users[tensor.buffer.data], tensor.buffer.dtype
+        # TMA goes around the L1 cache and is not ordered with other accesses, so it has a tensor to itself.
+        users = [(each.is_write, each.node) for each in self._accesses if each.root is tensor.buffer.data]
+        dtype = tensor.buffer.dtype
         if is_load(copy):
             is_alone = not copy.is_atomic and not any(is_write for is_write, _ in users)
         else:
