@@ -31,6 +31,13 @@ def test_a_module_is_a_mapping_in_which_main_finds_the_only_entry():
     assert module.get("missing") is None
 
 
+def test_what_only_holds_a_program_is_told_how_to_give_it():
+    with pytest.raises(tir.TirError, match="pass the schedule's `mod`"):
+        tir.build(tir.Schedule(scale))
+    with pytest.raises(tir.TirError, match="get_tir"):
+        tir.build(tir.jit(lambda: scale))
+
+
 def test_show_prints_the_script(capsys):
     module = tir.IRModule.from_expr(scale)
     scale.show()

@@ -218,5 +218,9 @@ def as_module(program: PrimFunc | IRModule) -> IRModule:
         return IRModule({program.name: program})
     if not isinstance(program, IRModule):
         hint = "decorate the function with @T.prim_func, or read text with tir.script.from_source"
+        if hasattr(type(program), "get_tir"):
+            hint = "call a jit function, which builds itself, or pass its `get_tir(...)`"
+        elif hasattr(type(program), "mod"):
+            hint = "pass the schedule's `mod`"
         raise TirError(f"expected a PrimFunc or an IRModule, but got a {type(program).__name__}", hint=hint)
     return program
