@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tir
+from scripts.bench import workloads
 from tests.support import parse
 
 FORMS = {
@@ -36,3 +37,12 @@ def test_each_rounds_to_the_half_that_the_exact_value_does(gpu, form):
 @pytest.mark.parametrize(("dtype", "is_cheap"), [("float16", True), ("float32", False)])
 def test_only_half_results_get_the_short_form(form, dtype, is_cheap):
     assert ("exp2_approx" in tir.build(activation(form, dtype), "cuda-sim").device_source) == is_cheap
+
+
+def test_a_softmax_of_half_floats_keeps_its_subnormal_results_and_its_masked_ones(gpu):
+    x = np.array([[*np.linspace(-92, 0, 253), -1e30, -np.inf, 0]] * 3, "bfloat16")
+    func, out, exact = workloads.softmax(3, 256, "bfloat16"), np.zeros_like(x), np.exp(x.astype("float64"))
+    gpu(func, x, out)
+    np.testing.assert_allclose(out.astype("float64"), exact / exact.sum(1, keepdims=True), rtol=2**-8, atol=2**-133)
+    assert "exp2_approx" in tir.build(func, "cuda-sim").device_source
+    assert "exp2_approx" not in tir.build(workloads.softmax(3, 256, "float32"), "cuda-sim").device_source

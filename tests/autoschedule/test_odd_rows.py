@@ -16,8 +16,7 @@ from tests.autoschedule.test_rules import REFERENCES, SIZES, build, check, symbo
 from tests.support import _call_on_gpu, has_gpu, parse
 from tir.ir.target import KINDS, nvidia_gpu
 from tir.script import T
-from tir.transforms.autoschedule import offered_candidates, schedule_function
-from tir.transforms.autoschedule.choices import CANDIDATES
+from tir.transforms.autoschedule import schedule_function
 from tir.transforms.targets import resolve_target
 
 ON_MATRICES = [name for name in REFERENCES if name not in SIZES]
@@ -73,12 +72,11 @@ def test_long_rows_of_pairs_and_few_partial_results(target, name, sizes):
     check(build(getattr(workloads, name)(*sizes), target), name, sizes)
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("softmax", (9, 50_257)), ("layer_norm", (3, 17_002, "float16"))])
-def test_long_unaligned_rows_are_peeled_into_vectors_in_every_candidate(target, name, sizes):
+@pytest.mark.parametrize("sizes", [(9, 32_771), (1, 70_001)])
+@pytest.mark.parametrize("name", ["softmax", "layer_norm"])
+def test_long_unaligned_rows_are_peeled_into_vectors(target, name, sizes):
     func = getattr(workloads, name)(*sizes)
-    (candidates,) = offered_candidates(func, resolve_target(target))
-    for position in range(len(candidates)):
-        check(build(func.with_attr(CANDIDATES, [position]), target), name, sizes[:2])
+    check(build(func, target), name, sizes)
     assert '"tir.blocked": [8, ' in tir.auto_schedule(func, target).script()
 
 
@@ -236,10 +234,21 @@ def test_programs_at_constant_sizes(target, name):
         check_program(build(function(body, *sizes), target), expected, *sizes)
 
 
-@pytest.mark.parametrize("name", STAGED)
-def test_programs_whose_rows_are_peeled(target, name):
-    body, expected = STAGED[name]
-    check_program(build(function(body, 5, 16_389), target), expected, 5, 16_389)
+def test_peeled_rows_are_updated_in_place_with_operands_for_each_row_and_column(target):
+    @T.prim_func
+    def main(A: T.Buffer((5, 32_773), "int16"), Down: T.Buffer(5, "int16"), Across: T.Buffer(32_773, "int16")):
+        for i in range(5):
+            total = Down[i]
+            for k in range(32_773):
+                total += A[i, k] * Across[k]
+            for j in range(32_773):
+                A[i, j] += total + T.Cast("int16", j)
+
+    a, down, across = (np.random.default_rng(0).integers(-9, 9, each, "int16") for each in ((5, 32_773), 5, 32_773))
+    expected = a + (down + a @ across)[:, None] + np.arange(32_773).astype("int16")
+    build(main, target)(a, down, across)
+    assert_array_equal(a, expected)
+    assert "head" in tir.auto_schedule(main, target).script()
 
 
 @pytest.mark.parametrize("name", [*list(STAGED)[1:2], *list(FOLDED)[:1]])

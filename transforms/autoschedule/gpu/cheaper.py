@@ -74,9 +74,13 @@ def with_cheaper_exponentials(graph: Graph) -> Graph:
                 return math_ops.mul_rn(root, root)
         return call
 
+    def rewritten(expr: Expr) -> Expr:
+        return expr if expr.contains(Conditional, Let) else rewrite(expr, {Call: cheaper})  # Nothing leaves a scope.
+
     for var, each in graph.definitions.items():
-        is_plain = isinstance(each, Expr) and not each.contains(Conditional, Let)  # Nothing may leave their scopes.
-        definitions[var] = rewrite(each, {Call: cheaper}) if is_plain else each
+        if isinstance(each, Reduction) and len(each.results) == 1:
+            each = replace(each, operands=tuple(map(rewritten, each.operands)))
+        definitions[var] = rewritten(each) if isinstance(each, Expr) else each
     return replace(graph, definitions=definitions)
 
 

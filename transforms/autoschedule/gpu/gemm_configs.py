@@ -104,7 +104,9 @@ def _tilings(shape: GemmShape, gpu: Gpu) -> Iterator[GemmConfig]:
         registers = min(gpu.registers // (threads + WARPGROUP // 2) - SCALAR_REGISTERS, _MAX_SUMS if is_plain else 128)
         # An operand that is not K-major comes in panels of 128 bytes.
         has_panels = shape.are_k_major[1] or block_n % 64 == 0 or block_n.bit_count() == 1
-        if has_panels and sums <= threads * registers and (is_plain or threads <= 2 * WARPGROUP):
+        # A warpgroup with two layers of rows reads B twice. Only a producer's registers are a reason for that.
+        suits = block_m < 256 if is_plain else threads <= 2 * WARPGROUP
+        if has_panels and sums <= threads * registers and suits:
             # With few columns a longer iteration has room, and its rows are longer if they are packed.
             length = _K_BYTES[shape.instruction] * (2 if block_n <= 32 and shape.are_computed[0] else 1)
             block_k = min(length // shape.element_bytes, 32 if shape.instruction == "fma" else length)
@@ -156,9 +158,6 @@ def _configs(shape: GemmShape, gpu: Gpu, may_split: bool) -> Iterator[GemmConfig
         clusters = _CLUSTERS if own.instruction == "wgmma" and all(own.are_matrices) else _CLUSTERS[:1]
         for tiling, cluster in itertools.product(_tilings(own, gpu), clusters):
             config = tiling._replace(is_swapped=is_swapped, cluster=cluster)
-            # A warpgroup with two layers of rows reads B twice, where the transposed tile would do.
-            if config.block_m * config.block_n == 256 * 128 and config.block_m > 128 and all(own.are_matrices):
-                continue
             if own.m <= config.block_m * (cluster[0] - 1) or own.n <= config.block_n * (cluster[1] - 1):
                 continue
             most = min(own.k // (_MIN_ITERATIONS * config.block_k), 4 * gpu.multiprocessors // _blocks(config, own))

@@ -28,7 +28,7 @@ from tir.transforms.autoschedule.workspace import Workspace
 # What an expected length is rounded up to, so that one build serves a range of them.
 _LENGTHS = (1, 2, 3, *(quarters << shift for shift in range(18) for quarters in range(4, 8)))
 _MANY = 1 << 24  # Stands for a size that may be any larger one.
-_SHORT_COLUMN, _MAX_STAGED, _LONG_ROW = 32, 128, 32 * MAX_THREADS
+_SHORT_COLUMN, _TINY_ROW, _MAX_STAGED, _LONG_ROW = 32, 32, 128, 32 * MAX_THREADS
 _SLOW_OPERATIONS = 8  # What a function such as exp counts as.
 
 
@@ -124,13 +124,11 @@ class _Rows:
         run = Run(self._main, (self._rows if self.shape.is_outer else self._columns)[-1], may_be_ragged)
         self.shape = self.shape._replace(lanes=vector_lanes(self._graph, [run], VECTOR_BYTES, self._work, provided)[0])
 
-    def _peel(self) -> None:
-        """Unaligned rows that are too long for a block's registers. Shorter ones do as well in scalars."""
-        if self.shape.lanes * self.shape.element_bytes > REGISTER_BYTES or len(self._columns) > 1:
-            return
-        starts, is_long = dense_starts(self._graph, self._work), self._length > _LONG_ROW // 2
-        if starts and (lanes := dense_lanes(starts, VECTOR_BYTES, self._work, is_long)) > self.shape.lanes:
-            self.shape = self.shape._replace(lanes=lanes, is_peeled=True)
+    def _dense_lanes(self, provided: Expr) -> int:
+        """Those of vectors that ignore where rows end, if the rows follow each other in memory. Otherwise 1."""
+        starts = dense_starts(self._graph, self._work)
+        is_dense = starts and all(is_true(each.condition) for each in starts) and len(self._columns) == 1
+        return dense_lanes(starts, VECTOR_BYTES, self._work, provided) if is_dense else 1
 
     def _bound(self, size: Expr, bounds: Sequence[int]) -> int:
         constant = ops.constant_value(size)
@@ -138,12 +136,9 @@ class _Rows:
 
     def _may_be_staged(self) -> bool:
         """Rows of whole sectors would start in the same few banks, and they do well without the copy."""
-        shape, starts = self.shape, dense_starts(self._graph, self._work)
-        is_dense = bool(starts) and all(is_true(each.condition) for each in starts)
-        if not (is_dense and self._rows and len(self._columns) == 1 and shape.length <= _MAX_STAGED):
-            return False
+        shape = self.shape
         suits = ops.all_of([self._length * shape.element_bytes % SECTOR_BYTES != 0, self._length != shape.lanes])
-        return dense_lanes(starts, VECTOR_BYTES, self._work, suits) > 1
+        return shape.length <= _MAX_STAGED and bool(self._rows) and self._dense_lanes(suits) > 1
 
     def _best(self, configs: list[RowConfig]) -> RowConfig:
         return self._work.choose(best_configs(configs, self.shape, self._gpu))
@@ -175,8 +170,12 @@ class _Rows:
             return self._symbolic() or (self._split() if self.shape.lanes == 1 else self._streamed())
         is_lone = sizes.holds(is_split) and not self._rows and len(self._columns) == 1
         self._find_lanes(may_be_ragged=is_lone)
-        if is_known:
-            self._peel()
+        # Shorter rows fit in registers, and whole words do as well without vectors.
+        is_narrow = is_known and self.shape.lanes * self.shape.element_bytes < REGISTER_BYTES
+        if is_narrow and (lanes := self._dense_lanes(length > _LONG_ROW)) > 1:
+            self.shape = self.shape._replace(lanes=lanes)
+            config, splits = self._split() if sizes.holds(is_split) else self._streamed()
+            return config._replace(is_peeled=True), splits
         if sizes.holds(is_split):
             return self._split()
         if not is_known:
@@ -196,13 +195,21 @@ class _Rows:
         return RowConfig(Home.MEMORY, MAX_THREADS // (2 - is_light), shape.vectors), None
 
     def _symbolic(self) -> tuple[RowConfig, None] | None:
-        """Each config costs a kernel: one for short rows, one that fits its threads to the row, one for long rows."""
+        """Each config costs a kernel: for tiny rows, short ones, those that it fits its threads to, and long ones."""
         shape = self.shape
         team, items = (4, min(shape.vectors, 4)) if shape.lanes > 1 else (8, shape.vectors)
+        tiny = RowConfig(Home.REGISTERS, 2, 2, MIN_THREADS // 2, row_items=2)
         short = RowConfig(Home.REGISTERS, team, items, MIN_THREADS // team)
         in_parts = RowConfig(Home.REGISTERS, 2 * team, items, MAX_THREADS // 2 // team, has_parts=True)
         most = min(math.prod(shape.tile(in_parts)), _LONG_ROW // 2)
         options = [(short, shape.tile(short)[1], 1), (in_parts, most, 1)]  # With the blocks that have to be resident.
+        if shape.lanes == 1:
+            staged = RowConfig(Home.STAGED, 1, _TINY_ROW // 8, MIN_THREADS, chunks=8)
+            fits = self._rows and resident_blocks(staged, shape, self._gpu) > 2
+            if fits and self._dense_lanes(self._length <= _TINY_ROW) > 1:
+                return staged, None
+        elif items > 2:
+            options.insert(0, (tiny, 3 * shape.lanes, 1))
         if shape.kept_bytes and shape.lanes > 2:
             options.append((in_shared_memory(shape, _LONG_ROW), _LONG_ROW, 3))
         for config, capacity, blocks in options if self._rows else ():

@@ -47,8 +47,9 @@ class RowConfig(NamedTuple):
     row_groups: int = 1  # The sets of such threads in a block.
     row_items: int = 1
     cluster: int = 1  # The blocks that share a row.
-    chunks: int = 1  # The tiles that a block has of it in shared memory.
+    chunks: int = 1  # The tiles that a block has room for in shared memory, for each row.
     has_parts: bool = False  # A row takes as many of the tile's rows as the call's sizes turn out to need.
+    is_peeled: bool = False  # A row's vectors start where they are aligned, and its head and tail are taken apart.
 
     @property
     def threads(self) -> int:
@@ -72,7 +73,6 @@ class RowShape(NamedTuple):
     passes: int
     operations: int
     has_word_totals: bool  # Only those can be sent to another block.
-    is_peeled: bool = False  # A row's vectors start where they are aligned, and its head and tail are taken apart.
 
     def tile(self, config: RowConfig) -> tuple[int, int]:
         """Its rows and its columns."""
@@ -209,8 +209,6 @@ def row_configs(shape: RowShape, may_be_staged: bool, gpu: Gpu) -> list[RowConfi
         for cluster in sizes if shape.kept_bytes else ():
             shared = in_shared_memory(shape, shape.length, cluster)
             configs += [*_in_registers(shape, cluster), *[shared] * (shared.chunks > 2 and shape.lanes > 2)]
-    if shape.is_peeled:
-        configs = [each for each in configs if each.home in (Home.SHARED, Home.MEMORY) and each.row_items == 1]
     return [each for each in dict.fromkeys(configs) if resident_blocks(each, shape, gpu)]
 
 

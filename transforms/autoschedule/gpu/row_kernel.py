@@ -183,7 +183,7 @@ class RowKernel:
         """In order, those of the vectors whose partial result is in `slot`."""
         code, mask = self._code, tile.mask(tile.sides)
         j, size, threads, lanes = next(side for side in tile.sides if side is not self._down)
-        are_whole = self._rows.shape.is_peeled or self._work.sizes.is_sure(self._rows.length % lanes == 0)
+        are_whole = self._config.is_peeled or self._work.sizes.is_sure(self._rows.length % lanes == 0)
         with code.unrolled("vector", size // threads // lanes) as vector:
             first = (vector * threads + slot) * lanes
             outer, inner = (substitute(mask, {j: first}), TRUE) if are_whole else (TRUE, mask)

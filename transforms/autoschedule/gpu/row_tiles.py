@@ -62,73 +62,64 @@ class RowTiles:
         yield tile
 
 
-class _Chunked(RowTiles):
-    """A pass loops over the tiles of the block's rows."""
-
+class _InShared(RowTiles):
     is_chunked = True
 
     def chunks(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
-        yield from self._loop(tile, now, later, backwards)
-        if self.shape.is_peeled:
-            _, head, vectors = self._aligned_part(tile)
-            j, _, threads, lanes = self.across
-            column = long(j) + Select(long(j) < head, long(0), vectors * lanes)
-            ends = replace(tile, sides=(self.down, Side(j, threads, threads)), places={})
-            with self.code.when(ops.equal(self.rank, 0)):
-                yield ends.moved({self.columns[0].var: column}, long(j) < self.length - vectors * lanes)
-
-    def _loop(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
-        raise NotImplementedError
-
-    def _aligned_part(self, tile: Tile) -> tuple[Expr, Expr, Expr]:
-        """Of the block's one row: its first aligned vector in memory, the elements before that, and how many follow."""
-        row = linearize([tile.indices[axis.var] for axis in self.rows], [axis.extent for axis in self.rows])
-        let, lanes = self.code.let, self.across.lanes
-        start = let("start", substitute(long(row), {self.down.var: ops.as_expr(0)}) * self.length)
-        first = let("first", ceil_div(start, lanes))
-        return first, let("head", first * lanes - start), let("vectors", (start + self.length) // lanes - first)
-
-    def _spanning(self, tile: Tile, side: Side, number: Expr, total: int | None = None) -> Tile:
-        """As `Tile.spanning` along the columns, or along the aligned part of a row that is peeled."""
-        if not self.shape.is_peeled:
-            return tile.spanning(side, self.columns, number, total)
-        (first, head, vectors), (j, size, _, lanes) = self._aligned_part(tile), side
-        before = long(number) * (size // lanes)
-        remaining = self.code.let("remaining", ops.cast(INT32, ops.minimum(vectors - before, long(size // lanes))))
-        tile = tile.moved({self.columns[0].var: head + before * lanes + long(j)}, j < remaining * lanes)
-        for each, start in dense_starts(self.graph, self.work).items():
-            tile.places.setdefault(each, each.place.copy(indices=(start + (first + before) * lanes + long(j),)))
-        return tile
-
-
-class _InShared(_Chunked):
-    def _loop(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
         graph, code, across, count = self.graph, self.code, self.across, self.config.chunks
         again, side = set(graph.needed(later, tile.held)), across._replace(size=across.size * count)
         loads = {var: graph.loads[var] for var in graph.needed(now, tile.held) if graph.loads.get(var) in self.main}
         kept = [var for var in loads if var in again and loads[var] not in tile.places and not graph.inputs[var]]
         total = side.size * self.config.cluster
-        whole = self._spanning(replace(tile, sides=(self.down, side)), side, self.rank, total)
+        whole = replace(tile, sides=(self.down, side)).spanning(side, self.columns, self.rank, total)
         whole.hold(kept, whole.sides)
         for var in kept:
             row = code.buffer(f"{var.name}_row", var.dtype, (1, side.size), "shared.dyn")
             tile.places[loads[var]] = BufferLoad(row, (self.down.var, side.var))
         whole.compute(whole.sides, [Assignment(tile.places[loads[var]], var) for var in kept])
         with code.rolled("chunk", ops.as_expr(count)) as chunk:
+            part = tile.spanning(across, self.columns, self.rank * count + chunk, total)
             indices = self.down.var, chunk * across.size + across.var
-            places = {load: place.replace(indices=indices) for load, place in tile.places.items()}
-            yield self._spanning(replace(tile, places=places), across, self.rank * count + chunk, total)
+            yield replace(part, places={load: place.replace(indices=indices) for load, place in tile.places.items()})
 
 
-class _Streamed(_Chunked):
-    def _loop(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
+class _Streamed(RowTiles):
+    is_chunked = True
+
+    def chunks(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
         total = ceil_div(self.length, self.parts * self.across.size)
         count = ceil_div(total - long(self.rank), at_least_one(self.splits))
         with self.code.rolled("chunk", count) as step:  # Unrolled, it would take registers from other blocks.
             yield self._chunk(tile, (count - 1 - step if backwards else step) * self.splits + long(self.rank))
 
     def _chunk(self, tile: Tile, number: Expr) -> Tile:
-        return self._spanning(tile, self.across, number)
+        return tile.spanning(self.across, self.columns, number)
+
+
+class _Peeled(_Streamed):
+    """The block's one row is streamed in aligned vectors. Then a thread takes each element of its head and its tail."""
+
+    def chunks(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
+        let, (j, _, threads, lanes) = self.code.let, self.across
+        row = linearize([tile.indices[axis.var] for axis in self.rows], [axis.extent for axis in self.rows])
+        start = let("start", substitute(row, {self.down.var: ops.as_expr(0)}) * self.length)
+        self._first = let("first", ceil_div(start, lanes))  # Counted in vectors, which shows that they are aligned.
+        self._head = let("head", self._first * lanes - start)
+        self._vectors = let("vectors", (start + self.length) // lanes - self._first)
+        yield from super().chunks(tile, now, later, backwards)
+        column = long(j) + Select(long(j) < self._head, long(0), self._vectors * lanes)
+        ends = replace(tile, sides=(self.down, Side(j, threads, threads)))
+        with self.code.when(ops.equal(self.rank, 0)):
+            yield ends.moved({self.columns[0].var: column}, long(j) < self.length - self._vectors * lanes)
+
+    def _chunk(self, tile: Tile, number: Expr) -> Tile:
+        j, size, _, lanes = self.across
+        before = number * (size // lanes)
+        remaining = self.code.let("remaining", ops.cast(INT32, ops.minimum(self._vectors - before, long(size))))
+        tile = tile.moved({self.columns[0].var: self._head + before * lanes + long(j)}, j < remaining * lanes)
+        for each, start in dense_starts(self.graph, self.work).items():
+            tile.places[each] = each.place.copy(indices=(start + (self._first + before) * lanes + long(j),))
+        return tile
 
 
 class _Staged(RowTiles):
@@ -250,6 +241,8 @@ def _within(count: Expr, limit: int) -> Expr:
 def tiles_for(config: RowConfig) -> type[RowTiles]:
     if config.has_parts:
         return _StreamedInParts if config.home is Home.MEMORY else _InParts
+    if config.is_peeled:
+        return _Peeled
     if config.home is Home.STAGED and config.chunks > 1:
         return _StagedAndStreamed
     return {Home.STAGED: _Staged, Home.SHARED: _InShared, Home.MEMORY: _Streamed}.get(config.home, RowTiles)
