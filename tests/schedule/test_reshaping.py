@@ -227,6 +227,6 @@ def test_merge_keeps_dependences():
     stages = [stage("B", "B[vi] = A[vi]", i=4), stage("C", "C[vi] = B[3 - vi]", i=4), stage("D", "D[vi] = C[vi]", i=4)]
     sch = scheduled(function({"A": "4", "D": "4"}, stages, {"B": "4", "C": "4"}))
     b, c, d = (sch.get_loops(name)[0] for name in "BCD")
-    assert_refused(sch, "another iteration", sch.merge, b, c)
+    assert_refused(sch, "loop-carried dependence on `B`", sch.merge, b, c)
     assert_refused(sch, "reverse a dependence on `B`", sch.merge, b, d)
     assert_refused(sch, "reverse a dependence on `C`", sch.merge, d, c)

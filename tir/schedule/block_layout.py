@@ -6,15 +6,14 @@ from typing import Any
 
 from tir.analysis.symbols import variables
 from tir.arith.polynomial import Polynomial
-from tir.ir import AxisKind, Block, ForKind, Range, ops, substitute
-from tir.schedule.blockize import with_tidy_indices
+from tir.ir import AxisKind, Block, Range, ops, substitute
 from tir.schedule.concurrency import checked
 from tir.schedule.coverage import constant_guards, require_regular, runs_once
 from tir.schedule.index_map import map_box
 from tir.schedule.inversion import Inverse
 from tir.schedule.outputs import outputs
-from tir.schedule.reindexing import algebra_inside
-from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, successor_name, with_regions
+from tir.schedule.rewriting import domains_of, is_plain_loop, with_regions, with_tidy_indices
+from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, successor_name
 from tir.schedule.tiles import over_domain, spatial_axis
 
 
@@ -29,13 +28,13 @@ def transform_block_layout(program: ScheduledFunc, block: Block, index_map: Call
     if loops != program.loops_around(block):
         refuse("its loops hold something else too")
     for loop in loops:
-        if loop.kind is not ForKind.SERIAL or loop.annotations:
+        if not is_plain_loop(loop):
             refuse(f"`{loop.var}` is already scheduled, and would be replaced", at=loop)
     outputs(program, block, refuse, may_update=True)
     require_regular(program, block, refuse, Coverage.WHOLE)
     if not runs_once(program, block, loops):
         refuse("one of its loops repeats it")
-    algebra = algebra_inside(program, block)
+    algebra = program.algebra_inside(block)
     indices, shape = map_box(algebra, index_map, [axis.var for axis in block.axes], refuse)
 
     axes = []
@@ -47,7 +46,7 @@ def transform_block_layout(program: ScheduledFunc, block: Block, index_map: Call
         axes.append(axis.replace(kind=kinds.pop() if kinds else AxisKind.SPATIAL))
         algebra.declare_range(axis.var, axis.domain.start, size)
 
-    points = Inverse(program, {axis.var: axis.domain for axis in block.axes}, indices)
+    points = Inverse(program, domains_of(block.axes), indices)
     old_count, new_count = (
         math.prod((algebra.poly(axis.domain.extent) for axis in each), start=Polynomial(1))
         for each in (block.axes, axes)

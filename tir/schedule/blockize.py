@@ -1,6 +1,6 @@
 """Making one block of a loop nest, so that the nest can be moved, cached or tensorized as a unit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tir.analysis.blocks import axes_of, axis_values, conditions, feeding, with_conditions
@@ -8,36 +8,24 @@ from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
-    AddressOf, AxisKind, Block, BlockAxis, BufferLoad, BufferStore, Expr, For, Node, Range, Stmt, Var, ops, rewrite,
-    seq, structural_equal, substitute, with_fresh_symbols,
+    AxisKind, Block, BlockAxis, Expr, For, Range, Stmt, Var, ops, seq, structural_equal, substitute, with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, coverage, runs_once
+from tir.schedule.coverage import always_holds, are_positive, coverage, runs_once
 from tir.schedule.outputs import outputs
+from tir.schedule.rewriting import init_body, nest, with_regions, with_tidy_indices
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, common_path, loops_in, name_of, nest, successor_name, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, common_path, loops_in, name_of, successor_name,
 )  # fmt: skip
 
 
-class _Division(NamedTuple):
+class _TiledBlock(NamedTuple):
     """A block whose axes are divided as `outer * size + inner`. The inner one is in terms of the outer axes."""
 
     outer_axes: tuple[BlockAxis, ...]
     outer_conditions: list[Expr]
     inner: Block
     is_even: bool  # The inner domains divide the old ones.
-
-
-def with_tidy_indices(algebra: IndexAlgebra, block: Block, values: Mapping[Var, Expr]) -> Block:
-    """With `values` in place of its old axes, and the quotients and remainders that then cancel taken out."""
-
-    def tidied(access: BufferLoad | BufferStore | AddressOf) -> Node:
-        return access.replace(indices=tuple(map(algebra.tidy, access.indices)))
-
-    handlers = dict.fromkeys((BufferLoad, BufferStore, AddressOf), tidied)
-    result = rewrite(substitute(block, {var: ops.cast(var.dtype, value) for var, value in values.items()}), handlers)
-    assert isinstance(result, Block)
-    return result
 
 
 def _divide_value(
@@ -56,7 +44,7 @@ def _divide_value(
 
 def _divide(
     program: ScheduledFunc, block: Block, loops: Sequence[For], keeps_units: bool, refuse: Refusal
-) -> _Division:
+) -> _TiledBlock:
     inner, values = {loop.var for loop in loops}, axis_values(block)
     around = {loop.var for loop in program.loops_around(block)} - inner
     for loop in loops:
@@ -80,9 +68,8 @@ def _divide(
         is_even &= count is not None
         count = algebra.div(extent + size - 1, size) if count is None else count
         corner = axis.var.copy(name=f"{axis.var.name}_o")
-        outer_axes.append(
-            BlockAxis(corner, axis.kind, Range(zero, algebra.expr(count, dtype)), algebra.expr(outer, dtype))
-        )
+        tiles = Range(zero, algebra.expr(count, dtype))
+        outer_axes.append(BlockAxis(corner, axis.kind, tiles, algebra.expr(outer, dtype)))
         is_zero = count == 1 and not plain.poly(outer_axes[-1].value) and (size != 1 or not keeps_units)
         replacements[axis.var] = start + (zero if is_zero else corner * algebra.expr(size, dtype))
         if size != 1:
@@ -93,7 +80,7 @@ def _divide(
     outer_parts, inner_parts = _divide_conditions(program, block, inner, around, refuse)
     divided = block.replace(axes=tuple(inner_axes), predicate=None)
     divided = with_conditions(with_tidy_indices(tidier, divided, replacements), inner_parts)
-    return _Division(tuple(outer_axes), outer_parts, divided, is_even)
+    return _TiledBlock(tuple(outer_axes), outer_parts, divided, is_even)
 
 
 def _divide_conditions(
@@ -113,16 +100,8 @@ def _divide_conditions(
     return outer_parts, inner_parts
 
 
-def _only_block(program: ScheduledFunc, loop: For, refuse: Refusal) -> Block:
-    block = next((block for block in program.blocks() if loop in program.own_loops(block)), None)
-    if block is None:
-        refuse("the loop must hold one block and nothing else")
-    return block
-
-
 def _init_nest(program: ScheduledFunc, block: Block, inner: Block, loops: Sequence[For], refuse: Refusal) -> Stmt:
     """The init for all of a tile, which then runs before any of the tile's updates."""
-    assert inner.init is not None
     outputs(program, block, refuse, may_update=True)
     reducing, spatial = feeding(block, AxisKind.REDUCE), feeding(block, AxisKind.SPATIAL)
     own = [loop for loop in loops if loop.var in reducing]
@@ -132,15 +111,13 @@ def _init_nest(program: ScheduledFunc, block: Block, inner: Block, loops: Sequen
         refuse(f"its loops do not begin the reduction of `{block.name}` once for each element", at=block)
     parts = [part for part in conditions(inner) if not variables(part) & starts.keys()]
     for part in (part for part in conditions(inner) if variables(part) & starts.keys()):
-        slack = program.algebra.slack(substitute(part, starts))
-        if slack is None or not program.algebra.is_not_negative(slack):
+        if not always_holds(program.algebra, substitute(part, starts)):
             refuse(f"`{part}` may not hold in the first iteration of the reduction", at=block)
     if are_positive(program, [loop.extent for loop in own]) and feeding(block, AxisKind.REDUCE) - starts.keys():
         refuse("a reduce loop inside it may be empty", "call decompose_reduction first", block)
-    first = {axis.var: axis.domain.start for axis in axes_of(inner, AxisKind.REDUCE)}
     axes = tuple(axes_of(inner, AxisKind.SPATIAL))
     init = inner.replace(name=BlockName(f"{block.name}_init"), axes=axes, reads=(), writes=(), annotations={})
-    init = with_conditions(init.replace(init=None, body=substitute(inner.init, first)), parts)
+    init = with_conditions(init.replace(init=None, body=init_body(inner)), parts)
     used = variables(*(axis.value for axis in axes), *parts)
     clones, renamed = program.cloned_loops([loop for loop in loops if loop.var in used])
     return nest(clones, with_regions(with_fresh_symbols(init, renamed)))
@@ -148,9 +125,7 @@ def _init_nest(program: ScheduledFunc, block: Block, inner: Block, loops: Sequen
 
 def _with_coverage_found(program: ScheduledFunc, outer: Block, found: Coverage) -> ScheduledFunc:
     """While the loops inside a new block are simple, note which of the blocks there cover their domains."""
-    inside = [
-        block for block in program.blocks() if outer in program.path(block)[:-1] and program.scope(block) is outer
-    ]
+    inside = [block for block in program.blocks_in(outer) if program.scope(block) is outer]
     whole = [block for block in inside if coverage(program, block) is Coverage.WHOLE]
     own = Coverage.ON_DEMAND if found is Coverage.ON_DEMAND else Coverage.WHOLE
     names = {block: successor_name(block, own) for block in whole}
@@ -169,7 +144,7 @@ def blockize(program: ScheduledFunc, loop: For, keeps_units: bool) -> tuple[Sche
                                                                         B[vi_o * 16 + vi_i] = 0
     """
     refuse: Refusal = Refusal(f"make a block of `{loop.var}`", loop)
-    block = _only_block(program, loop, refuse)
+    block = program.only_block(loop, refuse)
     loops = loops_in(program.path(block)[len(program.path(loop)) - 1 :])
     axes, parts, inner, is_even = _divide(program, block, loops, keeps_units, refuse)
     init = None if block.init is None else seq(_init_nest(program, block, inner, loops, refuse))
@@ -195,7 +170,7 @@ def blockize_blocks(program: ScheduledFunc, blocks: Sequence[Block], keeps_units
     first = holder.body.stmts.index(paths[0][0])
     if list(holder.body.stmts[first : first + len(blocks)]) != [path[0] for path in paths]:
         refuse("their nests must follow each other, in this order")
-    divisions, nests = list[_Division](), list[Stmt]()
+    divisions, nests = list[_TiledBlock](), list[Stmt]()
     for block, path in zip(blocks, paths, strict=True):
         if not set(path[:-1]) <= set(program.own_loops(block)):
             refuse(f"the nest of `{block.name}` holds something else too", at=block)
@@ -204,19 +179,14 @@ def blockize_blocks(program: ScheduledFunc, blocks: Sequence[Block], keeps_units
         tiles = [[(axis.kind, axis.value) for axis in each] for each in (own.outer_axes, axes)]
         if not structural_equal([tiles[0], own.outer_conditions], [tiles[1], parts]):
             refuse(f"`{block.name}` and `{blocks[0].name}` are not tiled alike", at=block)
-        if block.init is not None and any(
-            program.algebra.poly(each.value) for each in axes if each.kind is AxisKind.REDUCE
-        ):
+        is_partial = any(program.algebra.poly(each.value) for each in axes if each.kind is AxisKind.REDUCE)
+        if block.init is not None and is_partial:
             refuse(f"the reduction of `{block.name}` goes on outside them", "call decompose_reduction first", block)
         inner = substitute(own.inner, {old.var: new.var for old, new in zip(own.outer_axes, axes, strict=True)})
         nests.append(nest(loops_in(path), with_regions(inner.replace(name=successor_name(block, Coverage.UNKNOWN)))))
     # Loops that leave a block at one place do not divide its domain.
-    axes = tuple(
-        axis
-        if program.algebra.poly(axis.value)
-        else axis.replace(domain=Range(axis.domain.start, ops.like(axis.var, 1)))
-        for axis in axes
-    )
+    units = [axis.replace(domain=Range(axis.domain.start, ops.like(axis.var, 1))) for axis in axes]
+    axes = tuple(axis if program.algebra.poly(axis.value) else unit for axis, unit in zip(axes, units, strict=True))
     name = BlockName("outer_" + "".join(f"{block.name}_" for block in blocks))
     outer = with_regions(with_conditions(Block(name, axes, None, (), (), (), None, seq(nests)).at(blocks[0]), parts))
     stmts = holder.body.stmts

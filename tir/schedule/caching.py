@@ -18,13 +18,13 @@ from tir.schedule.concurrency import checked, require_no_races
 from tir.schedule.coverage import (
     are_positive, guards, range_of, reduces_anything, require_regular, runs_once, unfinished_loop, window_of,
 )  # fmt: skip
-from tir.schedule.dependences import hidden_effect
+from tir.schedule.dependences import hidden_effect, require_only_stores
 from tir.schedule.outputs import Output, outputs
-from tir.schedule.reindexing import copy_block
-from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, Site, loops_in, redirected,
+from tir.schedule.rewriting import binding_vars, name_in_scope, redirected
+from tir.schedule.scheduled_func import BlockName, Coverage, Refusal, ScheduledFunc, Site, loops_in, writes_among
+from tir.schedule.tiles import (
+    Box, axes_over, copy_block, following, over_domain, over_tile, spatial_axis, tile_of, use_of,
 )  # fmt: skip
-from tir.schedule.tiles import Box, axes_over, following, over_domain, over_tile, spatial_axis, tile_of, use_of
 
 
 class _Cache:
@@ -32,7 +32,7 @@ class _Cache:
 
     def __init__(self, program: ScheduledFunc, original: Buffer, scope: str, held: Sequence[Range]) -> None:
         self._algebra, self.original, self.held = program.algebra, original, held
-        name = f"{original.name}_{scope.replace('.', '_')}"
+        name = name_in_scope(original, scope)
         self.buffer = new_buffer(name, original.dtype, [each.extent for each in held], scope).at(original)
 
     def _relative(self, index: Expr, held: Range) -> Expr:
@@ -119,7 +119,7 @@ def cache_read(
     """
     refuse: Refusal = Refusal(f"cache `{buffer.name}` for `{block.name}`", block)
     sites, outer = program.sites_of(buffer.data), program.scope(block)
-    writes = [site for site in sites if site.access.is_write]
+    writes = writes_among(sites)
     if any(block in site.path for site in writes):
         refuse("the block writes it too", "use cache_write")
     if not any(block in site.path for site in sites):
@@ -159,7 +159,7 @@ def cache_read(
     owner = holder if isinstance(holder, Block) and not later else None
     cache, copy, loops = _read_stage(program, block, buffer, scope, touched, inner, owner)
     readers = consumers or [reader for site in (*reads, *later) if (reader := _child(outer, site))]
-    result = _inserted(program.edited(dict.fromkeys(readers, cache.used_by)), holder, position, loops)
+    result = program.edited(dict.fromkeys(readers, cache.used_by)).inserted(holder, position, loops)
     home = _home_of(program, buffer, refuse) if later else holder
     return checked(program, result.with_allocation(allocate(cache.buffer), home), refuse), copy
 
@@ -248,11 +248,6 @@ def _home_of(program: ScheduledFunc, buffer: Buffer, refuse: Refusal) -> For | B
     return home
 
 
-def _inserted(program: ScheduledFunc, holder: For | Block, position: int, stmt: Stmt) -> ScheduledFunc:
-    now = program.loop(holder) if isinstance(holder, For) else program.block(holder)
-    return program.edited({now: now.replace(body=seq(now.body.stmts[:position], stmt, now.body.stmts[position:]))})
-
-
 def cache_write(
     program: ScheduledFunc, block: Block, buffer: Buffer, scope: str, consumers: Sequence[Block]
 ) -> tuple[ScheduledFunc, Block]:
@@ -266,8 +261,7 @@ def cache_write(
     obstacles = [site for site in others if not any(each in site.path for each in consumers)]
     holder, own = _outermost_free(program, block, obstacles, buffer.data, refuse)
     around, stmts = program.path(holder), holder.body.stmts
-    if (effect := hidden_effect(own)) is not None:
-        refuse("the code around it has side effects other than buffer stores", at=effect)
+    require_only_stores(own, refuse)
     if (loop := unfinished_loop(program, block, holder)) is not None:
         refuse(f"it is used inside `{loop.var}`, before the reduction is finished", at=loop)
     kept = _conditions_to_write(program, block, len(around), refuse)
@@ -302,9 +296,9 @@ def cache_write(
         changed = changed.with_declared({axis.domain: each for axis, each in zip(copy.axes, whole, strict=True)})
     home = _home_of(program, buffer, refuse) if consumers else holder
     for at, loops in enumerate(nests):
-        result = _inserted(changed, holder, position, loops)
+        result = changed.inserted(holder, position, loops)
         is_exact = is_everything or at > 0
-        if is_exact or (coverage is Coverage.WHOLE and _boxes_are_apart(result, result.block(copy))):
+        if is_exact or (coverage is Coverage.WHOLE and _boxes_are_disjoint(result, result.block(copy))):
             return checked(program, result.with_allocation(allocate(cache.buffer), home), refuse), copy
     hint = "cache it before moving it into other loops"
     raise refuse.error("the region that one iteration writes cannot be inferred", hint)
@@ -333,21 +327,20 @@ def _write_back(
     new = {var: spatial_axis(at, output.ranges[var]) for at, var in enumerate(sorted(output.ranges, key=first_use))}
     indices = tuple(substitute(index, {var: axis.var for var, axis in new.items()}) for index in output.indices)
     to, source = BufferLoad(cache.original, indices), BufferLoad(cache.buffer, indices)
-    return copy_block(name, [*new.values()], to, source, block), {
-        axis.var: bound.get(var, var) for var, axis in new.items()
-    }
+    values = {axis.var: bound.get(var, var) for var, axis in new.items()}
+    return copy_block(name, [*new.values()], to, source, block), values
 
 
 def _conditions_to_write(program: ScheduledFunc, block: Block, depth: int, refuse: Refusal) -> list[Expr]:
     """When the loops around a block, from `depth` in its path on, have it write anything."""
-    inner, placed = loops_in(program.path(block)[depth:]), variables(*axis_values(block).values())
+    inner, placed = loops_in(program.path(block)[depth:]), binding_vars(block)
     if not runs_once(program, block, [loop for loop in inner if loop.var in placed]):
         refuse("one of its loops both repeats it and moves it")
     repeats = [loop.extent for loop in inner if loop.var not in placed]
     return [*guards(program, block), *reduces_anything(program, block), *are_positive(program, repeats)]
 
 
-def _boxes_are_apart(program: ScheduledFunc, copy: Block) -> bool:
+def _boxes_are_disjoint(program: ScheduledFunc, copy: Block) -> bool:
     """A box holds nothing more than was written if the boxes of all the iterations together hold each point once."""
     placed = feeding(copy, AxisKind.SPATIAL)
     return runs_once(program, copy, [loop for loop in program.loops_around(copy) if loop.var in placed])

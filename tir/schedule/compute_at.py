@@ -9,20 +9,17 @@ from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE
 from tir.analysis.symbols import defined_symbols, variables
 from tir.arith.polynomial import Polynomial
 from tir.errors import ScheduleError
-from tir.ir import (
-    BLOCK_AXES, AxisKind, Block, Buffer, BufferStore, Division, Expr, For, Stmt, Var, ops, seq, walk,
-)  # fmt: skip
+from tir.ir import BLOCK_AXES, AxisKind, Block, Buffer, BufferStore, Division, Expr, For, Stmt, Var, ops, seq, walk
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import (
-    constant_guards, coverage, covers_domain, guards, ranges_of, require_regular, runs_once,
-)  # fmt: skip
+from tir.schedule.coverage import constant_guards, coverage, covers_domain, guards, require_regular, runs_once
 from tir.schedule.dependences import (
-    carrying_loops, comes_first, conflicting, conflicts_among, hidden_effect_between, shared_loops,
+    carrying_loops, code_between, comes_first, conflicting, conflicts_among, require_only_stores, shared_loops,
 )  # fmt: skip
-from tir.schedule.inversion import Inverse, is_plain
+from tir.schedule.inversion import Inverse, is_plain_index
 from tir.schedule.outputs import Output, outputs
+from tir.schedule.rewriting import domains_of, is_unit, ranges_of, with_inserted
 from tir.schedule.scheduled_func import (
-    Coverage, Path, Refusal, ScheduledFunc, Site, common_path, is_unit, loops_in, successor_name,
+    Coverage, Path, Refusal, ScheduledFunc, Site, common_path, loops_in, successor_name, writes_among,
 )  # fmt: skip
 from tir.schedule.tiles import following, over_tile, tile_of, use_of
 
@@ -39,8 +36,7 @@ def _meeting_point(program: ScheduledFunc, block: Block, loop: For, refuse: Refu
         refuse("something other than loops is around one of them")
     if not isinstance(shared[-1], For | Block):
         refuse("they are inside an `if`, a `while` or a thread launch")
-    if (effect := hidden_effect_between(*paths)) is not None:
-        refuse("the code around it has side effects other than buffer stores", at=effect)
+    require_only_stores(code_between(*paths), refuse)
     return shared
 
 
@@ -73,8 +69,7 @@ def _moved(program: ScheduledFunc, block: Block, loop: For, position: int, new: 
     def insert(changed: Stmt) -> Stmt:
         assert isinstance(changed, For)
         is_lost = len(changed.body) < len(loop.body) and not any(stmt in program.path(block) for stmt in follower)
-        at = position - is_lost
-        return changed.replace(body=seq(changed.body.stmts[:at], new, changed.body.stmts[at:]))
+        return with_inserted(changed, position - is_lost, new)
 
     return program.edited({block: seq(), loop: insert})
 
@@ -121,7 +116,7 @@ def _require_fresh_values(
 def require_same_inputs(program: ScheduledFunc, block: Block, reads: Sequence[Site], refuse: Refusal) -> None:
     """Check that what a block reads is not written between its running and any of the `reads` of its results."""
     own = program.sites_in(block)
-    results = {site.access.root for site in own if site.access.is_write}
+    results = {site.access.root for site in writes_among(own)}
     inputs = [site for site in own if site.access.root not in results]
     # A loop around all of it starts afresh in each iteration, unless it hands out the block's points.
     placed = variables(*axis_values(block).values(), *conditions(block))
@@ -150,7 +145,7 @@ def compute_at(program: ScheduledFunc, block: Block, loop: For, keeps_unit_loops
     if not reads:
         refuse("nothing reads what it writes")
     require_same_inputs(program, block, reads, refuse)
-    for write, _ in conflicting([each for each in program.sites if each.access.is_write], program.sites_in(block)):
+    for write, _ in conflicting(writes_among(program.sites), program.sites_in(block)):
         if block not in write.path and set(loops_in(write.path[len(shared) :])) & set(program.path(block)):
             refuse(f"its producer `{write.block.name}` is inside its loops", "place consumers first, then producers")
 
@@ -206,7 +201,7 @@ def reverse_compute_at(
     if not runs_once(program, block, loops_in(program.path(block)[len(shared) :])):
         refuse("one of its loops repeats it")
     own = program.sites_in(block)
-    writes = [site for site in program.sites_in(loop) if site.access.is_write and block not in site.path]
+    writes = [site for site in writes_among(program.sites_in(loop)) if block not in site.path]
     feeds = [(write, read) for write, read in conflicting(writes, own) if not read.access.is_write]
     if not feeds:
         refuse("no producer of it is inside that loop", "to move a producer to its consumer, use compute_at")
@@ -236,12 +231,12 @@ def _following_write(
     """Nests that run a consumer where it reads what is written, and whether they are known to reach all its points."""
     scope, depth, store = program.scope(loop), len(program.path(loop)), write.access.node
     producer = next((stmt for stmt in write.path[depth:] if isinstance(stmt, Block)), None)
-    is_direct = write.access.buffer is read.access.buffer and all(map(is_plain, write.access.indices))
+    is_direct = write.access.buffer is read.access.buffer and all(map(is_plain_index, write.access.indices))
     if producer is None or not isinstance(store, BufferStore) or not is_direct or read.path[-1] is block:
         refuse(f"`{read.name}` does not go from a plain store of a block to a plain load", at=write.path[-1])
     element = program.seen_from(block, read).access.indices
     spreading = [each for each in loops_in(read.path[read.path.index(block) :]) if each.var in variables(*element)]
-    reader = Inverse(program, {axis.var: axis.domain for axis in block.axes} | ranges_of(spreading), element)
+    reader = Inverse(program, domains_of(block.axes) | ranges_of(spreading), element)
     point = reader.axes_at(program.seen_from(scope, write).access.indices)
     values = {axis.var: point[axis.var] for axis in block.axes if axis.var in reader.exact}
     is_complete = False
@@ -262,7 +257,7 @@ def _checked_consumer(
         if (root := site.access.root) in result.homes and result.homes[root][-1] not in result.path(moved):
             if home not in result.homes[root]:
                 refuse(f"`{site.name}` is allocated inside `{loops_in(program.homes[root])[-1].var}`")
-            _require_tiles_apart(program, root, len(program.path(loop)), refuse)
+            _require_disjoint_tiles(program, root, len(program.path(loop)), refuse)
             result = result.with_allocation(result.allocations[root], home)
             moved, home = result.block(block), result.loop(loop)
     if not runs_once(result, moved, loops_in(result.path(moved)[len(shared) :])):
@@ -276,9 +271,9 @@ def _checked_consumer(
     return checked(program, result, refuse)
 
 
-def _require_tiles_apart(program: ScheduledFunc, root: Var, depth: int, refuse: Refusal) -> None:
+def _require_disjoint_tiles(program: ScheduledFunc, root: Var, depth: int, refuse: Refusal) -> None:
     """Check that a buffer could be allocated further out, and still hold all that the iterations have written."""
-    for a, b in conflicts_among(program, [site for site in program.sites_of(root) if site.access.is_write]):
+    for a, b in conflicts_among(program, writes_among(program.sites_of(root))):
         if carrying_loops(program, a, b, loops_in(program.homes[root][depth:])):
             refuse(f"the tiles of `{a.name}` overlap", at=a.path[-1])
 
@@ -304,12 +299,8 @@ def _require_same_iterations(
 
 def _require_init_first(program: ScheduledFunc, block: Block, refuse: Refusal) -> None:
     reducing, algebra = feeding(block, AxisKind.REDUCE), program.algebra
-    is_rising = all(
-        value > 0
-        for axis in axes_of(block, AxisKind.REDUCE)
-        for key, value in algebra.poly(axis.value).terms.items()
-        if key
-    )
+    terms = [term for axis in axes_of(block, AxisKind.REDUCE) for term in algebra.poly(axis.value).terms.items()]
+    is_rising = all(coefficient > 0 for monomial, coefficient in terms if monomial)
     if not is_rising or reducing & feeding(block, AxisKind.SPATIAL):
         refuse("its reduction would not be sure to start with its first iteration")
 

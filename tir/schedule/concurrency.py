@@ -12,10 +12,10 @@ from tir.ir import (
     BLOCK_AXES, GRID_AXES, AxisKind, Bind, Block, Buffer, DeviceRegion, For, ForKind, If, LaunchThread, Stmt,
     ThreadAxis, Var, walk,
 )  # fmt: skip
-from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent
-from tir.schedule.loops import is_reduced_over
+from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent, is_reduced_over
 from tir.schedule.presentation import with_private_tiles
-from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, Site, contents, is_unit, loops_in, name_of
+from tir.schedule.rewriting import contents, is_unit
+from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, Site, loops_in, name_of
 
 _VERBS = {ForKind.PARALLEL: "parallelize", ForKind.VECTORIZED: "vectorize", ForKind.UNROLLED: "unroll"}
 

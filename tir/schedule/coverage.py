@@ -7,8 +7,9 @@ from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra, Window, as_digit
 from tir.arith.polynomial import Atom, Polynomial
-from tir.ir import AxisKind, Block, Expr, FloorDiv, For, Range, Var, ops, structural_equal
-from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, is_unit, loops_in, name_of
+from tir.ir import AxisKind, Block, Expr, FloorDiv, For, Range, Var, ops, structural_equal, substitute
+from tir.schedule.rewriting import binding_vars, is_unit, ranges_of
+from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, loops_in, name_of
 
 
 def runs_once(program: ScheduledFunc, block: Block, loops: Sequence[For]) -> bool:
@@ -16,6 +17,13 @@ def runs_once(program: ScheduledFunc, block: Block, loops: Sequence[For]) -> boo
     algebra, changing = program.algebra, {loop.var for loop in loops if not is_unit(loop)}
     values = [algebra.poly(value) for value in axis_values(block).values()]
     return is_injective(algebra, values, changing, algebra.slacks(conditions(block)))
+
+
+def axes_starting_late(program: ScheduledFunc, block: Block, loops: Sequence[For]) -> list[Var]:
+    """The reduce axes that are not at the start of their domains in the first iteration of `loops`."""
+    starts, values, poly = {loop.var: loop.start for loop in loops}, axis_values(block), program.algebra.poly
+    axes = axes_of(block, AxisKind.REDUCE)
+    return [axis.var for axis in axes if poly(substitute(values[axis.var], starts)) != poly(axis.domain.start)]
 
 
 def unfinished_loop(program: ScheduledFunc, block: Block, holder: For | Block) -> For | None:
@@ -48,10 +56,6 @@ def covered_box(program: ScheduledFunc, block: Block) -> list[Window] | None:
     return box_of(program.algebra, ranges_of(program.loops_around(block)), list(axis_values(block).values()), limits)
 
 
-def ranges_of(loops: Sequence[For]) -> dict[Var, Range]:
-    return {loop.var: Range(loop.start, loop.extent) for loop in loops}
-
-
 def window_of(algebra: IndexAlgebra, extent: Range) -> Window:
     return Window(algebra.poly(extent.start), algebra.poly(extent.extent) - 1)
 
@@ -67,10 +71,10 @@ def box_of(
     algebra: IndexAlgebra, ranges: Mapping[Var, Range], values: Sequence[Expr], limits: Sequence[Polynomial] = ()
 ) -> list[Window] | None:
     """The box that the values fill, each point once, as their variables run through the ranges within the limits."""
-    counter = _Counter(algebra, ranges, limits)
-    box = [counter.window(algebra.poly(value)) if value.is_pure else None for value in values]
+    reader = _MixedRadix(algebra, ranges, limits)
+    box = [reader.window(algebra.poly(value)) if value.is_pure else None for value in values]
     found = [window for window in box if window is not None]
-    return found if len(found) == len(box) and counter.has_used_all() else None
+    return found if len(found) == len(box) and reader.has_used_all() else None
 
 
 def require_regular(program: ScheduledFunc, block: Block, refuse: Refusal, *allowed: Coverage) -> Coverage:
@@ -82,8 +86,8 @@ def require_regular(program: ScheduledFunc, block: Block, refuse: Refusal, *allo
     return found
 
 
-class _Counter:
-    """Reads an index as a number whose digits are loops, or quotients and remainders of such numbers."""
+class _MixedRadix:
+    """Reads an index as a mixed-radix number whose digits are loops, or quotients and remainders of such numbers."""
 
     def __init__(self, algebra: IndexAlgebra, ranges: Mapping[Var, Range], limits: Sequence[Polynomial]) -> None:
         self._algebra, self._ranges = algebra, ranges
@@ -171,7 +175,7 @@ def _are_adjacent(digits: list[tuple[Polynomial, Polynomial | None]]) -> bool:
 
 def guards(program: ScheduledFunc, block: Block) -> list[Expr]:
     """The parts of the predicate that say whether the block runs at all, and so go wherever it goes."""
-    placed = variables(*axis_values(block).values()) & {loop.var for loop in program.loops_around(block)}
+    placed = binding_vars(block) & {loop.var for loop in program.loops_around(block)}
     return [part for part in conditions(block) if not variables(part) & placed]
 
 
@@ -197,3 +201,13 @@ def as_size(program: ScheduledFunc, extent: Expr) -> Expr:
 def are_positive(program: ScheduledFunc, extents: Sequence[Expr]) -> list[Expr]:
     slacks = [program.algebra.poly(extent) - 1 for extent in extents]
     return [program.algebra.condition(slack) for slack in slacks if not program.algebra.is_not_negative(slack)]
+
+
+def always_holds(algebra: IndexAlgebra, condition: Expr, facts: Sequence[Polynomial] = ()) -> bool:
+    slack = algebra.slack(condition)
+    return slack is not None and algebra.is_not_negative(slack, facts)
+
+
+def normalized(algebra: IndexAlgebra, condition: Expr) -> Expr:
+    slack = algebra.slack(condition)
+    return condition if slack is None else algebra.condition(slack)

@@ -4,17 +4,19 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tir.analysis.accesses import Access
-from tir.analysis.blocks import axis_values, conditions
+from tir.analysis.blocks import axis_values, conditions, feeding
 from tir.analysis.delinearization import Delinearization
 from tir.analysis.dependence import IsCommon, delinearized, dependent_loops
-from tir.analysis.symbols import defined_symbols, free_symbols
+from tir.analysis.symbols import defined_symbols, free_symbols, variables
 from tir.arith import is_index
 from tir.ir import (
-    AllReduce, Assert, Bind, BufferLoad, Call, Expr, For, ForKind, FunctionCall, Jump, Rewriter, Stmt, Var, While, seq,
-    substitute, walk,
+    AllReduce, Assert, AxisKind, Bind, BufferLoad, Call, Expr, For, ForKind, FunctionCall, Jump, Rewriter, Stmt, Var,
+    While, seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
-from tir.schedule.scheduled_func import Path, ScheduledFunc, Site, bodies, common_path, is_unit, loops_in
+from tir.schedule.coverage import axes_starting_late
+from tir.schedule.rewriting import bodies, is_unit
+from tir.schedule.scheduled_func import Path, Refusal, ScheduledFunc, Site, common_path, loops_in
 
 
 def is_concurrent(loop: For) -> bool:
@@ -118,19 +120,37 @@ def comes_first(program: ScheduledFunc, a: Site, b: Site, depth: int = 0) -> boo
     return None if carrying_loops(program, a, b, shared_loops(program, a, b, depth)) else a.time < b.time
 
 
-def hidden_effect_between(a: Path, b: Path) -> Stmt | Expr | None:
-    """One that a statement would pass on its way from the one place to the other."""
+def is_reduced_over(program: ScheduledFunc, a: Site, b: Site, loops: Sequence[For]) -> bool:
+    """Whether the accesses are those of a reduction to its own result, whose init runs at the start of `loops`."""
+    block, poly = a.block, program.algebra.poly
+    if b.block is not block or list(map(poly, a.access.indices)) != list(map(poly, b.access.indices)):
+        return False
+    others = set().union(*(feeding(block, kind) for kind in AxisKind if kind is not AxisKind.REDUCE))
+    reducing = feeding(block, AxisKind.REDUCE) - others - variables(*a.access.indices)
+    if a.access.buffer is None or not all(loop.var in reducing for loop in loops):
+        return False
+    if not all(index.is_pure for index in a.access.indices):
+        return False
+    return block.init is None or not axes_starting_late(program, block, program.loops_around(block))
+
+
+def code_between(a: Path, b: Path) -> Stmt:
+    """What a statement would pass on its way from the one place to the other."""
     shared = common_path(a, b)
-    if len(shared) in (len(a), len(b)):
-        return hidden_effect(shared[-1])
-    for _, body in bodies(shared[-1]):
-        ends = [at for at, stmt in enumerate(body) if stmt in (a[len(shared)], b[len(shared)])]
-        if len(ends) == 2:
-            return hidden_effect(seq(body.stmts[ends[0] : ends[1] + 1]))
-    return hidden_effect(shared[-1])
+    if len(shared) < min(len(a), len(b)):
+        for _, body in bodies(shared[-1]):
+            ends = [at for at, stmt in enumerate(body) if stmt in (a[len(shared)], b[len(shared)])]
+            if len(ends) == 2:
+                return seq(body.stmts[ends[0] : ends[1] + 1])
+    return shared[-1]
 
 
 def hidden_effect(stmt: Stmt) -> Stmt | Expr | None:
     """A part that has side effects other than buffer stores, and so has to keep its place in time."""
     parts: Iterator[Stmt | Expr] = walk(stmt, Jump, While, Assert, AllReduce, Call, FunctionCall)
     return next((part for part in parts if isinstance(part, Stmt) or part.has_effect), None)
+
+
+def require_only_stores(stmt: Stmt, refuse: Refusal, subject: str = "the code around it has") -> None:
+    if (effect := hidden_effect(stmt)) is not None:
+        refuse(f"{subject} side effects other than buffer stores", at=effect)

@@ -25,11 +25,8 @@ def substitute_promoting(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 def bind_indices(function: Callable[..., Any], indices: Sequence[Expr]) -> inspect.BoundArguments:
     """In `lambda *outer, k`, the keyword takes the last index."""
     signature = inspect.signature(function)
-    names = [
-        name
-        for name, each in signature.parameters.items()
-        if each.kind is each.KEYWORD_ONLY and each.default is each.empty
-    ]
+    required = [each for each in signature.parameters.values() if each.default is each.empty]
+    names = [each.name for each in required if each.kind is each.KEYWORD_ONLY]
     count = len(indices) - len(names)
     return signature.bind(*indices[:count], **dict(zip(names, indices[count:], strict=True)))
 

@@ -5,20 +5,18 @@ from collections import Counter
 
 from tir.analysis.blocks import axes_of, axis_values, conditions, with_conditions
 from tir.analysis.products import with_rounded_products
-from tir.analysis.symbols import variables
 from tir.ir import (
-    AxisKind, Bind, Block, BufferLoad, BufferStore, Expr, Var, rewrite, seq, structural_equal,
-    substitute, walk, with_fresh_symbols,
+    AxisKind, Bind, Block, BufferLoad, BufferStore, Expr, Var, rewrite, seq, structural_equal, substitute, walk,
+    with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.compute_at import require_only_writer, require_same_inputs, require_same_order
 from tir.schedule.concurrency import checked
 from tir.schedule.coverage import box_of, guards, range_of, require_regular, runs_once
-from tir.schedule.dependences import hidden_effect_between
+from tir.schedule.dependences import code_between, require_only_stores
 from tir.schedule.inversion import Inverse, tidied
 from tir.schedule.outputs import Output, outputs
-from tir.schedule.scheduled_func import (
-    Coverage, Refusal, ScheduledFunc, Site, common_path, loops_in, successor_name, with_regions, with_regions_for,
-)  # fmt: skip
+from tir.schedule.rewriting import binding_vars, domains_of, with_regions, with_regions_for
+from tir.schedule.scheduled_func import Coverage, Refusal, ScheduledFunc, Site, common_path, loops_in, successor_name
 
 
 def _for_copying(value: Expr, is_repeated: bool) -> Expr:
@@ -97,12 +95,11 @@ def reverse_compute_inline(program: ScheduledFunc, block: Block) -> ScheduledFun
     shared = common_path(program.path(block), program.path(producer))
     if not all(runs_once(program, each, loops_in(program.path(each)[len(shared) :])) for each in (block, producer)):
         refuse("a loop repeats one of the two")
-    if (effect := hidden_effect_between(program.path(producer), program.path(block))) is not None:
-        refuse("the code around it has side effects other than buffer stores", at=effect)
+    require_only_stores(code_between(program.path(producer), program.path(block)), refuse)
 
     # It is first put just after the producer, to see whether it may run there.
     beside = with_fresh_symbols(header.replace(name=block.name, body=substitute(block.body, renamed)))
-    placed = variables(*axis_values(producer).values())
+    placed = binding_vars(producer)
     depth = min([len(shared), *(shared.index(loop) for loop in loops_in(shared) if loop.var in placed)])
     require_same_order(program, program.edited({block: seq(), producer: seq(producer, beside)}), block, depth, refuse)
 
@@ -131,7 +128,7 @@ def _narrowed(
     program: ScheduledFunc, producer: Block, consumer: Block, output: Output, load: BufferLoad, refuse: Refusal
 ) -> tuple[Block, dict[Var, Expr]]:
     """The producer at just the points that the consumer reads, and the consumer's axes in terms of the producer's."""
-    reader = Inverse(program, {axis.var: axis.domain for axis in consumer.axes}, load.indices)
+    reader = Inverse(program, domains_of(consumer.axes), load.indices)
     if not reader.is_one_to_one:
         refuse(f"its points are not known to read different elements of `{load.buffer.name}`", at=load)
     if output.conditions_at(reader.algebra, load.indices):
@@ -147,7 +144,6 @@ def _narrowed(
     known = program.algebra.slacks(conditions(producer))
     added = [program.algebra.condition(each) for each in in_loops if not program.algebra.is_not_negative(each, known)]
     name = successor_name(producer, Coverage.UNKNOWN if box is None else Coverage.WHOLE)
-    header = with_conditions(
-        producer.replace(name=name, axes=axes), [*conditions(producer), *guards(program, consumer), *added]
-    )
+    parts = [*conditions(producer), *guards(program, consumer), *added]
+    header = with_conditions(producer.replace(name=name, axes=axes), parts)
     return header, {var: tidied(algebra, value) for var, value in reader.axes_at(output.indices).items()}

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from tir.arith.algebra import IndexAlgebra, as_digit
 from tir.arith.polynomial import Atom, Polynomial
 from tir.ir import Expr, Range, Var, ops, substitute
+from tir.schedule.rewriting import declare_ranges
 from tir.schedule.scheduled_func import ScheduledFunc
 
 
-def is_plain(index: Expr) -> bool:
+def is_plain_index(index: Expr) -> bool:
     return index.is_pure and index.dtype.lanes == 1
 
 
@@ -22,11 +23,11 @@ class Inverse:
 
     def __init__(self, program: ScheduledFunc, ranges: Mapping[Var, Range], indices: Sequence[Expr]) -> None:
         self.ranges, self.indices = ranges, tuple(indices)
-        self.algebra = algebra = program.new_algebra()
-        for var, own in ranges.items():
-            algebra.declare_range(var, own.start, own.extent)
+        self.algebra = algebra = declare_ranges(program.new_algebra(), ranges)
         # A variable for each index of an element, but those that are read from memory or are vectors.
-        self._position = {at: Var(f"index{at}", index.dtype) for at, index in enumerate(indices) if is_plain(index)}
+        self._position = {
+            at: Var(f"index{at}", index.dtype) for at, index in enumerate(indices) if is_plain_index(index)
+        }
         self._guess = self._solved()
         self.exact = {var for var, value in self.axes_at(indices).items() if algebra.poly(value) == algebra.poly(var)}
         self.is_one_to_one = len(self._position) == len(indices) and len(self.exact) == len(ranges)

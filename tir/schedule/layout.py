@@ -16,7 +16,8 @@ from tir.schedule.coverage import as_size
 from tir.schedule.index_map import IndexMap, call_with_indices, map_box
 from tir.schedule.inversion import Inverse, tidied
 from tir.schedule.padded_layouts import with_gaps_filled
-from tir.schedule.scheduled_func import Refusal, ScheduledFunc, with_regions, with_regions_for
+from tir.schedule.rewriting import declare_ranges, name_in_scope, with_regions, with_regions_for
+from tir.schedule.scheduled_func import Refusal, ScheduledFunc
 
 
 def _require_plain_uses(program: ScheduledFunc, buffer: Buffer, refuse: Refusal) -> None:
@@ -39,7 +40,7 @@ def set_scope(program: ScheduledFunc, block: Block, buffer: Buffer, scope: str) 
         return program
     if any(site.access.buffer is None for site in program.sites_of(buffer.data)):
         refuse("its memory is also reached through a pointer")
-    name = f"{buffer.name}_{scope.replace('.', '_')}"
+    name = name_in_scope(buffer, scope)
     result = program.with_buffer(buffer, buffer.copy(name=name, data=buffer.data.copy(name=name, scope=scope)))
     return checked(program, result, refuse)
 
@@ -76,21 +77,18 @@ def transform_layout(
     sites = program.sites_of(buffer.data)
     if buffer.strides or any(each.dtype.lanes > 1 for site in sites for each in site.access.indices):
         refuse("it has strides of its own, or is used through vectors")
-    algebra = program.new_algebra(knows_all_axes=True)
     ranges = {Var(f"i{at}", each.extent.dtype): each for at, each in enumerate(indexing.whole(buffer).ranges)}
-    for var, own in ranges.items():
-        algebra.declare_range(var, own.start, own.extent)
+    algebra = declare_ranges(program.new_algebra(knows_all_axes=True), ranges)
     indices, new = _new_layout(algebra, buffer, list(ranges), index_map, refuse)
     if not (is_trusted or is_injective(algebra, [algebra.poly(index) for index in indices], ranges.keys())):
         hint = "if you know better, pass assume_injective_transform=True"
         refuse("the index map is not known to be injective", hint)
     if buffer in program.func.buffers:
-        _require_sizes_told(program.func, buffer, new, refuse)
+        _require_inferable_sizes(program.func, buffer, new, refuse)
     else:
         kept = set(map(algebra.poly, buffer.shape))
-        new = new.copy(
-            shape=tuple(size if algebra.poly(size) in kept else as_size(program, size) for size in new.shape)
-        )
+        shape = tuple(size if algebra.poly(size) in kept else as_size(program, size) for size in new.shape)
+        new = new.copy(shape=shape)
     result = program
     old_count, new_count = (algebra.poly(ops.product(each.shape, INT64)) for each in (buffer, new))
     if pad_value is not None and new_count != old_count and any(site.access.is_write for site in sites):
@@ -132,10 +130,12 @@ def _new_layout(
     return indices, buffer.copy(shape=tuple(map(size_of, shape)), axis_separators=tuple(separators))
 
 
-def _require_sizes_told(func: PrimFunc, old: Buffer, new: Buffer, refuse: Refusal) -> None:
+def _require_inferable_sizes(func: PrimFunc, old: Buffer, new: Buffer, refuse: Refusal) -> None:
     """A call learns each symbolic size from an axis of an array that is just that long."""
-    told = {size for each in func.buffers for size in (new if each is old else each).shape}
+    inferable = {size for each in func.buffers for size in (new if each is old else each).shape}
     needed = variables(*old.shape)
     for size in func.sizes:
-        if size in needed and size not in told:
-            refuse(f"no argument would then tell the size `{size}`", "transform a copy made with cache_read")
+        if size in needed and size not in inferable:
+            refuse(
+                f"the size `{size}` could then be inferred from no argument", "transform a copy made with cache_read"
+            )

@@ -1,24 +1,26 @@
-"""Splitting, fusing and reordering loops."""
+"""Splitting, fusing, reordering and merging loops."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from tir.analysis.blocks import axis_values, feeding
+from tir.analysis.blocks import axis_values
 from tir.analysis.jumps import loop_jumps
 from tir.analysis.symbols import variables
 from tir.arith.algebra import INDEX_TYPES
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
-    INT32, INT64, Allocate, AxisKind, Block, BlockAxis, Expr, For, ForKind, If, Max, Seq, Stmt, Var, ops, rewrite, seq,
+    INT32, INT64, Allocate, Block, BlockAxis, Expr, For, ForKind, If, Max, Seq, Stmt, Var, ops, rewrite, seq,
     substitute, walk,
 )  # fmt: skip
-from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect
-from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, loops_in, nest
+from tir.schedule.concurrency import checked
+from tir.schedule.dependences import carrying_loops, conflicting, conflicts_among, is_reduced_over, require_only_stores
+from tir.schedule.rewriting import is_plain_loop, nest
+from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, common_path, loops_in
 
 
 def require_plain(loop: For, refuse: Refusal) -> None:
-    if loop.kind is not ForKind.SERIAL or loop.annotations:
+    if not is_plain_loop(loop):
         state = "annotated" if loop.kind is ForKind.SERIAL else f"a T.{loop.kind} loop"
         refuse(f"`{loop.var}` is already {state}", "split and fuse loops first", loop)
     if not (loop.start.is_pure and loop.stop.is_pure):
@@ -106,9 +108,8 @@ def split(
         if is_unguarded:
             refuse(f"the factors are not known to divide its extent `{loop.extent}`", "leave out disable_predication")
         in_range = algebra.less(algebra.poly(index), extent)
-        if (
-            keeps_units and total.constant is not None and extent.constant is not None
-        ):  # Nothing can overflow, so it can have TVM's nested form.
+        if keeps_units and total.constant is not None and extent.constant is not None:
+            # Nothing can overflow, so it can have TVM's nested form.
             position = ops.const(0, dtype)
             for each in loops:
                 position = position * each.stop + each.var
@@ -173,8 +174,7 @@ def reorder(program: ScheduledFunc, order: Sequence[For]) -> ScheduledFunc:
     for at, loop in enumerate(new):
         if variables(loop.start, loop.stop) & {each.var for each in new[at:]} or not loop.extent.is_pure:
             refuse(f"the bounds of `{loop.var}` may change while the others run", at=loop)
-    if (effect := hidden_effect(chain[-1].body)) is not None:
-        refuse("they have side effects other than buffer stores", at=effect)
+    require_only_stores(chain[-1].body, refuse, "they have")
     lasting = [site for site in program.sites_in(chain[0]) if chain[0] not in program.homes.get(site.access.root, ())]
     for a, b in conflicts_among(program, lasting):
         if not _may_be_reordered(program, a, b, chain, new):
@@ -188,29 +188,60 @@ def _may_be_reordered(program: ScheduledFunc, a: Site, b: Site, old: Sequence[Fo
     return carrying == [loop for loop in new if loop in carrying] or is_reduced_over(program, a, b, carrying)
 
 
-def is_reduced_over(program: ScheduledFunc, a: Site, b: Site, loops: Sequence[For]) -> bool:
-    """Whether the accesses are those of a reduction to its own result, whose init runs at the start of `loops`."""
-    block, poly = a.block, program.algebra.poly
-    if b.block is not block or list(map(poly, a.access.indices)) != list(map(poly, b.access.indices)):
-        return False
-    others = set().union(*(feeding(block, kind) for kind in AxisKind if kind is not AxisKind.REDUCE))
-    reducing = feeding(block, AxisKind.REDUCE) - others - variables(*a.access.indices)
-    if a.access.buffer is None or not all(loop.var in reducing for loop in loops):
-        return False
-    if not all(index.is_pure for index in a.access.indices):
-        return False
-    starts = {loop.var: loop.start for loop in program.loops_around(block)}
-    values = axis_values(block)
-    return block.init is None or all(
-        poly(substitute(values[axis.var], starts)) == poly(axis.domain.start)
-        for axis in block.axes
-        if axis.kind is AxisKind.REDUCE
-    )
-
-
 def add_unit_loop(program: ScheduledFunc, stmt: For | Block) -> tuple[ScheduledFunc, For]:
     program.scope(stmt)  # It refuses the root.
     for jump in loop_jumps(seq(stmt)):
         Refusal("add a loop", jump)(f"`{type(jump).__name__.lower()}` would then belong to it")
     loop = program.new_loop("u", ops.as_expr(1), stmt)
     return program.edited({stmt: nest([loop], stmt)}), loop
+
+
+def merge(program: ScheduledFunc, loops: Sequence[For]) -> tuple[ScheduledFunc, For]:
+    """Loop fusion in the classical sense: one loop runs the bodies of several.
+
+    for i in range(8):    ->    for i_m in range(8):
+        B[i] = A[i]                 B[i_m] = A[i_m]
+    for j in range(8):              C[i_m] = B[i_m]
+        C[j] = B[j]
+
+    The loops around them are merged too. The result stands where the last of the given loops did.
+    """
+    refuse: Refusal = Refusal("merge " + " and ".join(f"`{loop.var}`" for loop in loops), loops[0])
+    shared = common_path(*map(program.path, loops))
+    paths = [program.path(loop)[len(shared) :] for loop in loops]
+    if len(set(loops)) < max(len(loops), 2) or not all(paths):
+        refuse("it needs two or more loops, of which none is inside another")
+    stmts: Sequence[Stmt] = getattr(shared[-1], "body", seq()).stmts
+    chains, poly = [loops_in(path) for path in paths], program.algebra.poly
+    for path, chain in zip(paths, chains, strict=True):
+        if path[0] not in stmts or len(chain) < len(path) or any(len(loop.body) > 1 for loop in chain[:-1]):
+            refuse(f"something other than a perfect nest of loops is around `{chain[-1].var}`", at=chain[-1])
+        if len(chain) != len(chains[0]):
+            refuse("they are not equally deep in their nests", at=chain[-1])
+        for loop, model in zip(chain, chains[0], strict=True):
+            require_plain(loop, refuse)
+            if (poly(loop.start), poly(loop.stop)) != (poly(model.start), poly(model.stop)):
+                refuse(f"`{loop.var}` and `{model.var}` have different bounds", at=loop)
+    tops = [path[0] for path in paths]
+    places = [stmts.index(top) for top in tops]
+    crossed = stmts[min(places) : max(places) + 1]
+    require_only_stores(seq(crossed), refuse, "the code around them has")
+    order = [new for old in crossed for new in (tops if old is tops[-1] else () if old in tops else (old,))]
+    for first, second in itertools.combinations(crossed, 2):
+        if order.index(first) > order.index(second):
+            for site, _ in conflicting(program.sites_in(first), program.sites_in(second)):
+                refuse(f"that would reverse a dependence on `{site.name}`", at=site.path[-1])
+
+    merged, _ = program.cloned_loops(chains[0], "_m")
+    bodies = []
+    for chain in chains:
+        renamed = {old.var: ops.cast(old.var.dtype, new.var) for old, new in zip(chain, merged, strict=True)}
+        bodies.append(substitute(chain[-1].body, renamed))
+    result = program.edited({top: nest(merged, seq(bodies)) if top is tops[-1] else seq() for top in tops})
+    merged = [result.loop(loop) for loop in merged]
+    sites = [[site for stmt in body for site in result.sites_in(stmt)] for body in bodies]
+    for these, those in itertools.combinations(sites, 2):
+        for a, b in conflicting(these, those):
+            if carrying_loops(result, a, b, merged):
+                refuse(f"possible loop-carried dependence on `{a.name}` between their bodies", at=b.path[-1])
+    return checked(program, result, refuse), merged[-1]

@@ -8,10 +8,11 @@ from tir.analysis.symbols import defined_symbols, variables
 from tir.ir import (
     Allocate, AxisKind, Bind, Block, Buffer, BufferStore, For, If, Range, Seq, Stmt, indexing, structural_equal, walk,
 )  # fmt: skip
-from tir.schedule.coverage import are_positive, box_of, range_of, ranges_of
-from tir.schedule.dependences import hidden_effect
-from tir.schedule.inversion import Inverse, is_plain
-from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, contents, loops_in
+from tir.schedule.coverage import are_positive, box_of, range_of
+from tir.schedule.dependences import require_only_stores
+from tir.schedule.inversion import Inverse, is_plain_index
+from tir.schedule.rewriting import contents, domains_of, ranges_of
+from tir.schedule.scheduled_func import Refusal, ScheduledFunc, Site, loops_in
 
 
 class Output(Inverse):
@@ -22,7 +23,7 @@ class Output(Inverse):
         self.buffer = store.buffer
         used, axes = variables(*site.access.indices), axes_of(block, AxisKind.SPATIAL)
         self.loops = [loop for loop in _loops_inside(block, site) if loop.var in used]
-        super().__init__(program, {axis.var: axis.domain for axis in axes} | ranges_of(self.loops), site.access.indices)
+        super().__init__(program, domains_of(axes) | ranges_of(self.loops), site.access.indices)
         bounds = variables(*(bound for loop in self.loops for bound in (loop.start, loop.stop)))
         is_open = defined_symbols(block).keys() & ((used - self.ranges.keys()) | bounds)
         self.is_one_to_one &= not is_open and all(loop.start.is_pure and loop.stop.is_pure for loop in self.loops)
@@ -58,8 +59,7 @@ def outputs(program: ScheduledFunc, block: Block, refuse: Refusal, may_update: b
     Unless `may_update`, it must always write them, and they must not depend on what they held before.
     """
     name = block.name
-    if (effect := hidden_effect(block)) is not None:
-        refuse(f"`{name}` has side effects other than buffer stores", at=effect)
+    require_only_stores(block, refuse, f"`{name}` has")
     for axis in block.axes:
         if axis.kind not in (AxisKind.SPATIAL, AxisKind.REDUCE):
             refuse(f"`{axis.var}` is {'a' if axis.kind is AxisKind.SCAN else 'an'} {axis.kind} axis of `{name}`")
@@ -86,9 +86,8 @@ def outputs(program: ScheduledFunc, block: Block, refuse: Refusal, may_update: b
             refuse(f"the points of `{name}` are not known to write different elements of `{write.name}`", at=store)
         for site in own:
             if site.access.buffer is not store.buffer or not _is_own_element(output, block, site):
-                refuse(
-                    f"`{name}` touches more than its own elements of `{site.name}`, which it writes", at=site.path[-1]
-                )
+                reason = f"`{name}` touches more than its own elements of `{site.name}`, which it writes"
+                refuse(reason, at=site.path[-1])
         if not (may_update or _writes_before_reading(block, own)):
             hint = "give a reduction a T.init(), and decompose it only after this primitive"
             refuse(f"`{name}` builds on what `{write.name}` held before", hint, store)
@@ -102,7 +101,7 @@ def _is_own_element(output: Output, block: Block, site: Site) -> bool:
     element, poly = site.access.indices, output.algebra.poly
     if not output.loops and structural_equal(element, output.indices):
         return True
-    if not all(map(is_plain, element)):
+    if not all(map(is_plain_index, element)):
         return False
     point = output.axes_at(element)
     is_same_point = all(poly(point[axis.var]) == poly(axis.var) for axis in axes_of(block, AxisKind.SPATIAL))

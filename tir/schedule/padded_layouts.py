@@ -7,14 +7,15 @@ from tir.analysis.blocks import axes_of
 from tir.arith.algebra import IndexAlgebra
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
-    AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Expr, For, ForKind, Node, Var, indexing, ops,
-    rewrite, seq, structural_equal, substitute, walk,
+    AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Expr, Node, Var, indexing, ops, rewrite, seq,
+    structural_equal, substitute, walk,
 )  # fmt: skip
 from tir.schedule.coverage import reduces_anything
 from tir.schedule.index_map import call_with_indices
 from tir.schedule.inversion import Inverse, tidied
+from tir.schedule.rewriting import contents, is_plain_loop, nest, with_regions
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, contents, name_of, nest, successor_name, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, name_of, successor_name, writes_among,
 )  # fmt: skip
 
 
@@ -28,7 +29,7 @@ def with_gaps_filled(
     """
     if not layout.is_one_to_one:
         refuse("the index map has no known inverse, so its gaps cannot be told from its elements")
-    writes = [site for site in program.sites_of(old.data) if site.access.is_write]
+    writes = writes_among(program.sites_of(old.data))
     writer, algebra = writes[-1].block, program.algebra
     loops = [program.new_loop(f"axis{at}", size, writer) for at, size in enumerate(new.shape)]
     axes = tuple(
@@ -67,10 +68,8 @@ def with_gaps_filled(
         return program  # Nothing reads the gaps of a tile, and a nest over all of it would keep it from shrinking.
     store = BufferStore(new, value, element).at(writer)
     fill = Block(BlockName(f"buffer_{old.name}_padding"), axes, is_gap, (), (), (), None, seq(store)).at(writer)
-    stmts = holder.body.stmts
-    after = max((at + 1 for at, stmt in enumerate(stmts) if stmt in writes[-1].path), default=0)
-    body = seq(stmts[:after], nest(loops, with_regions(fill)), stmts[after:])
-    return program.edited({holder: holder.replace(body=body)})
+    after = max((at + 1 for at, stmt in enumerate(holder.body) if stmt in writes[-1].path), default=0)
+    return program.inserted(holder, after, nest(loops, with_regions(fill)))
 
 
 def _row_major_axes(program: ScheduledFunc, block: Block, buffer: Buffer) -> Sequence[Var] | None:
@@ -80,7 +79,7 @@ def _row_major_axes(program: ScheduledFunc, block: Block, buffer: Buffer) -> Seq
     outer = loops[: len(spatial)]
     if name_of(block).coverage is not Coverage.WHOLE or block.predicate is not None or reduces_anything(program, block):
         return None
-    if not outer or not all(_is_plain(loop) and loop.var in spatial for loop in outer) or len(outer) < len(spatial):
+    if not outer or not all(is_plain_loop(loop) and loop.var in spatial for loop in outer) or len(outer) < len(spatial):
         return None
     axes, poly = [spatial[loop.var] for loop in outer], program.algebra.poly
     covered = [(poly(axis.domain.start), poly(axis.domain.extent)) for axis in axes]
@@ -89,10 +88,6 @@ def _row_major_axes(program: ScheduledFunc, block: Block, buffer: Buffer) -> Seq
     indices = tuple(axis.var for axis in axes)
     accesses = [*stores, *(load for load in walk(contents(block), BufferLoad) if load.buffer is buffer)]
     return indices if all(_is_at(each, buffer, indices) for each in accesses) else None
-
-
-def _is_plain(loop: For) -> bool:
-    return loop.kind is ForKind.SERIAL and not loop.annotations
 
 
 def _is_at(access: Node, buffer: Buffer, indices: tuple[Expr, ...]) -> bool:
@@ -108,7 +103,6 @@ def _is_negative(algebra: IndexAlgebra, slack: Polynomial) -> Expr:
         if unit == -1 and (size := -(stride.constant or 0)) > 1:
             last, used = divmod(rest.constant + 1, size)
             if algebra.bounds(high).high == last and algebra.bounds(low) == (0, size - 1):
-                return ops.logical_and(
-                    algebra.expr(Polynomial.of(high)) == last, ops.less_equal(used, algebra.expr(Polynomial.of(low)))
-                )
+                group, position = (algebra.expr(Polynomial.of(each)) for each in (high, low))
+                return ops.logical_and(group == last, ops.less_equal(used, position))
     return algebra.condition(-slack - 1)

@@ -5,23 +5,22 @@ from collections.abc import Mapping, Sequence
 
 from tir.analysis.blocks import axis_values, conditions, with_conditions
 from tir.analysis.symbols import variables
-from tir.arith.algebra import IndexAlgebra
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
     Add, AxisKind, Bind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Cast, Choice, Division, Expr, FloatImm, For,
-    ForKind, IntImm, Let, Max, Min, Mul, Range, Stmt, Sub, Var, allocate, new_buffer, ops, seq, structural_equal,
-    substitute, walk, with_fresh_symbols,
+    IntImm, Let, Max, Min, Mul, Range, Stmt, Sub, Var, allocate, new_buffer, ops, seq, structural_equal, substitute,
+    walk, with_fresh_symbols,
 )  # fmt: skip
-from tir.schedule.blockize import with_tidy_indices
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, as_size, constant_guards, coverage, reduces_anything
+from tir.schedule.coverage import (
+    always_holds, are_positive, as_size, constant_guards, coverage, normalized, reduces_anything,
+)  # fmt: skip
 from tir.schedule.dependences import comes_first, conflicting, hidden_effect
 from tir.schedule.outputs import outputs
-from tir.schedule.reindexing import algebra_inside, conditional_parts, copy_block, may_fault, only_element, with_element
-from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, is_unit, nest, successor_name, with_regions,
-)  # fmt: skip
-from tir.schedule.tiles import over_domain, spatial_axis
+from tir.schedule.reindexing import conditional_parts, may_fault, only_element, with_element
+from tir.schedule.rewriting import as_plain_loop, is_unit, nest, with_regions, with_tidy_indices
+from tir.schedule.scheduled_func import BlockName, Coverage, Refusal, ScheduledFunc, successor_name, writes_among
+from tir.schedule.tiles import copy_block, over_domain, spatial_axis
 
 
 def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> ScheduledFunc:
@@ -41,16 +40,10 @@ def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> 
         loop = own.get(value) if isinstance(value, Var) else None
         if loop is None and ops.constant_value(extent) == multiple == 1 and not poly(value):
             continue
-        if (
-            loop is None
-            or loop.var in stops
-            or poly(loop.start)
-            or poly(axis.domain.start)
-            or poly(loop.stop) != poly(extent)
-        ):
-            refuse(
-                f"`{axis.var}` must have a loop of its own that runs from zero", "pad it before scheduling its loops"
-            )
+        is_whole = loop and not (poly(loop.start) or poly(axis.domain.start)) and poly(loop.stop) == poly(extent)
+        if loop is None or loop.var in stops or not is_whole:
+            hint = "pad it before scheduling its loops"
+            refuse(f"`{axis.var}` must have a loop of its own that runs from zero", hint)
         if (ops.constant_value(extent) or 0) + multiple > extent.dtype.highest:
             refuse(f"{extent.dtype} cannot count the padded extent of `{axis.var}`")
         if poly(extent).divided_by(Polynomial(multiple)) is None:
@@ -68,11 +61,8 @@ def pad_einsum(program: ScheduledFunc, block: Block, padding: Sequence[int]) -> 
     new, before, after, caches = block, list[Stmt](), list[Stmt](), list[Buffer]()
     accesses = [site.access for site in program.sites_within(block)]
     grown = [each.buffer for each in accesses if variables(*each.indices) & padded.keys()]
-    inputs = [
-        each
-        for each in (*(region.buffer for region in block.reads), *grown)
-        if each is not None and each not in written
-    ]
+    read = [*(region.buffer for region in block.reads), *grown]
+    inputs = [each for each in read if each is not None and each not in written]
     for buffer in (each for each in dict.fromkeys([*inputs, *written]) if each in grown):
         if buffer in written:
             outputs(program, block, refuse)  # The padded copy starts with none of the old contents.
@@ -105,7 +95,7 @@ def _require_no_faults(
 
     for _ in lets:
         changed |= {let.var for let in lets if may_change(let.value)}
-    algebra, skipped = algebra_inside(program, block), conditional_parts(block)
+    algebra, skipped = program.algebra_inside(block), conditional_parts(block)
     for part in walk(work, Expr):
         if isinstance(part, Division):
             operands, fault = [part.b], "it may divide an integer by the padding"
@@ -119,18 +109,17 @@ def _require_no_faults(
 
 def _require_harmless(block: Block, padded: Mapping[Var, Expr], refuse: Refusal) -> None:
     """The new points must leave the results of the old ones as they are."""
-    for axis in block.axes:
-        if axis.kind is AxisKind.SPATIAL and axis.var in padded:
+    hint = "give that axis the multiple 1"
+    for axis in (axis for axis in block.axes if axis.var in padded):
+        if axis.kind is AxisKind.SPATIAL:
             for store in walk(block, BufferStore):
                 if axis.var not in variables(*store.indices):
-                    refuse(
-                        f"`{axis.var}` is not an index of `{store.buffer.name}`", "give that axis the multiple 1", store
-                    )
-        if axis.kind is AxisKind.REDUCE and axis.var in padded:
+                    refuse(f"`{axis.var}` is not an index of `{store.buffer.name}`", hint, store)
+        if axis.kind is AxisKind.REDUCE:
             for stmt in block.body:
                 if not (isinstance(stmt, BufferStore) and _adds_zero(stmt, axis.var)):
                     reason = f"zeros along `{axis.var}` could change its result, since it is not a sum of products"
-                    refuse(reason, "give that axis the multiple 1", stmt)
+                    refuse(reason, hint, stmt)
 
 
 def _adds_zero(store: BufferStore, var: Var) -> bool:
@@ -170,9 +159,8 @@ def _padded_copy(
     shape, axes, inside, indices, position = [], [], [], list[Expr](), []
     for at, (index, size) in enumerate(zip(element.indices, buffer.shape, strict=True)):
         is_axis = isinstance(index, Var) and index in extents
-        if not (is_axis or isinstance(index, IntImm)) or (
-            is_write and is_axis and any(index is each for each in indices)
-        ):
+        is_repeated = is_write and is_axis and any(index is each for each in indices)
+        if is_repeated or not (is_axis or isinstance(index, IntImm)):
             refuse(f"each index of `{element}` must be a constant or an axis of its own", "call reindex first", element)
         assert isinstance(index, Var | IntImm)
         extent = extents[index] if isinstance(index, Var) else ops.like(index, 1)
@@ -217,17 +205,14 @@ def decompose_padding(program: ScheduledFunc, block: Block, loop: For) -> tuple[
         refuse("the loop holds a branch around it, or side effects other than buffer stores")
     if not choice.condition.is_pure or any(axis.kind is not AxisKind.SPATIAL for axis in block.axes):
         refuse("its condition must depend on spatial axes alone")
-    if not all(
-        each.is_pure for each in (*axis_values(block).values(), *conditions(block), *(each.extent for each in inner))
-    ):
+    values = axis_values(block)
+    if not all(each.is_pure for each in (*values.values(), *conditions(block), *(each.extent for each in inner))):
         refuse("its bindings, its predicate or the bounds of its loops read memory")
     _require_unseen(program, block, store.buffer, loop, refuse)
 
-    values, units = axis_values(block), {each.var: each.start for each in around if is_unit(each) and each not in inner}
+    units = {each.var: each.start for each in around if is_unit(each) and each not in inner}
     axes = tuple(axis.replace(value=substitute(values[axis.var], units)) for axis in block.axes)
-    clones, renamed = program.cloned_loops(
-        [each.replace(kind=ForKind.SERIAL, axis=None, annotations={}) for each in inner]
-    )
+    clones, renamed = program.cloned_loops(map(as_plain_loop, inner))
     fill = block.replace(name=BlockName(f"{block.name}_pad_const"), axes=axes)
     fill = fill.replace(body=seq(store.replace(value=choice.false_value)))
     fill = with_regions(with_fresh_symbols(with_conditions(fill, conditions(block)), renamed))
@@ -244,20 +229,18 @@ def decompose_padding(program: ScheduledFunc, block: Block, loop: For) -> tuple[
 def _require_unseen(program: ScheduledFunc, block: Block, buffer: Buffer, loop: For, refuse: Refusal) -> None:
     """Nothing in the loop may notice that the constant is now written earlier, and for a while everywhere."""
     others = [site for site in program.sites_in(loop) if block not in site.path]
-    writes = [site for site in program.sites_in(block) if site.access.is_write]
-    is_on_demand = coverage(program, block) is Coverage.ON_DEMAND
+    writes = writes_among(program.sites_in(block))
+    is_on_demand, depth = coverage(program, block) is Coverage.ON_DEMAND, len(program.path(loop)) - 1
     for other, write in conflicting(others, writes):
-        is_fed = (
-            write.time < other.time and is_on_demand or comes_first(program, write, other, len(program.path(loop)) - 1)
-        )
+        is_fed = (write.time < other.time and is_on_demand) or comes_first(program, write, other, depth)
         if other.access.is_write or not is_fed:
             refuse(f"`{other.block.name}` uses `{buffer.name}` inside that loop", at=other.path[-1])
 
 
 def _in_bounds(program: ScheduledFunc, block: Block, condition: Expr, loops: Sequence[For], refuse: Refusal) -> Stmt:
     """The block at just the points where the condition holds, in its own `loops`, shortened where possible."""
-    algebra, values = algebra_inside(program, block), axis_values(block)
-    parts = [part for part in ops.conjuncts(condition) if not _always_holds(algebra.slack(part), algebra)]
+    algebra, values = program.algebra_inside(block), axis_values(block)
+    parts = [part for part in ops.conjuncts(condition) if not always_holds(algebra, part)]
     if not parts:
         refuse("its condition always holds")
     by_var, axes, shifts = {loop.var: loop for loop in loops}, list[BlockAxis](), dict[Var, Expr]()
@@ -287,15 +270,7 @@ def _in_bounds(program: ScheduledFunc, block: Block, condition: Expr, loops: Seq
         elif low:
             value = program.algebra.tidy(value - algebra.expr(low, dtype))
         axes.append(axis.replace(domain=domain, value=value))
-    outer = [substitute(part, values) for part in parts]
-    slacks = [program.algebra.slack(part) for part in outer]
-    tests = [
-        part if slack is None else program.algebra.condition(slack) for part, slack in zip(outer, slacks, strict=True)
-    ]
+    tests = [normalized(program.algebra, substitute(part, values)) for part in parts]
     inner = with_tidy_indices(program.algebra, block.replace(axes=(), predicate=None), shifts)
     inner = inner.replace(name=successor_name(block, Coverage.UNKNOWN), axes=tuple(axes))
     return nest(list(by_var.values()), with_regions(with_conditions(inner, [*tests, *conditions(block)])))
-
-
-def _always_holds(slack: Polynomial | None, algebra: IndexAlgebra) -> bool:
-    return slack is not None and algebra.is_not_negative(slack)

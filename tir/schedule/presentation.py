@@ -15,8 +15,9 @@ from tir.analysis.symbols import defined_symbols, free_symbols
 from tir.ir import BLOCK_AXES, AxisKind, Block, BlockAxis, For, ForKind, PrimFunc, Stmt, Var, rewrite
 from tir.schedule.coverage import covered_box, range_of, window_of
 from tir.schedule.dependences import carrying_loops, conflicts_among, hidden_effect, is_concurrent, outside
+from tir.schedule.rewriting import is_unit
 from tir.schedule.scheduled_func import (
-    Coverage, Path, ScheduledFunc, Site, common_path, is_unit, key_of, loops_in, name_of, successor_name,
+    Coverage, Path, ScheduledFunc, Site, common_path, key_of, loops_in, name_of, successor_name,
 )  # fmt: skip
 
 # The loops that the build moves an allocation into.

@@ -12,11 +12,14 @@ from tir.ir import (
     Reducer, Seq, Stmt, Var, allocate, indexing, new_buffer, ops, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
-from tir.schedule.coverage import are_positive, as_size, reduces_anything, require_regular, runs_once
-from tir.schedule.dependences import carrying_loops, conflicting, hidden_effect
+from tir.schedule.coverage import (
+    always_holds, are_positive, as_size, axes_starting_late, normalized, reduces_anything, require_regular, runs_once,
+)  # fmt: skip
+from tir.schedule.dependences import carrying_loops, conflicting, hidden_effect, require_only_stores
 from tir.schedule.outputs import outputs
+from tir.schedule.rewriting import binding_vars, init_body, is_unit, nest, with_regions
 from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, common_path, is_unit, loops_in, nest, successor_name, with_regions,
+    BlockName, Coverage, Refusal, ScheduledFunc, common_path, loops_in, successor_name,
 )  # fmt: skip
 
 E = TypeVar("E", bound=Expr)
@@ -33,10 +36,8 @@ def _reduce_loops(program: ScheduledFunc, block: Block, loops: Sequence[For], re
     if not runs_once(program, block, loops):
         refuse("a loop repeats the block")
     found = [loop for loop in loops if loop.var in reducing and loop.var not in spatial]
-    starts, values, poly = {loop.var: loop.start for loop in found}, axis_values(block), program.algebra.poly
-    for axis in axes_of(block, AxisKind.REDUCE):
-        if poly(substitute(values[axis.var], starts)) != poly(axis.domain.start):
-            refuse(f"`{axis.var}` does not begin at the start of its domain")
+    for var in axes_starting_late(program, block, found):
+        refuse(f"`{var}` does not begin at the start of its domain")
     return found
 
 
@@ -49,14 +50,9 @@ def _first_iteration_conditions(program: ScheduledFunc, block: Block, reducing: 
     for part in (substitute(part, starts) for part in conditions(block) if variables(part) & starts.keys()):
         if block.init is not None and loops.isdisjoint(variables(part)):
             continue
-        slack = algebra.slack(part)
-        if slack is None or not algebra.is_not_negative(slack, algebra.slacks(parts)):
-            parts.append(part if slack is None else algebra.condition(slack))
+        if not always_holds(algebra, part, algebra.slacks(parts)):
+            parts.append(normalized(algebra, part))
     return parts
-
-
-def _first_iteration(block: Block) -> dict[Var, Expr]:
-    return {axis.var: axis.domain.start for axis in axes_of(block, AxisKind.REDUCE)}
 
 
 def _spatial_axes(block: Block) -> tuple[BlockAxis, ...]:
@@ -79,16 +75,14 @@ def decompose_reduction(program: ScheduledFunc, block: Block, loop: For) -> tupl
         refuse("it has no T.init()")
     outputs(program, block, refuse, may_update=True)
     found = require_regular(program, block, refuse, Coverage.WHOLE, Coverage.ON_DEMAND)
-    if (effect := hidden_effect(loop)) is not None:
-        refuse("the loop has side effects other than buffer stores", at=effect)
+    require_only_stores(loop, refuse, "the loop has")
     inner = around[around.index(loop) :]
     reducing = _reduce_loops(program, block, inner, refuse)
     parts = _first_iteration_conditions(program, block, reducing)
     used = variables(*(axis.value for axis in _spatial_axes(block)), *parts)
-    clones, renamed = program.cloned_loops(
-        [each.replace(annotations={}) for each in inner if each.var in used], "_init"
-    )
-    body = substitute(block.init, _first_iteration(block))
+    kept = [each.replace(annotations={}) for each in inner if each.var in used]
+    clones, renamed = program.cloned_loops(kept, "_init")
+    body = init_body(block)
     if not {each.buffer for each in block.buffers}.isdisjoint(free_symbols(body)):
         refuse("its init uses a buffer of the block's own")
     init = block.replace(name=BlockName(f"{block.name}_init", found), axes=_spatial_axes(block), init=None, body=body)
@@ -126,14 +120,12 @@ def rfactor(program: ScheduledFunc, loop: For, factor_axis: int) -> tuple[Schedu
     The first nest is new. The second is what is left of the old one, and so keeps its handles.
     """
     refuse: Refusal = Refusal(f"factor the reduction over `{loop.var}`", loop)
-    block = next((block for block in program.blocks() if loop in program.own_loops(block)), None)
-    if block is None:
-        refuse("the loop must hold one block and nothing else")
+    block = program.only_block(loop, refuse)
     if loop.kind is not ForKind.SERIAL:
         refuse(f"it is already a T.{loop.kind} loop", "factor it first")
     outputs(program, block, refuse, may_update=True)
     found = require_regular(program, block, refuse, Coverage.WHOLE, Coverage.ON_DEMAND)
-    loops, placed = program.own_loops(block), variables(*axis_values(block).values())
+    loops, placed = program.own_loops(block), binding_vars(block)
     while loops[0] is not loop and loops[0].var not in placed and not is_unit(loops[0]):
         del loops[0]  # It only repeats the whole reduction.
     reducing = _reduce_loops(program, block, loops, refuse)
@@ -163,7 +155,7 @@ def rfactor(program: ScheduledFunc, loop: For, factor_axis: int) -> tuple[Schedu
         name=successor_name(block, found),
         axes=(factor.replace(kind=AxisKind.REDUCE), *_spatial_axes(block)),
         reads=tuple(indexing.whole(partial.buffer) for partial in partials),
-        init=block.init and substitute(block.init, _first_iteration(block)),
+        init=block.init and init_body(block),
         body=_update(reducer, reduction.places, partials, block),
     )
     total = with_conditions(total, _first_iteration_conditions(program, block, reducing))
@@ -245,12 +237,12 @@ def _partial_block(
     the end of an uneven split then add the identity, so that each partial result is written, if only that.
     """
     values, loops = axis_values(block), {loop.var: loop for loop in reducing}
-    apart = _loops_split_with(factor, block, reducing)
+    tied = _loops_split_with(factor, block, reducing)
     inside: dict[Expr, Expr] = {factor.value: factor.var}
     axes, dissolved = [factor], []
     for axis in block.axes:
         used = list(walk(values[axis.var], Var))
-        if axis.kind is AxisKind.SPATIAL or apart.isdisjoint(used):
+        if axis.kind is AxisKind.SPATIAL or tied.isdisjoint(used):
             axes.append(axis.replace(value=values[axis.var]))
             continue
         dissolved.append(axis.var)
@@ -262,7 +254,7 @@ def _partial_block(
     point = {var: substitute(values[var], inside) for var in dissolved}
     inputs = [substitute(value, point) for value in reduction.inputs]
     reducer, extents = reduction.reducer, [axis.domain.extent for axis in axes if axis.kind is AxisKind.REDUCE]
-    ragged = [substitute(part, inside) for part in conditions(block) if variables(part) & apart]
+    ragged = [substitute(part, inside) for part in conditions(block) if variables(part) & tied]
     if ragged or are_positive(program, extents):
         reducer = merger(reducer)  # Identities will stand for missing values.
     if ragged:
@@ -272,18 +264,15 @@ def _partial_block(
         init=_stores(partials, reducer.identities, block) if extents else None,
         body=_update(reducer, partials, inputs, block) if extents else _stores(partials, inputs, block),
     )
-    parts = [part for part in conditions(block) if not variables(part) & apart]
+    parts = [part for part in conditions(block) if not variables(part) & tied]
     return with_regions(with_conditions(partial, parts)), reducer
 
 
 def _loops_split_with(factor: BlockAxis, block: Block, reducing: Sequence[For]) -> set[Var]:
     """The factored loop, and the reduce loops that bindings and guards tie to it."""
     found, wide = variables(factor.value), {loop.var for loop in reducing if not is_unit(loop)}
-    values = axis_values(block)
-    ties = [
-        variables(each)
-        for each in (*(values[axis.var] for axis in axes_of(block, AxisKind.REDUCE)), *conditions(block))
-    ]
+    values, axes = axis_values(block), axes_of(block, AxisKind.REDUCE)
+    ties = [variables(each) for each in (*(values[axis.var] for axis in axes), *conditions(block))]
     for _ in ties:
         found = found.union(*(tie & wide for tie in ties if tie & found))
     return found

@@ -1,5 +1,6 @@
 """Copies of an operand that are indexed by the axes of its block, whatever the operand's own indices are."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from tir.analysis.delinearization import is_injective
 from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra
 from tir.ir import (
-    And, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferRegion, BufferStore, Conditional, Division, Expr, For,
-    ForKind, If, Node, Or, Stmt, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
+    And, AxisKind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, Conditional, Division, Expr, For, If, Node, Or,
+    Stmt, Var, allocate, indexing, new_buffer, ops, rewrite, seq, structural_equal, substitute, walk,
     with_fresh_symbols,
 )  # fmt: skip
 from tir.schedule.concurrency import checked
@@ -19,18 +20,9 @@ from tir.schedule.coverage import (
 from tir.schedule.dependences import hidden_effect
 from tir.schedule.index_map import map_box
 from tir.schedule.outputs import outputs
-from tir.schedule.scheduled_func import (
-    BlockName, Coverage, Refusal, ScheduledFunc, loops_in, nest, with_regions,
-)  # fmt: skip
-from tir.schedule.tiles import over_domain, spatial_axis
-
-
-def algebra_inside(program: ScheduledFunc, block: Block) -> IndexAlgebra:
-    """It knows the domains of the block's axes, and does not drop those of extent 1."""
-    algebra = program.new_algebra(keeps_unit_loops=True)
-    for axis in block.axes:
-        algebra.declare_range(axis.var, axis.domain.start, axis.domain.extent)
-    return algebra
+from tir.schedule.rewriting import as_plain_loop, binding_vars, name_in_scope, nest, with_inserted
+from tir.schedule.scheduled_func import BlockName, Coverage, Refusal, ScheduledFunc, loops_in, writes_among
+from tir.schedule.tiles import copy_block, over_domain
 
 
 def may_fault(algebra: IndexAlgebra, part: Expr) -> bool:
@@ -40,9 +32,7 @@ def may_fault(algebra: IndexAlgebra, part: Expr) -> bool:
     if not isinstance(part, BufferLoad):
         return False
     pairs = zip(map(algebra.poly, part.indices), map(algebra.poly, part.buffer.shape), strict=True)
-    return not all(
-        algebra.is_not_negative(index) and algebra.is_not_negative(size - index - 1) for index, size in pairs
-    )
+    return not all(algebra.is_not_negative(slack) for index, size in pairs for slack in (index, size - index - 1))
 
 
 def conditional_parts(block: Block) -> set[Node]:
@@ -79,17 +69,12 @@ def with_element(block: Block, buffer: Buffer, new: BufferLoad) -> Block:
     return with_paddings(result, paddings_of(block))
 
 
-def copy_block(name: BlockName, axes: Sequence[BlockAxis], to: BufferLoad, value: Expr, origin: Block) -> Block:
-    store = BufferStore(to.buffer, value, to.indices).at(origin)
-    return with_regions(Block(name, tuple(axes), None, (), (), (), None, seq(store)).at(origin))
-
-
 class _Operand:
     """The element that a block reads or writes, and the largest statement around it that a copy can serve."""
 
     def __init__(self, program: ScheduledFunc, block: Block, buffer: Buffer, is_write: bool, refuse: Refusal) -> None:
         self._program, self._block, self._is_write, self._refuse = program, block, is_write, refuse
-        self.algebra = algebra_inside(program, block)
+        self.algebra = program.algebra_inside(block)
         element = only_element(program, block, buffer, refuse)
         self.element = element.replace(indices=tuple(map(self.algebra.tidy, element.indices)))
         self.axes = [axis for axis in block.axes if axis.var in variables(*self.element.indices)]
@@ -101,7 +86,7 @@ class _Operand:
                 refuse("the block does not write it")
             self._obstacles = [site for site in sites if block not in site.path]
         else:
-            self._obstacles = [site for site in sites if site.access.is_write]
+            self._obstacles = writes_among(sites)
             if any(block in site.path for site in self._obstacles):
                 refuse("the block writes it too")
         path = program.path(block)
@@ -133,15 +118,10 @@ class _Operand:
         program, holder, at = self._program, self._holder, self._position + self._is_write
         if is_early and not self._obstacles and all(isinstance(each, For | Block) for each in holder.body.stmts[:at]):
             at = 0 if hidden_effect(seq(holder.body.stmts[:at])) is None else at
-
-        def insert(new: Stmt) -> Stmt:
-            assert isinstance(new, For | Block)
-            return new.replace(body=seq(new.body.stmts[:at], stage, new.body.stmts[at:]))
-
+        insert = functools.partial(with_inserted, position=at, stmt=stage)
         result = program.edited({self._block: with_element(self._block, self.element.buffer, cached), holder: insert})
-        return checked(
-            program, result.with_allocation(allocate(cached.buffer), program.scope(self._block)), self._refuse
-        )
+        result = result.with_allocation(allocate(cached.buffer), program.scope(self._block))
+        return checked(program, result, self._refuse)
 
     def copy(self, name: str, cached: BufferLoad) -> Block:
         to, source = (self.element, cached) if self._is_write else (cached, self.element)
@@ -160,18 +140,16 @@ def reindex(program: ScheduledFunc, block: Block, buffer: Buffer, is_write: bool
     refuse: Refusal = Refusal(f"reindex `{buffer.name}` for `{block.name}`", block)
     operand = _Operand(program, block, buffer, is_write, refuse)
     outer = {loop.var for loop in program.loops_around(block) if loop not in operand.loops}
-    if operand.coverage is not Coverage.WHOLE or variables(*axis_values(block).values()) & outer:
+    if operand.coverage is not Coverage.WHOLE or binding_vars(block) & outer:
         refuse("the block runs in pieces, between other uses of it", "reindex it before moving it into other loops")
     shape = [as_size(program, axis.domain.extent) for axis in operand.axes]
     cache = new_buffer(f"{buffer.name}_reindex", buffer.dtype, shape, buffer.scope()).at(buffer)
     cached = BufferLoad(cache, tuple(axis.var - axis.domain.start for axis in operand.axes)).at(operand.element)
     copy = with_fresh_symbols(operand.copy(cache.name, cached))
-    renamed = {
-        axis.var: spatial_axis(at, axis.domain).var.copy(dtype=axis.var.dtype) for at, axis in enumerate(copy.axes)
-    }
+    renamed = {axis.var: Var(f"v{at}", axis.var.dtype) for at, axis in enumerate(copy.axes)}
     copy = substitute(copy.replace(axes=tuple(axis.replace(var=renamed[axis.var]) for axis in copy.axes)), renamed)
     left_out = [axis.domain.extent for axis in block.axes if axis not in operand.axes]
-    placed = variables(*axis_values(block).values())
+    placed = binding_vars(block)
     repeats = are_positive(program, [loop.extent for loop in operand.loops if loop.var not in placed])
     parts = [*constant_guards(program, block), *repeats, *operand.conditions_to_copy(left_out)]
     return operand.with_copy(cached, over_domain(program, copy, parts)), copy
@@ -192,7 +170,7 @@ def reindex_cache(
     if not is_injective(operand.algebra, [operand.algebra.poly(index) for index in indices], moving):
         refuse("the index map is not known to be injective")
     shape = [as_size(program, size) for size in shape]
-    cache = new_buffer(f"{buffer.name}_{scope.replace('.', '_')}", buffer.dtype, shape, scope).at(buffer)
+    cache = new_buffer(name_in_scope(buffer, scope), buffer.dtype, shape, scope).at(buffer)
     cached = BufferLoad(cache, tuple(indices)).at(operand.element)
     copy = operand.copy(f"{buffer.name}_{scope}", cached)
     placed = variables(*(axis.value for axis in copy.axes))
@@ -201,12 +179,9 @@ def reindex_cache(
     for part in conditions(block):
         if variables(part) & dropped.keys() and variables(part) & placed:
             refuse(f"the condition `{part}` joins a loop that the copy has with one that it lacks")
-    bound = variables(*axis_values(block).values())
+    bound = binding_vars(block)
     repeats = are_positive(program, [extent for var, extent in dropped.items() if var not in bound])
     parts += [*repeats, *operand.conditions_to_copy(list(dropped.values()))]
-    kept = [
-        loop.replace(kind=ForKind.SERIAL, axis=None, annotations={}) for loop in operand.loops if loop.var in placed
-    ]
-    clones, renamed = program.cloned_loops(kept)
+    clones, renamed = program.cloned_loops(as_plain_loop(loop) for loop in operand.loops if loop.var in placed)
     copy = with_fresh_symbols(with_conditions(copy, parts), renamed)
     return operand.with_copy(cached, nest(clones, copy), is_early=not is_write), copy

@@ -10,7 +10,8 @@ from tir.analysis.blocks import feeding
 from tir.errors import ScheduleError
 from tir.ir import AxisKind, Block, For
 from tir.schedule.inlining import compute_inline
-from tir.schedule.scheduled_func import ScheduledFunc, is_unit
+from tir.schedule.rewriting import is_unit
+from tir.schedule.scheduled_func import ScheduledFunc
 from tir.schedule.state import integer
 
 # The places for a block that are not loops. Any other decision is a position among its consumer's loops.

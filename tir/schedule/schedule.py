@@ -12,12 +12,12 @@ from tir.errors import ScheduleError, TirError, did_you_mean, entry_point
 from tir.ir import Block, Buffer, Expr, For, ForKind, IRModule, PrimFunc, ThreadAxis, Var, ops
 from tir.ir.function import as_attribute
 from tir.schedule import (
-    block_layout, blockize, caching, compute_at, concurrency, inlining, layout, loops, merging, reductions,
-    reindexing, sampling, tensorize,
+    block_layout, blockize, caching, compute_at, concurrency, inlining, layout, loops, reductions, reindexing, sampling,
+    tensorize,
 )  # fmt: skip
 from tir.schedule.dependences import conflicting
 from tir.schedule.padding import decompose_padding, pad_einsum
-from tir.schedule.scheduled_func import Refusal, ScheduledFunc
+from tir.schedule.scheduled_func import Refusal, ScheduledFunc, writes_among
 from tir.schedule.state import BlockRV, LoopRV, ModuleState, StmtSRef, block_handle, buffer_of, integer, loop_handle
 from tir.schedule.trace import Arguments, InstructionKind, Trace, with_sampled_values
 from tir.tvm_intrinsics.registry import TensorIntrin
@@ -38,6 +38,10 @@ def _choice(value: Any, known: Sequence[str], what: str) -> str:
         hint = did_you_mean(str(value), known) or f"choose from {', '.join(known)}"
         raise ScheduleError(f"{value!r} is not {what}", hint=hint)
     return value
+
+
+def _scope(value: Any) -> str:
+    return _choice(value, _SCOPES, "a scope")
 
 
 def _factor(value: Any) -> Expr | None:
@@ -220,10 +224,8 @@ class Schedule:
     def get_output_blocks(self, scope_block: BlockLike) -> list[BlockRV]:
         """The blocks at any depth inside a block that write a buffer from outside it."""
         function, program, scope = self._state.block(scope_block)
-        writes = [site for site in program.sites if site.access.is_write]
-        lasting = [site for site in writes if scope not in program.homes.get(site.access.root, ())]
-        inside = [block for block in program.blocks() if scope in program.path(block)[:-1]]
-        found = [block for block in inside if any(block in site.path for site in lasting)]
+        lasting = [site for site in writes_among(program.sites) if scope not in program.homes.get(site.access.root, ())]
+        found = [block for block in program.blocks_in(scope) if any(block in site.path for site in lasting)]
         return [block_handle(function, block) for block in found if not self._state.is_replaced(function, block)]
 
     # Sampling. A sampled number is a variable, which any primitive takes in place of an integer.
@@ -238,7 +240,7 @@ class Schedule:
 
     @entry_point
     def resampled(self, seed: int | None = None) -> "Schedule":
-        """A schedule of the same module by the same steps, in which every decision is drawn anew."""
+        """A schedule of the same module by the same primitives, in which every decision is drawn anew."""
         other = Schedule(self._state.original, seed=self.fork_seed() if seed is None else seed)
         Trace(self._trace.insts).apply_to_schedule(other)
         return other
@@ -260,9 +262,8 @@ class Schedule:
         """`n` factors that split a loop with no tail. For a symbolic extent they are None, and then ones."""
         _, program, stmt = self._state.loop(loop)
         limits = integer(n, "`n`"), integer(max_innermost_factor, "`max_innermost_factor`")
-        self._decision = sampling.perfect_tile(
-            self._random, program.algebra.poly(stmt.extent).constant, *limits, decision
-        )
+        extent = program.algebra.poly(stmt.extent).constant
+        self._decision = sampling.perfect_tile(self._random, extent, *limits, decision)
         return [None if factor < 0 else self._variable_for(factor) for factor in self._decision]
 
     @_query
@@ -306,9 +307,7 @@ class Schedule:
     def fuse(self, *nested: LoopRV, preserve_unit_iters: bool = True) -> LoopRV:
         """Make one loop of several, each of which holds just the next."""
         function, program, stmts = self._loops(nested)
-        result, fused = loops.fuse(program, stmts, preserve_unit_iters)
-        self._state.commit(function, result)
-        return loop_handle(function, fused)
+        return self._state.commit_loop(function, *loops.fuse(program, stmts, preserve_unit_iters))
 
     @_primitive
     def reorder(self, *ordered_loops: LoopRV) -> None:
@@ -321,17 +320,13 @@ class Schedule:
     def merge(self, *siblings: LoopRV) -> LoopRV:
         """Make one loop that runs the bodies of several with the same bounds."""
         function, program, stmts = self._loops(siblings)
-        result, merged = merging.merge(program, stmts)
-        self._state.commit(function, result)
-        return loop_handle(function, merged)
+        return self._state.commit_loop(function, *loops.merge(program, stmts))
 
     @_primitive
     def add_unit_loop(self, block_or_loop: BlockLike | LoopRV) -> LoopRV:
         """Put a loop of one iteration around a block or a loop."""
         function, program, stmt = self._state.find(block_or_loop)
-        result, loop = loops.add_unit_loop(program, stmt)
-        self._state.commit(function, result)
-        return loop_handle(function, loop)
+        return self._state.commit_loop(function, *loops.add_unit_loop(program, stmt))
 
     def _set_kind(self, loop: LoopRV, kind: ForKind, axis: ThreadAxis | None = None) -> None:
         function, program, stmt = self._state.loop(loop)
@@ -364,11 +359,8 @@ class Schedule:
         listed = others if isinstance(others, Iterable) and not isinstance(others, str) else [others]
         consumers = [] if others is None else [self._state.block(other, function)[2] for other in listed]
         primitive = caching.cache_read if side == "read" else caching.cache_write
-        result, copy = primitive(
-            program, stmt, buffer_of(stmt, side, which), _choice(scope, _SCOPES, "a scope"), consumers
-        )
-        self._state.commit(function, result)
-        return block_handle(function, copy)
+        result, copy = primitive(program, stmt, buffer_of(stmt, side, which), _scope(scope), consumers)
+        return self._state.commit_block(function, result, copy)
 
     @_primitive
     def cache_read(
@@ -396,7 +388,7 @@ class Schedule:
     def cache_inplace(self, block: BlockLike, read_buffer_index: BufferLike, storage_scope: str) -> list[BlockRV]:
         """Have a block update a copy of a buffer. Gives the two new blocks, which fill it and write it back."""
         function, program, stmt = self._state.block(block)
-        buffer, scope = buffer_of(stmt, "read", read_buffer_index), _choice(storage_scope, _SCOPES, "a scope")
+        buffer, scope = buffer_of(stmt, "read", read_buffer_index), _scope(storage_scope)
         result, copies = caching.cache_inplace(program, stmt, buffer, scope)
         self._state.commit(function, result)
         return [block_handle(function, copy) for copy in copies]
@@ -407,18 +399,15 @@ class Schedule:
         function, program, stmt = self._state.block(block)
         found = _operand(stmt, buffer)
         is_write = any(site.access.is_write and site.access.buffer is found for site in program.sites_in(stmt))
-        result, copy = reindexing.reindex(program, stmt, found, is_write)
-        self._state.commit(function, result)
-        return block_handle(function, copy)
+        return self._state.commit_block(function, *reindexing.reindex(program, stmt, found, is_write))
 
     def _reindex_cache(
         self, block: BlockLike, side: str, which: BufferLike, scope: str, index_map: Callable[..., Any]
     ) -> BlockRV:
         function, program, stmt = self._state.block(block)
-        buffer, scope = buffer_of(stmt, side, which), _choice(scope, _SCOPES, "a scope")
+        buffer, scope = buffer_of(stmt, side, which), _scope(scope)
         result, copy = reindexing.reindex_cache(program, stmt, buffer, side == "write", scope, index_map)
-        self._state.commit(function, result)
-        return block_handle(function, copy)
+        return self._state.commit_block(function, result, copy)
 
     @_primitive
     def reindex_cache_read(
@@ -454,8 +443,7 @@ class Schedule:
         """Have a new block before `loop` write the padding value everywhere, and `block` write only the rest."""
         function, program, target = self._state.loop(loop)
         result, fill = decompose_padding(program, self._state.block(block, function)[2], target)
-        self._state.commit(function, result)
-        return block_handle(function, fill)
+        return self._state.commit_block(function, result, fill)
 
     def can_decompose_padding(self, block: BlockLike, loop: LoopRV) -> bool:
         try:
@@ -476,8 +464,7 @@ class Schedule:
         else:
             function, program, loop = self._state.loop(target)
             result, outer = blockize.blockize(program, loop, preserve_unit_iters)
-        self._state.commit(function, result)
-        return block_handle(function, outer)
+        return self._state.commit_block(function, result, outer)
 
     @_primitive
     def tensorize(
@@ -536,16 +523,14 @@ class Schedule:
         """Make a reduction's init a block of its own, just before `loop`. `block` then stands for the update."""
         function, program, target = self._state.loop(loop)
         result, init = reductions.decompose_reduction(program, self._state.block(block, function)[2], target)
-        self._state.commit(function, result)
-        return block_handle(function, init)
+        return self._state.commit_block(function, result, init)
 
     @_primitive
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
         """Add a block with a partial result for each iteration of a reduce loop. The old block then combines those."""
         function, program, stmt = self._state.loop(loop)
         result, partial = reductions.rfactor(program, stmt, integer(factor_axis, "`factor_axis`"))
-        self._state.commit(function, result)
-        return block_handle(function, partial)
+        return self._state.commit_block(function, result, partial)
 
     # Buffers.
 
@@ -553,7 +538,7 @@ class Schedule:
     def set_scope(self, block: BlockLike, buffer_index: BufferLike, storage_scope: str) -> None:
         """Keep the scratch buffer that a block writes in other memory."""
         function, program, stmt = self._state.block(block)
-        buffer, scope = buffer_of(stmt, "write", buffer_index), _choice(storage_scope, _SCOPES, "a scope")
+        buffer, scope = buffer_of(stmt, "write", buffer_index), _scope(storage_scope)
         self._state.commit(function, layout.set_scope(program, stmt, buffer, scope))
 
     @_primitive
@@ -612,6 +597,4 @@ def _operand(block: Block, buffer: Any) -> Buffer:
 
 def _children(program: ScheduledFunc, stmt: For | Block) -> list[Block]:
     """The blocks inside a statement that are inside no other there."""
-    depth = len(program.path(stmt))
-    inside = [block for block in program.blocks() if stmt in program.path(block)[:-1]]
-    return [block for block in inside if not any(isinstance(each, Block) for each in program.path(block)[depth:-1])]
+    return [block for block in program.blocks_in(stmt) if program.scope(block) in program.path(stmt)]

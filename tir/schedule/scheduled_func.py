@@ -2,19 +2,18 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Self, TypeAlias
 
 from tir.analysis.accesses import Access, AccessFinder, Loop
-from tir.analysis.blocks import ALIGNMENTS, paddings_of, with_paddings
-from tir.analysis.regions import block_regions
 from tir.analysis.symbols import free_symbols
 from tir.arith.algebra import IndexAlgebra
 from tir.errors import ScheduleError
 from tir.ir import (
-    Allocate, Block, Buffer, BufferRegion, Expr, For, ForKind, MatchBuffer, Node, PrimFunc, Range, Rewriter, Seq, Stmt,
-    Symbol, Var, indexing, ops, rewrite, seq, serial_loop, substitute, walk,
+    Allocate, Block, Buffer, Expr, For, ForKind, Node, PrimFunc, Range, Seq, Stmt, Symbol, Var, ops, rewrite, seq,
+    serial_loop, substitute, walk,
 )  # fmt: skip
+from tir.schedule.rewriting import bodies, contents, declare_ranges, domains_of, redirected, with_inserted, with_regions
 
 Path: TypeAlias = tuple[Stmt, ...]  # The statements around one, from the outermost, and then that one.
 
@@ -87,80 +86,16 @@ class Site(NamedTuple):
         return self.access.root.name if self.access.buffer is None else self.access.buffer.name
 
 
+def writes_among(sites: Iterable[Site]) -> list[Site]:
+    return [site for site in sites if site.access.is_write]
+
+
 def loops_in(path: Sequence[Stmt]) -> list[For]:
     return [stmt for stmt in path if isinstance(stmt, For)]
 
 
 def common_path(*paths: Path) -> Path:
     return tuple(stmts[0] for stmts in zip(*paths, strict=False) if all(stmt is stmts[0] for stmt in stmts))
-
-
-def bodies(stmt: Stmt) -> Iterator[tuple[str, Seq]]:
-    for field in stmt.child_fields:
-        if isinstance(body := getattr(stmt, field.name), Seq):
-            yield field.name, body
-
-
-def contents(block: Block) -> Seq:
-    return seq(block.buffers, block.init or (), block.body)
-
-
-def with_regions(block: Block) -> Block:
-    """With its regions inferred again. They keep their order, since a schedule names a buffer by its position."""
-    reads, writes = block_regions(block, shows_gathers=True)
-    inferred = {region.buffer for region in (*reads, *writes)}
-
-    def merged(old: Sequence[BufferRegion], new: Sequence[BufferRegion]) -> tuple[BufferRegion, ...]:
-        rank = {region.buffer: at for at, region in enumerate(old)}
-        known = iter(sorted((each for each in new if each.buffer in rank), key=lambda each: rank[each.buffer]))
-        # What is reached only through a pointer cannot be inferred, so its declaration stands.
-        opaque = [each for each in old if each.buffer not in inferred and _mentions(block, each.buffer)]
-        return (*opaque, *(next(known) if each.buffer in rank else each for each in new))
-
-    result = block.replace(reads=merged(block.reads, reads), writes=merged(block.writes, writes))
-    # A padding names its buffer by a place among the writes.
-    return with_paddings(result, paddings_of(block)) if ALIGNMENTS in block.annotations else result
-
-
-def _mentions(block: Block, buffer: Buffer) -> bool:
-    is_viewed = any(isinstance(each, MatchBuffer) and each.source.buffer is buffer for each in block.buffers)
-    return is_viewed or any(symbol is buffer.data for symbol in free_symbols(contents(block)))
-
-
-def with_regions_for(old: Buffer, new: Buffer | None, block: Block) -> Block:
-    """With new regions if the old ones mention a buffer that has gone. Its successor takes its position."""
-    if not any(region.buffer is old for region in (*block.reads, *block.writes)):
-        return block
-    if new is not None and ALIGNMENTS not in block.annotations:
-        block = block.replace(
-            reads=tuple(indexing.whole(new) if each.buffer is old else each for each in block.reads),
-            writes=tuple(indexing.whole(new) if each.buffer is old else each for each in block.writes),
-        )
-    return with_regions(block)
-
-
-class _Redirector(Rewriter):
-    def visit_match_buffer(self, view: MatchBuffer) -> Stmt:
-        scope = self.visit(view.source).buffer.scope()
-        if scope != view.data.scope:
-            self.replace_uses(view.data, data := view.data.copy(scope=scope))
-            view = view.replace(data=data)
-        return self.visit_children(view)
-
-
-def redirected(stmt: Stmt, old: Buffer, new: Buffer) -> Stmt:
-    """With another buffer in place of one, also where a view or a pointer leads to it."""
-    redirector = _Redirector()
-    redirector.replace_uses(old, new)
-    redirector.replace_uses(old.data, new.data)
-    return redirector.visit(stmt)
-
-
-def nest(loops: Sequence[For], body: Stmt) -> Stmt:
-    """`body` inside the loops, whose own bodies are dropped."""
-    for loop in reversed(loops):
-        body = loop.replace(body=seq(body))
-    return body
 
 
 class _SiteFinder(AccessFinder):
@@ -245,9 +180,12 @@ class ScheduledFunc:
         algebra = IndexAlgebra(self.loops(), sizes, keeps_unit_loops)
         for block in self.blocks():
             if (knows_all_axes or block.body.contains(Block)) and name_of(block).coverage is not Coverage.UNKNOWN:
-                for axis in block.axes:
-                    algebra.declare_range(axis.var, axis.domain.start, axis.domain.extent)
+                declare_ranges(algebra, domains_of(block.axes))
         return algebra
+
+    def algebra_inside(self, block: Block) -> IndexAlgebra:
+        """It knows the domains of the block's axes, and does not drop those of extent 1."""
+        return declare_ranges(self.new_algebra(keeps_unit_loops=True), domains_of(block.axes))
 
     @functools.cached_property
     def algebra(self) -> IndexAlgebra:
@@ -291,6 +229,15 @@ class ScheduledFunc:
     def blocks(self) -> list[Block]:
         return [path[-1] for path in self.paths.values() if isinstance(path[-1], Block)]
 
+    def blocks_in(self, stmt: For | Block) -> list[Block]:
+        return [block for block in self.blocks() if stmt in self.path(block)[:-1]]
+
+    def only_block(self, loop: For, refuse: Refusal) -> Block:
+        for block in self.blocks():
+            if loop in self.own_loops(block):
+                return block
+        raise refuse.error("the loop must hold one block and nothing else")
+
     def path(self, stmt: For | Block) -> Path:
         return self.paths[key_of(stmt)]
 
@@ -332,7 +279,7 @@ class ScheduledFunc:
         self.algebra.declare_loop(loop)
         return loop
 
-    def cloned_loops(self, loops: Sequence[For], suffix: str = "") -> tuple[list[For], dict[Var, Expr]]:
+    def cloned_loops(self, loops: Iterable[For], suffix: str = "") -> tuple[list[For], dict[Var, Expr]]:
         """Empty copies of loops, and the variables that replace theirs."""
         clones: list[For] = []
         renamed: dict[Var, Expr] = {}
@@ -343,9 +290,6 @@ class ScheduledFunc:
         return clones, renamed
 
     # Changes.
-
-    def with_func(self, func: PrimFunc) -> "ScheduledFunc":
-        return ScheduledFunc(func, self.listed, self.declared)
 
     def with_declared(self, domains: Mapping[Range, Range]) -> "ScheduledFunc":
         """With a note that the axes with these domains are to show larger ones."""
@@ -372,7 +316,12 @@ class ScheduledFunc:
                 new = edit if isinstance(edit, Stmt) else edit(new)
             return seq() if old in around and isinstance(new, For) and not new.body else new
 
-        return self.with_func(self.func.replace(body=seq(visit(self.root))))
+        return ScheduledFunc(self.func.replace(body=seq(visit(self.root))), self.listed, self.declared)
+
+    def inserted(self, holder: For | Block, position: int, stmt: Stmt) -> "ScheduledFunc":
+        """With a statement at a position in the body of what has become of `holder`."""
+        now = self.path(holder)[-1]
+        return self.edited({now: with_inserted(now, position, stmt)})
 
     def _path_to(self, stmt: Stmt) -> Path:
         """That of a loop, a block, or another statement that holds an allocation."""
@@ -421,7 +370,3 @@ class ScheduledFunc:
     def require_in_scope(self, refuse: Refusal) -> None:
         for symbol in free_symbols(self.func):
             refuse(f"`{symbol.name}` would be used where it is not defined")
-
-
-def is_unit(loop: For) -> bool:
-    return ops.constant_value(loop.extent) == 1

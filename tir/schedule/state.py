@@ -14,7 +14,8 @@ from tir.ir import Block, Buffer, For, IRModule, PrimFunc, Stmt, rewrite, seq
 from tir.ir.function import CUDA_SOURCES, UNFINISHED, as_module
 from tir.schedule.coverage import coverage
 from tir.schedule.presentation import as_scheduled, as_shown
-from tir.schedule.scheduled_func import BlockName, Refusal, ScheduledFunc, key_of, with_regions
+from tir.schedule.rewriting import with_regions
+from tir.schedule.scheduled_func import BlockName, Refusal, ScheduledFunc, key_of
 from tir.schedule.tensorize import Tensorized, match, require_own_threads, why_orders_differ, with_implementation
 from tir.schedule.verify_threads import why_unfinished
 
@@ -74,9 +75,8 @@ def _renamed(func: PrimFunc, name: Callable[[Block], str]) -> PrimFunc:
 def _begin(func: PrimFunc) -> ScheduledFunc:
     """Give each block its identity, and find out what it covers while its loops are still as they were written."""
     body = func.body if _is_rooted(func) else seq(Block("root", (), None, (), (), (), None, func.body))
-    plain = ScheduledFunc(
-        _renamed(func.without_attr(UNFINISHED).replace(body=body), lambda block: BlockName(block.name))
-    )
+    func = func.without_attr(UNFINISHED).replace(body=body)
+    plain = ScheduledFunc(_renamed(func, lambda block: BlockName(block.name)))
     found = {key_of(block): coverage(plain, block) for block in plain.blocks()}
     return as_scheduled(ScheduledFunc(_renamed(plain.func, lambda block: BlockName(block.name, found[key_of(block)]))))
 
@@ -108,10 +108,8 @@ class ModuleState:
         self.current = next(iter(self.original)) if len(self.original) == 1 else None
 
     def copy(self) -> "ModuleState":
-        other = object.__new__(ModuleState)
-        vars(other).update(
-            {name: copy.copy(value) if type(value) is dict else value for name, value in vars(self).items()}
-        )
+        other = copy.copy(self)
+        vars(other).update({name: dict(value) for name, value in vars(self).items() if type(value) is dict})
         return other
 
     def module(self) -> IRModule:
@@ -148,9 +146,8 @@ class ModuleState:
         earlier = {**self._tensorized.get(function, {}), **({key_of(added.block): added} if added else {})}
         tensorized = {}
         for key, found in earlier.items():
-            refuse = Refusal(
-                f"{'tensorize' if found is added else 'keep'} `{found.block.name}` with {found.name}", found.block
-            )
+            verb = "tensorize" if found is added else "keep"
+            refuse = Refusal(f"{verb} `{found.block.name}` with {found.name}", found.block)
             if key not in program.paths:
                 refuse("the block would be gone")
             if (block := program.block(found.block)) is not found.block:
@@ -161,6 +158,14 @@ class ModuleState:
             func = _implemented(program.func, tensorized)
             verify_well_formed(self.original.with_functions([*{**self.original, function: func}.values()]))
         self._programs[function], self._changed[function], self._tensorized[function] = program, None, tensorized
+
+    def commit_block(self, function: str, program: ScheduledFunc, new: Block) -> BlockRV:
+        self.commit(function, program)
+        return block_handle(function, new)
+
+    def commit_loop(self, function: str, program: ScheduledFunc, new: For) -> LoopRV:
+        self.commit(function, program)
+        return loop_handle(function, new)
 
     def shown(self, function: str, stmt: For | Block) -> For | Block:
         """A statement as it is in `module()`."""
@@ -193,9 +198,8 @@ class ModuleState:
             handle = self.named(handle, None)
         if not isinstance(handle, Handle):
             hint = "get one from get_block or get_loops; a list of loops is passed with a * before it"
-            raise ScheduleError(
-                f"expected a block or a loop of the schedule, but got a {type(handle).__name__}", hint=hint
-            )
+            message = f"expected a block or a loop of the schedule, but got a {type(handle).__name__}"
+            raise ScheduleError(message, hint=hint)
         program = self._programs.get(handle.function)
         if program is None or handle.key not in program.paths or id(handle) in self.removed:
             hint = "an earlier primitive has replaced or removed it, or it belongs to another schedule"
@@ -248,8 +252,6 @@ def buffer_of(block: Block, side: str | None, which: Any) -> Buffer:
     if len(found) != 1:
         listed = ", ".join(f"{at}: {buffer.name}" for at, buffer in enumerate(buffers)) or "none"
         label = which.name if isinstance(which, Buffer) else which
-        count = "more than one" if found else "no"
-        raise ScheduleError(
-            f"`{block.name}` {side or 'use'}s {count} buffer `{label}`", block, f"its buffers are {listed}"
-        )
+        message = f"`{block.name}` {side or 'use'}s {'more than one' if found else 'no'} buffer `{label}`"
+        raise ScheduleError(message, block, f"its buffers are {listed}")
     return found[0]

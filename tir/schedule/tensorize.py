@@ -25,8 +25,9 @@ from tir.ir.node import Holds, Role
 from tir.ir.tiles import FRAGMENT
 from tir.ir.traversal import children
 from tir.schedule.index_map import substitute_promoting
-from tir.schedule.inversion import is_plain
-from tir.schedule.scheduled_func import Refusal, ScheduledFunc, is_unit, loops_in
+from tir.schedule.inversion import is_plain_index
+from tir.schedule.rewriting import is_unit
+from tir.schedule.scheduled_func import Refusal, ScheduledFunc, loops_in
 from tir.tvm_intrinsics.fragments import SIDE
 from tir.tvm_intrinsics.registry import TensorIntrin
 
@@ -59,14 +60,12 @@ def as_tile_operation(program: ScheduledFunc, stmt: For | Block, name: str) -> S
     fragments = {each: each.copy(data=each.data.copy(scope=FRAGMENT)) for each in local if each is not None}
     found = as_tile_op(substitute(loop.replace(body=_plain_loops(loop.body)), fragments))
     if not isinstance(found, TILE_OPS[name]):
-        hint = (
-            "its loops must have constant extents and each run along one axis of a tile; pad_einsum makes whole tiles"
-        )
+        hint = "each loop must have a constant extent and run along one axis of a tile; pad_einsum makes whole tiles"
         refuse(f"the nest is not a {name.removeprefix('tile_')} of whole tiles", hint)
     return program.edited({loop: loop.replace(annotations=as_attribute({**loop.annotations, TILE_OP: name}))})
 
 
-class _Matcher:
+class _DescriptionMatcher:
     """Compares a block's body with a description, and finds the corner of the tile that each parameter stands for."""
 
     def __init__(self, program: ScheduledFunc, block: Block, desc: PrimFunc, refuse: Refusal) -> None:
@@ -79,17 +78,12 @@ class _Matcher:
 
     def _differ(self, ours: Any, theirs: Any) -> None:
         own, described = (str(each).strip().split("\n")[0] for each in (ours, theirs))
-        self._refuse(
-            f"it has `{own}` where the description has `{described}`", at=ours if isinstance(ours, Stmt) else None
-        )
+        at = ours if isinstance(ours, Stmt) else None
+        self._refuse(f"it has `{own}` where the description has `{described}`", at=at)
 
     def _poly(self, theirs: Expr) -> Polynomial:
-        values = {
-            var: ops.cast(var.dtype, own)
-            for var, own in self._symbols.items()
-            if isinstance(var, Var) and var.dtype in INDEX_TYPES
-        }
-        return self.algebra.poly(substitute(theirs, values))
+        indices = [var for var in self._symbols if isinstance(var, Var) and var.dtype in INDEX_TYPES]
+        return self.algebra.poly(substitute(theirs, {var: ops.cast(var.dtype, self._symbols[var]) for var in indices}))
 
     def _compare(self, ours: Node, theirs: Node) -> None:
         match ours, theirs:
@@ -109,21 +103,15 @@ class _Matcher:
                     self._differ(ours, theirs)
                 self._symbols[theirs.var] = ours.var
                 self._compare(ours.body, theirs.body)
-            case _ if type(ours) is not type(theirs) or (
-                isinstance(ours, Var | Buffer) and self._symbols.get(theirs) is not ours
-            ):
+            case Var() | Buffer(), _ if self._symbols.get(theirs) is not ours:
                 self._differ(ours, theirs)
             case _:
                 self._compare_fields(ours, theirs)
 
     def _compare_fields(self, ours: Node, theirs: Node) -> None:
-        for name, role, holds in ours.fields:
-            if (
-                holds is Holds.DATA
-                and role is not Role.LABEL
-                and repr(getattr(ours, name)) != repr(getattr(theirs, name))
-            ):
-                self._differ(ours, theirs)
+        data = [name for name, role, holds in ours.fields if holds is Holds.DATA and role is not Role.LABEL]
+        if type(ours) is not type(theirs) or any(repr(getattr(ours, n)) != repr(getattr(theirs, n)) for n in data):
+            self._differ(ours, theirs)
         for field in ours.child_fields:
             own, described = children(ours, field), children(theirs, field)
             if len(own) != len(described):
@@ -140,7 +128,7 @@ class _Matcher:
             self._refuse(f"`{buffer.name}` is {kinds[0]}, and the description's `{param.name}` is {kinds[1]}")
         extra = len(buffer.shape) - len(param.shape)
         offsets = [*[Polynomial()] * extra, *map(self._poly, theirs.indices)]
-        if extra < 0 or not all(map(is_plain, (*ours.indices, *theirs.indices))):
+        if extra < 0 or not all(map(is_plain_index, (*ours.indices, *theirs.indices))):
             self._differ(BufferLoad(buffer, ours.indices), BufferLoad(param, theirs.indices))
         corner = [self.algebra.poly(index) - offset for index, offset in zip(ours.indices, offsets, strict=True)]
         self.indices[param] = ours.indices
@@ -159,7 +147,7 @@ class Tensorized(NamedTuple):
 
 
 def match(program: ScheduledFunc, block: Block, name: str, intrinsic: TensorIntrin, refuse: Refusal) -> Tensorized:
-    matcher, regions = _Matcher(program, block, intrinsic.desc, refuse), []
+    matcher, regions = _DescriptionMatcher(program, block, intrinsic.desc, refuse), []
     for param in intrinsic.desc.buffers:
         if param not in matcher.corners:
             refuse(f"the description does not use its parameter `{param.name}`")
@@ -169,10 +157,8 @@ def match(program: ScheduledFunc, block: Block, name: str, intrinsic: TensorIntr
         extents = [*[ops.as_expr(1)] * (len(corner) - len(param.shape)), *param.shape]
         types = [index.dtype for index in matcher.indices[param]]
         starts = [matcher.algebra.expr(start, dtype) for start, dtype in zip(corner, types, strict=True)]
-        ranges = tuple(
-            Range(start, ops.cast(start.dtype, extent)) for start, extent in zip(starts, extents, strict=True)
-        )
-        regions.append(BufferRegion(buffer, ranges).at(block))
+        ranges = [Range(start, ops.cast(start.dtype, extent)) for start, extent in zip(starts, extents, strict=True)]
+        regions.append(BufferRegion(buffer, tuple(ranges)).at(block))
     roots = [root for region in regions for root in program.finder.roots(region.buffer.data)]
     for site in program.sites_in(block):
         if site.access.is_write and site.path[-1] is not block and roots.count(site.access.root) > 1:
@@ -226,10 +212,8 @@ def require_own_threads(program: ScheduledFunc, found: Tensorized, refuse: Refus
     used = variables(*(each for site in sites for each in (*site.access.indices, *conditions_of(site.access.context))))
     for loop in loops_in(program.path(found.block)):
         if loop.axis in axes and loop.var in used:
-            refuse(
-                f"the intrinsic needs all the threads along {loop.axis}, but `{loop.var}` gives each its own tile",
-                at=loop,
-            )
+            reason = f"the intrinsic needs all the threads along {loop.axis}, but `{loop.var}` gives each its own tile"
+            refuse(reason, at=loop)
 
 
 def why_orders_differ(program: ScheduledFunc, tensorized: Mapping[object, Tensorized]) -> str | None:
@@ -239,11 +223,8 @@ def why_orders_differ(program: ScheduledFunc, tensorized: Mapping[object, Tensor
         user, order = f"`{site.block.name}`", None
         for found in tensorized.values():
             if any(stmt in site.path for stmt in found.block.body):
-                orders = zip(found.regions, found.intrinsic.orders, strict=False)
-                user, order = (
-                    found.name,
-                    next((each for region, each in orders if region.buffer.data is site.access.root), None),
-                )
+                user, orders = found.name, zip(found.regions, found.intrinsic.orders, strict=False)
+                order = next((each for region, each in orders if region.buffer.data is site.access.root), None)
         first_order, first_user = seen.setdefault(site.access.root, (order, user))
         if order != first_order:
             how = [f"as {each}" if each else "as it is indexed" for each in (first_order, order)]
@@ -255,7 +236,7 @@ def with_implementation(block: Block, found: Tensorized) -> Block:
     """The parameters of the implementation become views of the tiles."""
     impl = with_fresh_symbols(found.intrinsic.impl)
     if any(each.start.dtype is INT64 for region in found.regions for each in region.ranges):
-        impl = _Widener(impl).function()
+        impl = _OffsetWidener(impl).function()
     body, inner = impl.body, Block("root", (), None, (), (), (), None, impl.body)
     if len(body) == 1 and isinstance(root := body.stmts[0], Block) and not root.axes and root.predicate is None:
         inner = root
@@ -272,7 +253,7 @@ def with_implementation(block: Block, found: Tensorized) -> Block:
     return with_paddings(result, paddings)
 
 
-class _Widener(Rewriter):
+class _OffsetWidener(Rewriter):
     """For tiles of a buffer with int64 indices, whose offsets and strides int32 may not hold."""
 
     def __init__(self, func: PrimFunc) -> None:
@@ -296,10 +277,8 @@ class _Widener(Rewriter):
         """An offset that goes to an instruction or an external function stays wide."""
         if not (call.op.effects or call.op is intrinsics.ACCESS_PTR):
             return self.visit_children(call)
-        offsets = [arg.dtype in INDEX_TYPES and arg.is_pure for arg in call.args]
-        args = zip(call.args, offsets, strict=True)
-        return call.replace(
-            args=tuple(
-                substitute_promoting(arg, self._wide) if is_offset else self.visit(arg) for arg, is_offset in args
-            )
-        )
+        args = [
+            substitute_promoting(arg, self._wide) if arg.dtype in INDEX_TYPES and arg.is_pure else self.visit(arg)
+            for arg in call.args
+        ]
+        return call.replace(args=tuple(args))

@@ -10,14 +10,15 @@ from tir.analysis.symbols import variables
 from tir.arith.algebra import IndexAlgebra, Window
 from tir.arith.polynomial import Polynomial
 from tir.ir import (
-    INT64, AxisKind, Block, BlockAxis, Buffer, Expr, FloorMod, For, ForKind, Max, Min, Range, Stmt, Var, indexing, ops,
-    substitute,
+    INT64, AxisKind, Block, BlockAxis, Buffer, BufferLoad, BufferStore, Expr, FloorMod, For, Max, Min, Range, Stmt, Var,
+    indexing, ops, seq, substitute,
 )  # fmt: skip
 from tir.schedule.coverage import window_of
-from tir.schedule.scheduled_func import ScheduledFunc, Site, nest
+from tir.schedule.rewriting import as_plain_loop, nest, with_regions
+from tir.schedule.scheduled_func import BlockName, ScheduledFunc, Site
 
 
-class Use(NamedTuple):
+class AxisUse(NamedTuple):
     """The values that one access gives to some axes, and what is known there not to be negative."""
 
     values: Mapping[Var, Polynomial]
@@ -37,17 +38,22 @@ def spatial_axis(position: int, domain: Range) -> BlockAxis:
     return BlockAxis(Var(f"v{position}", dtype), AxisKind.SPATIAL, domain, ops.const(0, dtype))
 
 
+def copy_block(name: BlockName, axes: Sequence[BlockAxis], to: BufferLoad, value: Expr, origin: Block) -> Block:
+    store = BufferStore(to.buffer, value, to.indices).at(origin)
+    return with_regions(Block(name, tuple(axes), None, (), (), (), None, seq(store)).at(origin))
+
+
 def axes_over(buffer: Buffer) -> tuple[BlockAxis, ...]:
     return tuple(spatial_axis(at, domain) for at, domain in enumerate(indexing.whole(buffer).ranges))
 
 
-def use_of(algebra: IndexAlgebra, site: Site, values: Mapping[Var, Expr]) -> Use:
+def use_of(algebra: IndexAlgebra, site: Site, values: Mapping[Var, Expr]) -> AxisUse:
     polys = {var: algebra.poly(value) for var, value in values.items()}
-    return Use(polys, algebra.slacks(conditions_of(site.access.context)))
+    return AxisUse(polys, algebra.slacks(conditions_of(site.access.context)))
 
 
 def tile_of(
-    algebra: IndexAlgebra, uses: Sequence[Use], axes: Sequence[BlockAxis], varies: Callable[[Var], bool]
+    algebra: IndexAlgebra, uses: Sequence[AxisUse], axes: Sequence[BlockAxis], varies: Callable[[Var], bool]
 ) -> Box:
     """A tile that holds all the uses, as the chosen variables run through their loops."""
     windows = {}
@@ -72,7 +78,7 @@ def _clipped(algebra: IndexAlgebra, window: Window, domain: Window) -> Window:
     return Window(low, span) if algebra.interval(span).high >= 0 else window
 
 
-def _window(algebra: IndexAlgebra, use: Use, var: Var, varies: Callable[[Var], bool]) -> Window | None:
+def _window(algebra: IndexAlgebra, use: AxisUse, var: Var, varies: Callable[[Var], bool]) -> Window | None:
     value = use.values.get(var)
     window = None if value is None else algebra.window(value, varies)
     if value is None or window is None:
@@ -92,7 +98,7 @@ def _hull(algebra: IndexAlgebra, windows: Sequence[Window]) -> Window | None:
     return None if any(map(algebra.is_moving, (high - low).atoms())) else Window(low, high - low)
 
 
-def _limits(algebra: IndexAlgebra, use: Use, varies: Callable[[Var], bool]) -> list[Polynomial]:
+def _limits(algebra: IndexAlgebra, use: AxisUse, varies: Callable[[Var], bool]) -> list[Polynomial]:
     """The facts that can be told in terms of the axes and of what does not vary."""
     # Each pair is two ways to write one number: in terms of loops, and in terms of axes.
     numbers = [(value, algebra.poly(var)) for var, value in use.values.items()]
@@ -161,15 +167,14 @@ def following(
     algebra, changing, placed = program.algebra, {loop.var for loop in inner}, variables(*values.values())
     # A guard that has nothing to do with these axes says nothing of which of their values are taken.
     parts = [part for part in conditions(leader) if variables(part) & placed]
-    use = Use({var: algebra.poly(value) for var, value in values.items()}, algebra.slacks(parts))
+    use = AxisUse({var: algebra.poly(value) for var, value in values.items()}, algebra.slacks(parts))
     tile = tile_of(algebra, [use], block.axes, changing.__contains__)
     yield over_tile(program, block, tile, guards, keeps_unit_loops)
 
     used = [loop for loop in inner if loop.var in placed]
     if variables(*parts, *(loop.extent for loop in used)) & (changing - placed):
         return
-    serial = [loop.replace(kind=ForKind.SERIAL, axis=None, annotations={}) for loop in used]
-    clones, renamed = program.cloned_loops(serial)
+    clones, renamed = program.cloned_loops(map(as_plain_loop, used))
     points = {var: Window(algebra.poly(substitute(value, renamed)), Polynomial()) for var, value in values.items()}
     kept = [*guards, *(substitute(part, renamed) for part in parts)]
     yield nest(clones, over_tile(program, block, Box(points), kept, keeps_unit_loops=False))

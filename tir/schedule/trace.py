@@ -162,13 +162,13 @@ class Trace:
 
     def with_decision(self, inst: Instruction, decision: Any, remove_postproc: bool = False) -> "Trace":
         """A copy in which one instruction decides otherwise."""
-        return Trace(self._steps(remove_postproc), {**self.decisions, inst: decision})
+        return Trace(self._instructions(remove_postproc), {**self.decisions, inst: decision})
 
     def simplified(self, remove_postproc: bool = False) -> "Trace":
         """Without the pure instructions whose results nothing uses."""
         used: set[int] = set()
         kept = []
-        for inst in reversed(self._steps(remove_postproc)):
+        for inst in reversed(self._instructions(remove_postproc)):
             if not inst.kind.is_pure or not used.isdisjoint(map(id, inst.outputs)):
                 kept.append(inst)
                 map_leaves(
@@ -177,10 +177,9 @@ class Trace:
                 )
         return Trace(reversed(kept), {inst: self.decisions[inst] for inst in kept if inst in self.decisions})
 
-    def _steps(self, remove_postproc: bool) -> list[Instruction]:
-        return list(
-            itertools.takewhile(lambda inst: not remove_postproc or inst.kind.name != _POSTPROCESSING, self.insts)
-        )
+    def _instructions(self, remove_postproc: bool) -> list[Instruction]:
+        end = _POSTPROCESSING if remove_postproc else None
+        return list(itertools.takewhile(lambda inst: inst.kind.name != end, self.insts))
 
     def _names(self) -> dict[int, str]:
         """By the `id` of each output, since two handles are equal while they stand for one statement."""
@@ -193,7 +192,7 @@ class Trace:
     def as_python(self, remove_postproc: bool = False) -> list[str]:
         """A statement for each instruction, which applies it to `sch`."""
         names = self._names()
-        return [_as_python(inst, names, self.get_decision(inst)) for inst in self._steps(remove_postproc)]
+        return [_as_python(inst, names, self.get_decision(inst)) for inst in self._instructions(remove_postproc)]
 
     def __repr__(self) -> str:
         return "\n    ".join(["def apply_trace(sch: tir.Schedule) -> None:", *(self.as_python() or ["pass"])])
@@ -210,8 +209,8 @@ class Trace:
         Where there is no decision, the schedule samples one. A size of the function is known by its name.
         """
         funcs = sch.mod.values()
-        sizes = {var.name: var for func in funcs for var in (*func.params, *func.sizes)}
-        own = {var for func in funcs for var in (*func.params, *func.sizes)}
+        own = dict.fromkeys(var for func in funcs for var in (*func.params, *func.sizes))
+        sizes = {var.name: var for var in own}
         results: dict[int, Any] = {}
 
         def translated(value: Any, bound: Sequence[Var]) -> Any:
@@ -227,7 +226,7 @@ class Trace:
             bound = value.initial_indices if isinstance(value, IndexMap) else ()
             return map_leaves(value, lambda leaf: translated(leaf, bound))
 
-        for inst in self._steps(remove_postproc):
+        for inst in self._instructions(remove_postproc):
             inputs, attrs = (list(map(operand, operands)) for operands in (inst.inputs, inst.attrs))
             decision = self.get_decision(inst)
             if decision_provider is not None:
@@ -242,7 +241,7 @@ class Trace:
 
     def as_json(self, remove_postproc: bool = False) -> list[Any]:
         """`[[[kind, inputs, attrs, outputs], ...], [[position, decision], ...]]`, for `json.dumps`."""
-        names, steps = self._names(), self._steps(remove_postproc)
+        names, insts = self._names(), self._instructions(remove_postproc)
         rows = [
             [
                 inst.kind.name,
@@ -250,9 +249,9 @@ class Trace:
                 _as_json(inst.attrs, names, is_input=False),
                 [names.get(id(output)) for output in inst.outputs],
             ]
-            for inst in steps
+            for inst in insts
         ]
-        return [rows, [[at, self.decisions[inst]] for at, inst in enumerate(steps) if inst in self.decisions]]
+        return [rows, [[at, self.decisions[inst]] for at, inst in enumerate(insts) if inst in self.decisions]]
 
     @staticmethod
     @entry_point

@@ -7,13 +7,14 @@ no primitive, but a build.
 import itertools
 from collections.abc import Sequence
 
-from tir.analysis.accesses import Guard
+from tir.analysis.accesses import Access, Guard
 from tir.analysis.blocks import feeding
 from tir.analysis.dependence import delinearized
 from tir.analysis.launch import WARP_SCOPE
 from tir.ir import BLOCK_AXES, GRID_AXES, AxisKind, For, ThreadAxis, Var, ops, substitute, walk
 from tir.schedule.dependences import carrying_loops, conflicts_among, outside, shared_loops
-from tir.schedule.scheduled_func import ScheduledFunc, Site, is_unit, loops_in
+from tir.schedule.rewriting import is_unit
+from tir.schedule.scheduled_func import ScheduledFunc, Site, loops_in
 
 
 def why_unfinished(program: ScheduledFunc) -> str | None:
@@ -105,18 +106,16 @@ def _meet_in_one_iteration(program: ScheduledFunc, write: Site, other: Site, min
     def is_common(var: Var) -> bool:
         return var is not mine.var and (var in around or (is_fixed(var) and is_outside(var)))
 
-    if delinearized(write.access, _renamed(other, theirs, mine).access, is_common, program.algebra).determines(
-        mine.var
-    ):
+    renamed = _renamed(other.access, theirs, mine)
+    if delinearized(write.access, renamed, is_common, program.algebra).determines(mine.var):
         return True
     return mine is theirs and mine is first and not carrying_loops(program, write, other, [mine])
 
 
-def _renamed(site: Site, old: For, new: For) -> Site:
+def _renamed(access: Access, old: For, new: For) -> Access:
     values = {old.var: ops.cast(old.var.dtype, new.var)}
     context = tuple(
         fact._replace(condition=substitute(fact.condition, values)) if isinstance(fact, Guard) else fact
-        for fact in site.access.context
+        for fact in access.context
     )
-    indices = tuple(substitute(index, values) for index in site.access.indices)
-    return site._replace(access=site.access._replace(indices=indices, context=context))
+    return access._replace(indices=tuple(substitute(index, values) for index in access.indices), context=context)
