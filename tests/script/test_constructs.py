@@ -450,3 +450,36 @@ def test_ceildiv_is_exact_at_both_ends_of_the_type(cpu):
         expected = [-(-int(each) // divisor) for each in x]
         assert cpu.map(f"T.ceildiv(X[i], {divisor})", "int32", X=x).tolist() == expected
         assert cpu.map("T.ceildiv(X[i], D[i])", "int32", X=x, D=np.full_like(x, divisor)).tolist() == expected
+
+
+def viewed(source, view="T.reshape(V, (4,))", read="W[i]"):
+    return parse(f"""
+@T.prim_func
+def main(A: T.Buffer((4, 4), "int32"), B: T.Buffer((4,), "int32")):
+    V = {source}
+    W = {view}
+    for i in range(4):
+        B[i] = {read}
+""")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ['T.decl_buffer((2, 2), "int32", data=A.data, elem_offset=8)'],
+        ['T.decl_buffer((4,), "int32", data=A.data, elem_offset=8)', 'T.view(V, dtype="uint8")', "W[i * 4]"],
+        ['T.decl_buffer((8,), "int16", data=A.data, elem_offset=16)', 'T.view(V, dtype="int32")'],
+        ["T.match_buffer(A[2, 0:4], (4,), offset_factor=1)"],
+        ["T.match_buffer(A[2:3, 0:4], (1, 4))"],
+    ],
+)
+def test_a_view_starts_where_its_source_does(cpu, parts):
+    cpu(viewed(*parts), np.arange(16, dtype="int32").reshape(4, 4), b := np.zeros(4, "int32"))
+    assert b.tolist() == [8, 9, 10, 11]
+
+
+def test_a_view_that_its_source_cannot_give_is_refused():
+    with pytest.raises(tir.TirError, match="compact buffer can be viewed"):
+        viewed("T.match_buffer(A[1:3, 1:3], (2, 2))")
+    with pytest.raises(tir.TirError, match="start in the middle"):
+        viewed('T.decl_buffer((8,), "int16", data=A.data, elem_offset=1)', 'T.view(V, dtype="int32")')

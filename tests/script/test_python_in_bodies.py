@@ -88,3 +88,27 @@ def test_a_macro_may_call_a_later_one_and_assign_to_a_variable_that_it_is_passed
 def test_what_python_cannot_decide_is_refused(body, message):
     with pytest.raises(tir.TirError, match=message):
         tir.script.from_source(f"@T.prim_func\ndef main(A: T.Buffer((4,), 'int32')):\n    {body}")
+
+
+def test_a_list_or_a_dict_keeps_the_value_that_an_element_had_when_it_was_put_there():
+    @T.prim_func
+    def main(Out: T.Buffer((4,), "int32")):
+        Out[0] = 1
+        items, named = [], {}
+        items.append(Out[0])
+        items.extend([Out[0] + 1])
+        named.update(old=Out[0] + 2)
+        Out[0] = 7
+        Out[1], Out[2], Out[3] = items[0], items[1], named["old"]
+
+    assert result_of(main) == [7, 1, 2, 3]
+
+
+def test_a_dict_comprehension_is_script_as_a_list_comprehension_is():
+    @T.prim_func
+    def main(Out: T.Buffer((4,), "int32")):
+        base = T.alloc_var("int32", 3)
+        values = {k: base + k if Out[k] == 0 else -1 for k in range(2)}
+        Out[0], Out[1] = values[0], values[1]
+
+    assert result_of(main) == [3, 4, 0, 0]

@@ -188,3 +188,13 @@ def test_a_macro_takes_a_variable_by_value_unless_it_asks_for_a_reference():
             Out[0], Out[1], Out[2], Out[3] = x * 4, total * 4, T.round(y), T.round(y, "ties-away-from-zero")
 
     assert result_of(main) == [5, 10, 2, 3]
+
+
+def test_reinterpret_takes_a_slice_before_its_type():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "float32"), B: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=1):
+            B[0:4] = T.reinterpret(A[0:4], "int32x4")
+
+    tir.interpret(main, a := np.arange(4, dtype="float32"), b := np.zeros(4, "int32"))
+    assert b.tolist() == a.view("int32").tolist()

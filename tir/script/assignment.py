@@ -8,15 +8,15 @@ import numpy as np
 
 from tir.errors import TirError
 from tir.ir import (
-    BOOL, FLOAT32, HANDLE, INT32, AddressOf, Bind, Buffer, BufferLoad, BufferRegion, Call, DeclBuffer, Expr, FloatImm,
-    IntImm, Node, Var, indexing, intrinsics, literals, ops, ptx, seq, walk,
+    BOOL, FLOAT32, HANDLE, INT32, VOID, AddressOf, Bind, Buffer, BufferLoad, BufferRegion, Call, DeclBuffer, Expr,
+    FloatImm, IntImm, Node, Var, indexing, intrinsics, literals, ops, ptx, seq, substitute, walk,
 )  # fmt: skip
 from tir.script.builder import Builder
 from tir.script.evaluator import Evaluator, unpack
 from tir.script.language.types import LetAnnotation, MetaValue, ScalarType
 from tir.script.names import Binding, Dialect, Pinned, name_symbol
 from tir.script.operators import as_python, binary_operation, is_symbolic
-from tir.script.source import Assignment, PythonFunction, is_seen_outside_its_suite
+from tir.script.source import AssignmentSite, PythonFunction, is_seen_outside_its_suite
 
 _PYTHON_TYPES = ((int, INT32), (float, FLOAT32), (bool, BOOL))
 
@@ -69,7 +69,6 @@ class Assigner:
         self._function, self._assignments, self._evaluator = python.definition.node, python.assignments, evaluator
         self._is_tile = evaluator.names.dialect is Dialect.TILE
         self._builder, self._evaluate, self._names = builder, evaluator.evaluate, evaluator.names
-        self._operands = evaluator.operands
 
     def declare(self, name: str, value: Any, is_bare_number: bool = False) -> None:
         """Bind `name` anew to `value`, which is a symbol that has just been defined or any Python value."""
@@ -91,7 +90,37 @@ class Assigner:
             builder.variables.assigned_later.add(value)
         self._names.bind(name, Binding(value, is_variable, is_bare_number))
 
-    def _later_assignments(self, name: str) -> list[Assignment]:
+    def declare_parameter(self, name: str, annotation: Any) -> Var:
+        if isinstance(annotation, Buffer):
+            return self._declare_array(name, annotation)
+        var = variable_of_type(annotation)
+        if var.dtype is VOID:
+            raise TirError(f"the parameter `{name}` cannot be void")
+        var.span = self._builder.span
+        self._builder.named_sizes[name] = var
+        self.declare(name, var)
+        return var
+
+    def _declare_array(self, name: str, annotation: Buffer) -> Var:
+        """One annotation may serve several parameters, and sizes that are written as one string are one size."""
+        builder = self._builder
+        buffer = annotation.copy(name="", data=annotation.data.copy(name=""))
+        buffer.span = buffer.data.span = builder.span
+        sizes = {var: builder.named_sizes.setdefault(var.name, var) for var in walk(buffer, Var) if var.name}
+        buffer = buffer.replace(
+            shape=tuple(substitute(size, sizes) for size in buffer.shape),
+            strides=tuple(substitute(stride, sizes) for stride in buffer.strides),
+        )
+        for size in sizes.values():
+            if size.name not in self._names.outer and not self._names.find(size.name):
+                self.declare(size.name, size)
+        builder.variables.in_layouts -= set(sizes.values())  # The annotation is not the parameter's buffer.
+        buffer = builder.with_frozen_layout(buffer, is_parameter=True)
+        builder.param_buffers[buffer.data] = buffer
+        self.declare(name, buffer)
+        return buffer.data
+
+    def _later_assignments(self, name: str) -> list[AssignmentSite]:
         span = self._builder.span
         return [each for each in self._assignments.get(name, ()) if span and each.position > span[1:3]]
 
@@ -120,19 +149,18 @@ class Assigner:
     def assign(self, targets: list[ast.expr], value: Any) -> None:
         is_meta = isinstance(value, MetaValue)
         if len(targets) > 1 and isinstance(value, Expr) and not value.is_pure:
-            value = self._snapshot(value)
+            value = self._evaluator.snapshot(value)
         pairs = [pair for target in targets for pair in unpack(target, value.value if is_meta else value)]
         if len(pairs) > 1 and not is_meta and any(self._overwrites(target) for target, _ in pairs):
             # As in Python, `a, b = b, a` reads both before it writes either.
-            pairs = [(target, self._snapshot(item)) for target, item in pairs]
+            pairs = [(target, self._evaluator.snapshot(item)) for target, item in pairs]
         for target, item in pairs:
             if isinstance(target, ast.Subscript):
                 owner = self._evaluator.owner(target.value)
                 self._store(target, owner, self._evaluator.key(owner, target.slice), item)
             elif isinstance(target, ast.Attribute):
-                setattr(
-                    self._python_owner(target, self._evaluate(target.value)), target.attr, self.snapshot_items(item)
-                )
+                owner = self._python_owner(target, self._evaluate(target.value))
+                setattr(owner, target.attr, self._evaluator.snapshot_items(item))
             elif not isinstance(target, ast.Name):
                 raise TirError(f"cannot assign to `{ast.unparse(target)}`", hint="assign to a name or an element")
             elif is_meta or isinstance(item, MetaValue):
@@ -142,9 +170,8 @@ class Assigner:
 
     def _overwrites(self, target: ast.expr) -> bool:
         known = self._names.find(target.id) if isinstance(target, ast.Name) else None
-        return isinstance(target, ast.Subscript) or bool(
-            known and (known.is_variable or self._element(known) is not None)
-        )
+        is_mutable = known is not None and (known.is_variable or self._element(known) is not None)
+        return is_mutable or isinstance(target, ast.Subscript)
 
     def _element(self, known: Binding | None) -> BufferLoad | None:
         return self._builder.element_of(known.value) if known else None
@@ -155,7 +182,7 @@ class Assigner:
                 value = ops.cast(owner.dtype.with_lanes(ops.as_expr(value).dtype.lanes), value)  # -1e9 may become -inf.
             self._builder.emit(indexing.store(owner, key, value))
         else:
-            self._python_owner(target, owner)[key] = self.snapshot_items(value)
+            self._python_owner(target, owner)[key] = self._evaluator.snapshot_items(value)
 
     def _python_owner(self, target: ast.Subscript | ast.Attribute, owner: Any) -> Any:
         """A Python object that is to be changed."""
@@ -169,33 +196,12 @@ class Assigner:
             raise TirError(message, hint="keep what changes in scalars or in a buffer")
         return owner
 
-    def _snapshot(self, value: Any) -> Any:
-        if not is_symbolic(value) or (isinstance(value, Var) and (not value.name or value.dtype.is_handle)):
-            return value
-        return self._builder.let("value", value)
-
-    def snapshot_items(self, value: Any) -> Any:
-        """As in Python, a list, a tuple or a dict that is given a name holds the values that its items have now."""
-        if type(value) is dict:
-            items = list(value.values())
-            return value if (kept := self.snapshot_items(items)) is items else dict(zip(value, kept, strict=True))
-        if type(value) in (list, tuple):
-            kept = [self.snapshot_items(item) for item in value]
-            return value if all(new is old for new, old in zip(kept, value, strict=True)) else type(value)(kept)
-        if not isinstance(value, Expr) or value.dtype.is_handle or not value.dtype.bits:
-            return value
-        return self._snapshot(value) if self._may_change(value) else value
-
-    def _may_change(self, value: Expr) -> bool:
-        return not value.is_pure or (not self._is_tile and any(var in self._builder.lets for var in walk(value, Var)))
-
     def _is_static(self, value: Any) -> bool:
         """Whether it needs no variable: a constant, or ahead of all loops an expression of sizes, as a shape may be."""
         if not isinstance(value, Expr) or isinstance(value, IntImm | FloatImm):
             return True
-        variables = self._builder.variables
-        is_at_top = len(self._builder.scopes) == 1 and value.dtype.is_integer and not self._may_change(value)
-        return is_at_top and not any(var in variables.assigned_later for var in walk(value, Var))
+        is_size = len(self._builder.scopes) == 1 and value.dtype.is_integer and not self._evaluator.may_change(value)
+        return is_size and self._builder.variables.assigned_later.isdisjoint(walk(value, Var))
 
     def _changes_at_run_time(self, name: str) -> bool:
         """Whether the name is a variable, or a later suite assigns it that no Python condition alone guards."""
@@ -221,7 +227,7 @@ class Assigner:
             value = var
         elif not (isinstance(value, Var) or self._is_static(value)):
             value = self._builder.let("", value)
-        self.declare(name, self.snapshot_items(value))
+        self.declare(name, self._evaluator.snapshot_items(value))
         self._names.bind(name, self._names.scopes[-1][name]._replace(is_rebound=True))
 
     def _assign_name(self, name: str, value: Any) -> None:
@@ -243,7 +249,8 @@ class Assigner:
         if not (is_new_symbol or isinstance(value, Buffer)):
             self._refuse_lost_assignment(name, value)
         if is_new_symbol or not _is_value(value):
-            self.declare(name, self.snapshot_items(value) if isinstance(value, list | tuple | dict) else value)
+            is_container = isinstance(value, list | tuple | dict)
+            self.declare(name, self._evaluator.snapshot_items(value) if is_container else value)
             return
         expr, known = ops.as_expr(value), self._names.find(name)
         if known and known.is_variable and not expr.dtype.is_handle and not self._takes_name_of_size(name, known):
@@ -258,9 +265,7 @@ class Assigner:
     def _takes_name_of_size(self, name: str, known: Binding) -> bool:
         """A size that a string names is not the program's variable, unless the program relies on changing it."""
         builder = self._builder
-        is_size = builder.named_sizes.get(name) is known.value and not any(
-            known.value is each for each in builder.params
-        )
+        is_size = builder.named_sizes.get(name) is known.value and known.value not in set(builder.params)
         here = [each for each in self._assignments.get(name, ()) if builder.span and each.position == builder.span[1:3]]
         return is_size and any(not is_seen_outside_its_suite(self._function, name, each) for each in here)
 
@@ -312,7 +317,7 @@ class Assigner:
             if isinstance(value, MetaValue):
                 self.assign([ast.Name(name)], value)
             else:
-                self.declare(name, self.snapshot_items(value))
+                self.declare(name, self._evaluator.snapshot_items(value))
             return
         var = variable_of_type(annotation)
         literals.require_fit(var.dtype, value)
@@ -341,7 +346,7 @@ class Assigner:
             return
         old = ops.as_expr(owner[key])
         assert isinstance(old, BufferLoad)
-        indices = tuple(self._snapshot(index) if index.has_effect else index for index in old.indices)
+        indices = tuple(self._evaluator.snapshot(index) if index.has_effect else index for index in old.indices)
         element = BufferLoad(owner, indices).at(self._builder.span)
-        self._operands[:] = [element]
+        self._evaluator.operands[:] = [element]
         self._store(node.target, owner, indices, combine(element))

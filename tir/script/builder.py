@@ -17,7 +17,7 @@ from tir.ir.literals import Literals, remembering
 from tir.ir.node import MAX_NODES, too_large
 from tir.recursion import room_to_recurse
 from tir.script.call_site import CallSite
-from tir.script.names import Names, Pinned, Reference, name_symbol
+from tir.script.names import ElementReference, Names, Pinned, name_symbol
 from tir.script.variables import Variables
 
 # A block that leaves out `T.reads` or `T.writes` carries this annotation until the function is complete.
@@ -75,10 +75,8 @@ class BlockScope(Scope):
     has_statements: bool = False
 
     def make_block(self, name: str, body: Seq, mutable: Container[Var]) -> Block:
-        header = Block(
-            name, tuple(self.axes), self.predicate, tuple(self.buffers), self.reads or (), self.writes or (),
-            self.init, seq(), {},
-        )  # fmt: skip
+        regions = self.reads or (), self.writes or ()
+        header = Block(name, tuple(self.axes), self.predicate, tuple(self.buffers), *regions, self.init, seq(), {})
         # All of these come before the body, so a let of the body that they mention is written out in them.
         needed = free_symbols(header) if body.contains(Bind) else []
         for stmt in reversed(body.stmts):
@@ -87,11 +85,8 @@ class BlockScope(Scope):
                     _refuse_in_header(stmt, header.replace(reads=(), writes=()))
                 header = substitute(header, {stmt.var: stmt.value})
                 needed = free_symbols(header)
-        missing = tuple(
-            kind
-            for kind in ("reads", "writes")
-            if getattr(self, kind) is None or _needs_body(getattr(header, kind), body)
-        )
+        stated = {"reads": self.reads, "writes": self.writes}
+        missing = tuple(kind for kind in stated if stated[kind] is None or _needs_body(getattr(header, kind), body))
         annotations = self.annotations | ({MISSING_REGIONS: missing} if missing else {})
         return header.replace(body=body, annotations=dict(sorted(annotations.items())), **dict.fromkeys(missing, ()))
 
@@ -127,6 +122,7 @@ class Builder:
         self.env_threads: dict[Var, ThreadAxis] = {}
         self.owners: dict[Var, Buffer] = {}  # The buffers that script knows only by their pointers.
         self.unplaced: dict[Buffer, bool] = {}  # Made by `T.Buffer`, and whether each was given a pointer.
+        self.view_sources: dict[Buffer, BufferRegion] = {}  # Of the buffers that are matched to a region.
         self.declared: dict[Var, None] = {}  # Just made with a name of their own, as by `T.Var`.
         self.named_sizes: dict[str, Var] = {}
         self.lets: dict[Var, Expr] = {}
@@ -164,7 +160,7 @@ class Builder:
 
     def element_of(self, meaning: Any) -> BufferLoad | None:
         """The element that a name with this meaning stands for, if there is one."""
-        if isinstance(meaning, Reference):
+        if isinstance(meaning, ElementReference):
             return meaning.element.copy()
         is_scalar = isinstance(meaning, Buffer) and meaning in self.scalars
         return BufferLoad(meaning, (ops.as_expr(0),)) if is_scalar else None

@@ -16,7 +16,6 @@ from tir.script.finish import finish_function
 from tir.script.language.buffers import BufferType, empty
 from tir.script.language.types import ScalarType
 from tir.script.names import Binding, Dialect, Names, name_symbol
-from tir.script.parameters import declare_array, declare_scalar
 from tir.script.source import PythonFunction, is_decorated, own_statements
 from tir.script.statements import StatementParser
 
@@ -163,8 +162,7 @@ class _EagerParser(StatementParser):
         self.statements(self.python.definition.node.body)
 
     def _declare(self, name: str, stated: Any) -> None:
-        declare = declare_array if isinstance(stated, Buffer) else declare_scalar
-        self.params[name] = declare(self, name, stated)
+        self.params[name] = self.assigner.declare_parameter(name, stated)
         self.builder.params.append(self.params[name])
 
     def annotate(self, name: str, node: ast.expr) -> bool:

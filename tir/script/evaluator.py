@@ -12,7 +12,7 @@ from tir.errors import Source, TirError, did_you_mean
 from tir.ir import Buffer, BufferRegion, DType, Expr, IntImm, Node, Sub, Var, ops, walk
 from tir.recursion import room_to_recurse, usual_limit
 from tir.script import operators
-from tir.script.builder import active_builder
+from tir.script.builder import active_builder, current
 from tir.script.diagnostics import argument_error, place, user_frames
 from tir.script.language import printing
 from tir.script.language.arithmetic import if_then_else
@@ -89,6 +89,28 @@ class Evaluator:
             return key
         return tuple(map(_from_the_start, items, owner.shape))
 
+    def snapshot(self, value: Any) -> Any:
+        """A variable with the value that an expression has now."""
+        if not is_symbolic(value) or (isinstance(value, Var) and (not value.name or value.dtype.is_handle)):
+            return value
+        return current("prim_func").let("value", value)
+
+    def snapshot_items(self, value: Any) -> Any:
+        """As in Python, a list, a tuple or a dict that is given a name holds the values that its items have now."""
+        if type(value) is dict:
+            items = list(value.values())
+            return value if (kept := self.snapshot_items(items)) is items else dict(zip(value, kept, strict=True))
+        if type(value) in (list, tuple):
+            kept = [self.snapshot_items(item) for item in value]
+            return value if all(new is old for new, old in zip(kept, value, strict=True)) else type(value)(kept)
+        if not isinstance(value, Expr) or value.dtype.is_handle or not value.dtype.bits:
+            return value
+        return self.snapshot(value) if self.may_change(value) else value
+
+    def may_change(self, value: Expr) -> bool:
+        lets = () if self.names.dialect is Dialect.TILE else current("prim_func").lets
+        return not value.is_pure or any(var in lets for var in walk(value, Var))
+
     def _constant(self, node: ast.Constant) -> Any:
         return node.value
 
@@ -136,13 +158,14 @@ class Evaluator:
             if is_symbolic(result):
                 so_far = self._condition(result)
                 value = so_far.evaluate_if(is_and, self.evaluate, operand)
-                sides = [
-                    ops.truth(side) if self.names.dialect is Dialect.TILE else side for side in (so_far.value, value)
-                ]
-                result = (ops.logical_and if is_and else ops.logical_or)(*sides)
+                result = (ops.logical_and if is_and else ops.logical_or)(self._truth(so_far.value), self._truth(value))
             elif bool(result) == is_and:
                 result = self.test(operand)
         return result
+
+    def _truth(self, value: Any) -> Any:
+        """Only the tile dialect takes an integer for an operand that is a condition."""
+        return ops.truth(value) if self.names.dialect is Dialect.TILE else value
 
     def _condition(self, value: Any) -> Condition:
         """The operand that was evaluated last. It waits no longer, since a `Condition` keeps its place in the order."""
@@ -154,9 +177,8 @@ class Evaluator:
         result: Any = True
         for op, operand in zip(node.ops, node.comparators, strict=True):
             if result is not True and isinstance(left, Expr) and left.has_effect:
-                raise TirError(
-                    "the middle of a chained comparison cannot have a side effect", hint="give it a name first"
-                )
+                hint = "give it a name first"
+                raise TirError("the middle of a chained comparison cannot have a side effect", hint=hint)
             if isinstance(operand, ast.Set) and isinstance(op, ast.In | ast.NotIn):
                 operand = ast.copy_location(ast.Tuple(operand.elts, ast.Load()), operand)
             if is_symbolic(result):
@@ -191,14 +213,16 @@ class Evaluator:
             self._refuse_formatting(node)
         is_choice = function is if_then_else or function is Select or function is Conditional
         if is_choice and len(node.args) == 3 and not any(isinstance(arg, ast.Starred) for arg in node.args):
-            test = self.evaluate(node.args[0])
-            args = self._choice(ops.truth(test) if self.names.dialect is Dialect.TILE else test, *node.args[1:])
+            args = self._choice(self._truth(self.evaluate(node.args[0])), *node.args[1:])
         else:
             args = self.items(node.args)
         keywords = self.keywords(node)
-        if operators.is_builtin(function):
-            return operators.call_builtin(function, args, keywords)
         builder = active_builder()
+        if operators.is_builtin(function):
+            # TileLang keeps the expression itself, which may be wanted as a place.
+            if builder and operators.keeps_arguments(function) and self.names.dialect is not Dialect.TILE:
+                args, keywords = self.snapshot_items([args, keywords])
+            return operators.call_builtin(function, args, keywords)
         stmts = builder.scopes[-1].stmts if builder else []
         count = len(stmts)
         try:
@@ -272,6 +296,10 @@ class Evaluator:
             return [self.evaluate(node.elt) for _ in self._iterate(node.generators)]
 
     _generatorexp = _listcomp
+
+    def _dictcomp(self, node: ast.DictComp) -> dict[Any, Any]:
+        with self.names.scope(is_statement=False):
+            return {self.evaluate(node.key): self.evaluate(node.value) for _ in self._iterate(node.generators)}
 
     def _iterate(self, generators: Sequence[ast.comprehension]) -> Iterator[None]:
         if not generators:

@@ -13,7 +13,8 @@ from tir.ir.function import as_attribute
 from tir.ir.printer import needs_root_block
 from tir.ir.traversal import Renamer, S
 from tir.script.builder import MISSING_REGIONS, Builder
-from tir.script.names import Pinned
+from tir.script.names import pinned_in
+from tir.script.variables import with_own_body
 
 
 def finish_function(name: str, builder: Builder, root_block: bool) -> PrimFunc:
@@ -93,8 +94,7 @@ def _bind_view_sizes(func: PrimFunc, outer_names: Mapping[str, Any]) -> tuple[Pr
     """A variable that nothing else defines is defined by each view whose layout it stands in."""
     if not func.contains(MatchBuffer):
         return func, []
-    pinned = [value.symbol for value in outer_names.values() if isinstance(value, Pinned)]
-    finder = _ViewSizes([*defined_symbols(func), *_parameter_sizes(func), *pinned])
+    finder = _ViewSizes([*defined_symbols(func), *_parameter_sizes(func), *pinned_in(outer_names)])
     return finder.visit(func), list(finder.claimed)
 
 
@@ -112,12 +112,7 @@ class _MutableScalars(Rewriter):
             if var not in defined:  # Declared as `x = T.int32()`, with no first value.
                 head.append(allocate(cell))
                 self.replace_uses(var, BufferLoad(cell, ()))
-        match func.body.stmts:
-            case (Block(axes=(), init=None) as root,):
-                # The sizes of the root's buffers are the values that the function was called with.
-                head += self._copy(*func.params, *func.sizes)
-                return func.replace(body=seq(root.replace(body=seq(head, self.visit(root.body)))))
-        return func.replace(body=seq(head, self._copy(*func.params, *func.sizes), self.visit(func.body)))
+        return with_own_body(func, lambda body: seq(head, self._copy(*func.params, *func.sizes), self.visit(body)))
 
     def _copy(self, *variables: Var) -> list[Stmt]:
         stmts: list[Stmt] = []

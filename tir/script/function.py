@@ -16,7 +16,6 @@ from tir.script.assignment import variable_of_type
 from tir.script.builder import building, current
 from tir.script.finish import finish_function
 from tir.script.names import Dialect, Names
-from tir.script.parameters import declare_array, declare_scalar
 from tir.script.source import PythonFunction, inspect_function, is_decorated
 from tir.script.statements import NestedFunction, StatementParser
 
@@ -66,15 +65,13 @@ class UnparsedFunction:
                     hint = f'write `{parameter.arg}: T.Buffer((4,), "float32")`, T.handle or T.int32'
                     raise TirError(f"the parameter `{parameter.arg}` has no type", hint=hint)
                 stated = self._annotation(parser, parameter.arg, parameter.annotation)
-                if not isinstance(stated, Buffer):
-                    params[parameter.arg] = declare_scalar(parser, parameter.arg, stated)
-                elif _is_annotated_as_buffer(parameter):
-                    params[parameter.arg] = declare_array(parser, parameter.arg, stated)
+                if _is_annotated_as_buffer(parameter) or not isinstance(stated, Buffer):
+                    params[parameter.arg] = parser.assigner.declare_parameter(parameter.arg, stated)
                 else:  # Under another name, which the sorting could not see through.
                     arrays.append((parameter, stated))
         for parameter, stated in arrays:
             with parser.at(parameter):
-                params[parameter.arg] = declare_array(parser, parameter.arg, stated)
+                params[parameter.arg] = parser.assigner.declare_parameter(parameter.arg, stated)
         builder.params = [params[parameter.arg] for parameter in parameters]
         if node.returns is not None:
             with parser.at(node.returns):
@@ -98,6 +95,7 @@ def prim_func(func: Callable[..., Any], /) -> PrimFunc: ...
 def prim_func(
     *, private: bool = ..., check_well_formed: bool = ..., s_tir: bool = ..., root_block: bool = ...
 ) -> Callable[[Callable[..., Any]], PrimFunc]: ...
+@entry_point
 def prim_func(
     func: Callable[..., Any] | None = None,
     /,
@@ -111,28 +109,21 @@ def prim_func(
     A `private` function can be called only by others of its module, unless the module has no public one.
     `s_tir` is accepted and changes nothing. Without `root_block`, no block is put around the body.
     """
-    __tracebackhide__ = True
     if func is None:
         return functools.partial(prim_func, private=private, check_well_formed=check_well_formed, root_block=root_block)
-    try:
-        return read_function(func, Dialect.SCRIPT, private, check_well_formed, root_block)
-    except TirError as error:
-        raise error.with_traceback(None) from error.__cause__
+    return read_function(func, Dialect.SCRIPT, private, check_well_formed, root_block)
 
 
 def read_function(
     func: Callable[..., Any], dialect: Dialect, private: bool, check_well_formed: bool, root_block: bool
-) -> Any:
+) -> UnparsedFunction | PrimFunc:
     unparsed = UnparsedFunction(inspect_function(func, "prim_func"), private, check_well_formed, root_block, dialect)
-    return unparsed if is_decorated(unparsed.python.definition.owner, "ir_module") else _parse_alone(unparsed)
-
-
-@entry_point
-def _parse_alone(unparsed: UnparsedFunction) -> PrimFunc:
-    func = unparsed.parse()
+    if is_decorated(unparsed.python.definition.owner, "ir_module"):
+        return unparsed
+    parsed = unparsed.parse()
     if unparsed.check_well_formed:
-        verify_script(func)
-    return func
+        verify_script(parsed)
+    return parsed
 
 
 class Macro:
@@ -159,18 +150,14 @@ class Macro:
 def macro(func: Callable[..., Any], /) -> Macro: ...
 @overload
 def macro(*, hygienic: bool = ...) -> Callable[[Callable[..., Any]], Macro]: ...
+@entry_point
 def macro(func: Callable[..., Any] | None = None, /, *, hygienic: bool = True) -> Any:
     """Make a function's statements available for pasting into script.
 
     Its free names mean what they mean where it is defined, or, without `hygienic`, where it is called.
     """
-    __tracebackhide__ = True
     return functools.partial(macro, hygienic=hygienic) if func is None else read_macro(func, hygienic, Dialect.SCRIPT)
 
 
-def read_macro(func: Callable[..., Any], is_hygienic: bool, dialect: Dialect) -> Any:
-    __tracebackhide__ = True
-    try:
-        return func if isinstance(func, NestedFunction) else Macro(func, is_hygienic, dialect)
-    except TirError as error:
-        raise error.with_traceback(None) from None
+def read_macro(func: Callable[..., Any], is_hygienic: bool, dialect: Dialect) -> Macro | NestedFunction:
+    return func if isinstance(func, NestedFunction) else Macro(func, is_hygienic, dialect)

@@ -11,7 +11,7 @@ from tir.ir import Buffer, Expr, FunctionCall, IRModule, PrimFunc, Symbol, liter
 from tir.script.finish import with_own
 from tir.script.function import UnparsedFunction
 from tir.script.lowered_calls import with_calls_by_symbol_resolved
-from tir.script.names import Pinned
+from tir.script.names import pinned_in
 
 __all__ = ["ir_module", "module_attrs"]
 
@@ -84,15 +84,20 @@ class _Members:
         return parsed
 
 
+@overload
+def ir_module(cls: type, /) -> IRModule: ...
+@overload
+def ir_module(*, check_well_formed: bool = ..., s_tir: bool = ...) -> Callable[[type], IRModule]: ...
 @entry_point
-def _parse_module(cls: type, check_well_formed: bool) -> IRModule:
+def ir_module(cls: type | None = None, /, *, check_well_formed: bool = True, s_tir: bool = False) -> Any:
+    """Read a class of `@T.prim_func` functions as an IRModule. They call each other through the class's name."""
+    if cls is None:
+        return functools.partial(ir_module, check_well_formed=check_well_formed)
     if not isinstance(cls, type):
         raise TirError(f"@I.ir_module goes on a class, not on {cls!r}")
     members = _Members(cls)
     unparsed = [func for func in members.functions.values() if isinstance(func, UnparsedFunction)]
-    pinned = {
-        value.symbol for func in unparsed[:1] for value in func.python.names.values() if isinstance(value, Pinned)
-    }
+    pinned = set(pinned_in(unparsed[0].python.names) if unparsed else ())
     functions: dict[str, PrimFunc] = {}
     seen: set[Symbol] = set()
     for name in list(members.functions):
@@ -105,18 +110,3 @@ def _parse_module(cls: type, check_well_formed: bool) -> IRModule:
     if check_well_formed and all(func.check_well_formed for func in unparsed):
         verify_script(module)
     return module
-
-
-@overload
-def ir_module(cls: type, /) -> IRModule: ...
-@overload
-def ir_module(*, check_well_formed: bool = ..., s_tir: bool = ...) -> Callable[[type], IRModule]: ...
-def ir_module(cls: type | None = None, /, *, check_well_formed: bool = True, s_tir: bool = False) -> Any:
-    """Read a class of `@T.prim_func` functions as an IRModule. They call each other through the class's name."""
-    __tracebackhide__ = True
-    if cls is None:
-        return functools.partial(ir_module, check_well_formed=check_well_formed)
-    try:
-        return _parse_module(cls, check_well_formed)
-    except TirError as error:
-        raise error.with_traceback(None) from error.__cause__

@@ -27,7 +27,7 @@ class Binding(NamedTuple):
 
 
 @dataclass
-class Reference:
+class ElementReference:
     """What a name means that stands for an element, so that assigning to the name stores."""
 
     element: BufferLoad
@@ -38,6 +38,10 @@ class Pinned:
     """A symbol that every definition under its name defines again. Only ill-formed IR is printed with these."""
 
     symbol: Var | Buffer
+
+
+def pinned_in(names: Mapping[str, Any]) -> list[Var | Buffer]:
+    return [value.symbol for value in names.values() if isinstance(value, Pinned)]
 
 
 class Names:

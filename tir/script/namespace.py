@@ -9,7 +9,7 @@ from tir.script.function import macro, prim_func
 from tir.script.language import axis, buffers, external, statements, types
 from tir.script.language.arithmetic import (
     all, any, cast, ceildiv, check_divisor, check_index, dp4a, floordiv, floormod, if_then_else, ignore_loop_partition,
-    max, min, reinterpret, truncdiv, truncmod, undef, vectorcombine, vectorhigh, vectorlow,
+    max, min, philox, rand, randn, reinterpret, truncdiv, truncmod, undef, vectorcombine, vectorhigh, vectorlow,
 )  # fmt: skip
 from tir.script.language.blocks import block, block_attr, init, reads, where, writes
 from tir.script.language.buffers import (
@@ -28,7 +28,6 @@ from tir.script.language.nodes import (
     Mul, Not, Or, Ramp, Select, Shuffle, Sub, call_intrin,
 )  # fmt: skip
 from tir.script.language.printing import print
-from tir.script.language.random import philox, rand, randn
 from tir.script.language.statements import (
     Assert, LetStmt, arg_field, arg_is, arg_overlap, arg_shape, arg_stride, arg_value, assume, break_loop,
     call_function, call_tir, check_argument, continue_loop, end_profile_intrinsic, evaluate, func_attr, launch_kernel,
@@ -106,38 +105,37 @@ __all__ = [
     "EQ", "GE", "GT", "LE", "LT", "NE", "Add", "And", "Assert", "Bind", "Broadcast", "Buffer", "BufferLoad", "Call",
     "Cast", "Conditional", "Div", "Else", "FloatImm", "FloorDiv", "FloorMod", "GemmWarpPolicy", "If", "IntImm",
     "Kernel", "Layout", "Let", "LetStmt", "Max", "Min", "Mod", "Mul", "Not", "Or", "Parallel", "Persistent",
-    "Pipelined", "PrimExpr", "Ptr", "Ramp", "Range", "Select", "Shuffle", "SizeVar", "StringImm", "Sub", "Then", "Var",
-    "While", "address_of", "all", "alloc_barrier", "alloc_buffer", "alloc_fragment", "alloc_local", "alloc_shared",
-    "allocate", "allocate_const", "annotate_layout", "any", "arg_field", "arg_is", "arg_overlap", "arg_shape",
-    "arg_stride", "arg_value", "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max",
-    "atomic_min", "atomic_or", "atomic_xor", "attr", "axis", "barrier_arrive", "barrier_wait", "bfloat16", "bind",
-    "block", "block_attr", "bool", "boolean", "break_loop", "broadcast", "buffer", "buffer_decl", "buffer_store",
-    "buffer_var", "call_extern", "call_function", "call_intrin", "call_pure_extern", "call_tir", "cast", "ceildiv",
-    "check_argument", "check_divisor", "check_index", "clear", "cluster_rank", "cluster_sync", "comm_reducer", "const",
-    "const_buffer", "continue_loop", "copy", "cp_async", "cp_async_arrive", "cp_async_commit", "cp_async_wait",
-    "cumsum", "decl_buffer", "device_region", "dp4a", "elect", "end_profile_intrinsic", "env_thread", "evaluate",
-    "exp2_approx", "fabs", "fence_proxy_async", "fill", "float16", "float32", "float64", "floordiv", "floormod",
+    "Pipelined", "PrimExpr", "Ptr", "Ramp", "Range", "Select", "Shuffle", "SizeVar", "StringImm", "Sub", "Tensor",
+    "Then", "Var", "While", "address_of", "all", "alloc_barrier", "alloc_buffer", "alloc_fragment", "alloc_local",
+    "alloc_shared", "alloc_var", "allocate", "allocate_const", "annotate_layout", "any", "arg_field", "arg_is",
+    "arg_overlap", "arg_shape", "arg_stride", "arg_value", "assume", "atomic_add", "atomic_and", "atomic_cas",
+    "atomic_exchange", "atomic_max", "atomic_min", "atomic_or", "atomic_xor", "attr", "axis", "barrier_arrive",
+    "barrier_wait", "bfloat16", "bind", "block", "block_attr", "bool", "boolean", "break_loop", "broadcast", "buffer",
+    "buffer_decl", "buffer_store", "buffer_var", "call_extern", "call_function", "call_intrin", "call_pure_extern",
+    "call_tir", "cast", "ceildiv", "check_argument", "check_divisor", "check_index", "clear", "cluster_rank",
+    "cluster_sync", "comm_reducer", "const", "const_buffer", "continue_loop", "copy", "cp_async", "cp_async_arrive",
+    "cp_async_commit", "cp_async_wait", "cumsum", "decl_buffer", "device_region", "dp4a", "dynamic", "elect", "empty",
+    "end_profile_intrinsic", "env_thread", "evaluate", "exp2_approx", "fabs", "fence_proxy_async", "fill",
+    "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floordiv", "floormod",
     "func_attr", "gemm", "get_block_binding", "get_thread_binding", "grid", "handle", "handle_add_byte_offset",
     "if_then_else", "ignore_loop_partition", "im2col", "import_source", "index_map", "infinity", "init", "inline_ptx",
-    "inline_pure_ptx", "int8", "int16", "int32", "int64", "isnullptr", "iter_var", "launch_kernel", "launch_thread",
-    "ldexp", "ldmatrix", "let", "load_acquire", "macro", "match_buffer", "max", "max_value", "mbarrier_arrive",
-    "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_expect_bytes", "mbarrier_init", "mbarrier_wait", "memory_fence",
-    "meta_var", "min", "min_value", "mma", "multiprocessor_count", "named_barrier", "named_barrier_arrive", "parallel",
-    "philox", "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "print", "ptr", "ramp", "rand", "randn",
-    "reads", "realize", "reciprocal_approx", "reduce", "reduce_absmax", "reduce_max", "reduce_min", "reduce_sum",
-    "reinterpret", "reshape", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "setmaxnreg",
-    "start_profile_intrinsic", "stmatrix", "store_in", "store_release", "sync_grid", "sync_threads", "syncthreads_or",
-    "target",
-    "tensor_map", "thread_binding", "thread_return", "tma_commit", "tma_copy", "tma_load", "tma_store", "tma_wait",
-    "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask",
-    "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation",
-    "uint8", "uint16", "uint32", "uint64", "undef", "unroll", "use_swizzle", "var", "vectorcombine", "vectorhigh",
-    "vectorized", "vectorlow", "view", "void", "wait_wgmma", "warp_all", "warp_any", "warp_ballot", "warp_match",
-    "wgmma", "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes", "ws",
+    "inline_pure_ptx", "int4", "int8", "int16", "int32", "int64", "isnullptr", "iter_var", "launch_kernel",
+    "launch_thread", "ldexp", "ldmatrix", "let", "load_acquire", "macro", "match_buffer", "max", "max_value",
+    "mbarrier_arrive", "mbarrier_arrive_in", "mbarrier_expect", "mbarrier_expect_bytes", "mbarrier_init",
+    "mbarrier_wait", "memory_fence", "meta_var", "min", "min_value", "mma", "multiprocessor_count", "named_barrier",
+    "named_barrier_arrive", "parallel", "philox", "pinned", "power", "prefetch", "prefetch_l2", "prim_func", "print",
+    "ptr", "ramp", "rand", "randn", "reads", "realize", "reciprocal_approx", "reduce", "reduce_absmax", "reduce_max",
+    "reduce_min", "reduce_sum", "reinterpret", "reshape", "ret", "sblock", "sblock_alloc_buffer", "sblock_attr",
+    "serial", "setmaxnreg", "start_profile_intrinsic", "stmatrix", "store_in", "store_nibble", "store_release",
+    "sync_grid", "sync_threads", "syncthreads_or", "target", "tensor_map", "thread_binding", "thread_return",
+    "tma_commit", "tma_copy", "tma_load", "tma_store", "tma_wait", "tma_wait_complete", "truncdiv", "truncmod",
+    "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce", "tvm_warp_activemask", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "type_annotation", "uint4", "uint8",
+    "uint16", "uint32", "uint64", "undef", "unroll", "use_swizzle", "var", "vectorcombine", "vectorhigh", "vectorized",
+    "vectorlow", "view", "void", "wait_wgmma", "warp_all", "warp_any", "warp_ballot", "warp_match", "wgmma",
+    "wgmma_commit", "wgmma_descriptor", "wgmma_fence", "wgmma_wait", "where", "writes", "ws",
 ]  # fmt: skip
-__all__ += ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "int4", "store_nibble", "tma_wait_complete", "uint4"]
 __all__ += math_ops.FUNCTIONS
-__all__ += ["Tensor", "alloc_var", "dynamic", "empty"]
 
 
 class UnknownNameError(TirError, AttributeError):

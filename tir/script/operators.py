@@ -186,6 +186,12 @@ def is_builtin(function: object) -> bool:
     return isinstance(function, type | types.BuiltinFunctionType)
 
 
+def keeps_arguments(function: Any) -> bool:
+    """Whether it is a method that puts its arguments into its list or dict."""
+    is_method = isinstance(getattr(function, "__self__", None), list | dict)
+    return is_method and function.__name__ in ("append", "extend", "insert", "setdefault", "update")
+
+
 def call_builtin(function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
     if function in _REDUCTIONS and args:
         operands = list(args[0]) if len(args) == 1 else args

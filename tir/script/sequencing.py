@@ -45,9 +45,8 @@ class Condition:
         elif is_symbolic(value):
             expr = ops.as_expr(value)
             if expr.dtype.is_handle or not expr.dtype.bits:
-                raise TirError(
-                    "this operand emits statements, but is evaluated only conditionally", hint="write an `if` statement"
-                )
+                hint = "write an `if` statement"
+                raise TirError("this operand emits statements, but is evaluated only conditionally", hint=hint)
             result = new_buffer("operand", expr.dtype, (), "local")
             builder.emit(allocate(result))
             stmts.append(BufferStore(result, expr, ()).at(builder.span))

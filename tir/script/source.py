@@ -9,7 +9,7 @@ import sys
 import types
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,7 +27,7 @@ _FILTERS_LOCK = forks.Lock()
 Position: TypeAlias = tuple[int, int]  # A line and a column.
 
 
-class Definition(NamedTuple):
+class FunctionSyntax(NamedTuple):
     node: ast.FunctionDef
     owner: ast.ClassDef | None
 
@@ -37,7 +37,7 @@ class SourceTree:
 
     def __init__(self, source: Source, tree: ast.Module, check_well_formed: bool = True) -> None:
         self.source, self.check_well_formed = source, check_well_formed
-        self.definitions: dict[int, Definition] = {}
+        self.definitions: dict[int, FunctionSyntax] = {}
         pending: list[ast.AST] = [tree]
         while pending:
             parent = pending.pop()
@@ -45,7 +45,7 @@ class SourceTree:
                 if isinstance(child, ast.FunctionDef):
                     first_line = min([child.lineno, *(each.lineno for each in child.decorator_list)])
                     owner = parent if isinstance(parent, ast.ClassDef) else None
-                    self.definitions[first_line] = Definition(child, owner)
+                    self.definitions[first_line] = FunctionSyntax(child, owner)
                 if not isinstance(child, ast.expr) and not is_decorated(child, "prim_func"):
                     pending.append(child)
 
@@ -96,7 +96,7 @@ def _parse_file(name: str, text: str) -> SourceTree:
     return SourceTree(source, parse_python(text, source))
 
 
-class Assignment(NamedTuple):
+class AssignmentSite(NamedTuple):
     position: Position
     within: tuple[ast.stmt, ...]  # The loops, branches and `with` statements around it.
 
@@ -105,14 +105,14 @@ class PythonFunction(NamedTuple):
     """A decorated function, as the parser needs it."""
 
     tree: SourceTree
-    definition: Definition
+    definition: FunctionSyntax
     names: Mapping[str, Any]  # What its free names meant when it was decorated.
     annotations: Mapping[str, Any]  # Those that Python has evaluated.
-    assignments: Mapping[str, list[Assignment]]  # For each name, its statements with `=` or `+=`, in order.
+    assignments: Mapping[str, list[AssignmentSite]]  # For each name, its statements with `=` or `+=`, in order.
 
     def nested(self, node: ast.FunctionDef) -> "PythonFunction":
         """A function that is defined in this one's body."""
-        return PythonFunction(self.tree, Definition(node, None), self.names, {}, _assignments(node))
+        return PythonFunction(self.tree, FunctionSyntax(node, None), self.names, {}, _assignments(node))
 
 
 def inspect_function(func: Callable[..., Any], decorator: str) -> PythonFunction:
@@ -145,13 +145,11 @@ def own_statements(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, tuple[
             pending += ((each, within) for each in reversed([*stmt.body, *getattr(stmt, "orelse", ())]))
 
 
-def is_seen_outside_its_suite(function: ast.FunctionDef, name: str, assignment: Assignment) -> bool:
+def is_seen_outside_its_suite(function: ast.FunctionDef, name: str, assignment: AssignmentSite) -> bool:
     """Whether a statement after the suite of the assignment, or a later iteration of a loop, may read its value."""
     for around, stmt in itertools.pairwise((function, *assignment.within)):
         suite = next(each for each in _suites(around) if stmt in each)
-        again: list[ast.stmt] = (
-            stmt.body if isinstance(stmt, ast.For) else [stmt] if isinstance(stmt, ast.While) else []
-        )
+        again = stmt.body if isinstance(stmt, ast.For) else [stmt] if isinstance(stmt, ast.While) else []
         if _reads_first(suite[suite.index(stmt) + 1 :], name) or _reads_first(again, name):
             return True
     nested = (stmt for stmt, _ in own_statements(function) if isinstance(stmt, ast.FunctionDef))
@@ -162,12 +160,11 @@ def _suites(stmt: ast.stmt) -> list[list[ast.stmt]]:
     return [getattr(stmt, field, []) for field in ("body", "orelse")]
 
 
-def _reads_first(suite: list[ast.stmt], name: str) -> bool:
+def _reads_first(suite: Sequence[ast.stmt], name: str) -> bool:
     """Whether `name` may be read here before it is assigned."""
     for stmt in suite:
-        parts = (
-            part for child in ast.iter_child_nodes(stmt) if not isinstance(child, ast.stmt) for part in ast.walk(child)
-        )
+        header = (child for child in ast.iter_child_nodes(stmt) if not isinstance(child, ast.stmt))
+        parts = (part for child in header for part in ast.walk(child))
         uses = {type(part.ctx) for part in parts if isinstance(part, ast.Name) and part.id == name}
         if ast.Load in uses or (uses and isinstance(stmt, ast.AugAssign)):
             return True
@@ -178,17 +175,17 @@ def _reads_first(suite: list[ast.stmt], name: str) -> bool:
     return False
 
 
-def _assignments(function: ast.FunctionDef) -> dict[str, list[Assignment]]:
-    found: dict[str, list[Assignment]] = {}
+def _assignments(function: ast.FunctionDef) -> dict[str, list[AssignmentSite]]:
+    found: dict[str, list[AssignmentSite]] = {}
     for stmt, within in own_statements(function):
         if isinstance(stmt, ast.FunctionDef):  # It may be called until the end.
             for name in (name for part in ast.walk(stmt) if isinstance(part, ast.Nonlocal) for name in part.names):
-                found.setdefault(name, []).append(Assignment((sys.maxsize, 0), (stmt,)))
+                found.setdefault(name, []).append(AssignmentSite((sys.maxsize, 0), (stmt,)))
         elif isinstance(stmt, ast.Assign | ast.AugAssign):
             targets = stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]
             for part in (part for target in targets if type(target) is not ast.Subscript for part in ast.walk(target)):
                 if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                    found.setdefault(part.id, []).append(Assignment((stmt.lineno, stmt.col_offset), within))
+                    found.setdefault(part.id, []).append(AssignmentSite((stmt.lineno, stmt.col_offset), within))
     return found
 
 

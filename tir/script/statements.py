@@ -19,7 +19,7 @@ from tir.script.language.buffers import match_buffer
 from tir.script.language.control_flow import serial
 from tir.script.language.statements import Assert, evaluate, ret
 from tir.script.language.types import ByReference
-from tir.script.names import Binding, Dialect, Names, Reference
+from tir.script.names import Binding, Dialect, ElementReference, Names
 from tir.script.operators import is_symbolic
 from tir.script.source import PythonFunction, own_statements, span_of
 
@@ -97,7 +97,7 @@ class StatementParser:
             return value.buffer if is_reference or not self._is_tile else self.builder.let(name, value)
         if isinstance(value, BufferLoad) and is_reference:
             indices = (index if index.is_pure else self.builder.let("index", index) for index in value.indices)
-            return Reference(value.copy(indices=tuple(indices)))
+            return ElementReference(value.copy(indices=tuple(indices)))
         if not (self._is_tile and isinstance(value, Expr)) or value.is_pure:
             return value
         # TileLang passes by value. An element that the macro does not assign may be a corner or a barrier instead.
@@ -220,7 +220,7 @@ class StatementParser:
     def _is_python(self, test: ast.expr) -> bool:
         """Going by its names, since evaluating it could change what the loop is to count."""
         values = self.evaluator.mentioned_in(test).values()
-        return not any(isinstance(value, Node | Reference) or inspect.ismodule(value) for value in values)
+        return not any(isinstance(value, Node | ElementReference) or inspect.ismodule(value) for value in values)
 
     def _while_true(self, test: ast.expr) -> Iterator[None]:
         while value := self.evaluator.test(test):
@@ -259,7 +259,7 @@ class StatementParser:
                 hint = "loop over range, T.grid, T.serial, T.parallel, T.vectorized, T.unroll or T.thread_binding"
                 raise TirError(f"cannot loop over `{ast.unparse(node.iter)}`", hint=hint)
         if is_python:
-            self._python_loop(node, self.assigner.snapshot_items(loops))
+            self._python_loop(node, self.evaluator.snapshot_items(loops))
             return
         self._refuse_else(node)
         self.builder.open(loops)
@@ -337,9 +337,8 @@ class NestedFunction:
         self._builder, self._python = enclosing.builder, enclosing.python.nested(node)
         self._names, self._scopes = enclosing.names, list(enclosing.names.scopes)
         self.__signature__ = enclosing.evaluator.signature(node)
-        self._nonlocals = [
-            name for each, _ in own_statements(node) if type(each) is ast.Nonlocal for name in each.names
-        ]
+        declarations = [each for each, _ in own_statements(node) if type(each) is ast.Nonlocal]
+        self._nonlocals = [name for each in declarations for name in each.names]
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         bound = self.__signature__.bind(*args, **keywords)

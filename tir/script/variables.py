@@ -5,13 +5,13 @@ whenever it is, and takes its place if float64 code reads it. One that may be as
 layout as a frozen copy, which is dropped if it never is.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container
 from typing import Any
 
 from tir.errors import TirError
 from tir.ir import (
-    FLOAT64, Bind, Block, Buffer, BufferStore, Cast, Expr, PrimFunc, Stmt, Var, literals, new_buffer, ops, rewrite, seq,
-    substitute, walk,
+    FLOAT64, Bind, Block, Buffer, BufferStore, Cast, Expr, PrimFunc, Seq, Stmt, Var, literals, new_buffer, ops, rewrite,
+    seq, substitute, walk,
 )  # fmt: skip
 from tir.ir.literals import Literals
 from tir.script.names import name_symbol
@@ -100,7 +100,8 @@ class Variables:
         func = substitute(func, needless)
         given = {var: copy for var, copy in self._first_values.items() if var in self.cells}
         params = tuple(given.get(param, param) for param in func.params)
-        return _with_lets(func.replace(params=params), given) if given else func
+        lets = [Bind(var, value).at(var) for var, value in given.items()]
+        return with_own_body(func.replace(params=params), lambda body: seq(lets, body)) if given else func
 
     def _without(self, func: PrimFunc, variables: Container[Var]) -> PrimFunc:
         """With neither the definitions of `variables` nor the assignments to them."""
@@ -116,9 +117,9 @@ class Variables:
         )
 
 
-def _with_lets(func: PrimFunc, values: Mapping[Var, Expr]) -> PrimFunc:
-    lets = [Bind(var, value).at(var) for var, value in values.items()]
+def with_own_body(func: PrimFunc, change: Callable[[Seq], Seq]) -> PrimFunc:
+    """It changes what is inside a root block, whose buffers keep the sizes that the function was called with."""
     match func.body.stmts:
         case (Block(axes=(), init=None) as root,):
-            return func.replace(body=seq(root.replace(body=seq(lets, root.body))))
-    return func.replace(body=seq(lets, func.body))
+            return func.replace(body=seq(root.replace(body=change(root.body))))
+    return func.replace(body=change(func.body))

@@ -42,7 +42,7 @@ def set_autotune_inputs(*args: Any) -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Measuring:
+class _ProfileArgs:
     warmup: float = 25
     rep: float = 100
     supply_type: TensorSupplyType = TensorSupplyType.Auto
@@ -92,9 +92,9 @@ def _copies(values: Sequence[Any]) -> list[Any]:
 
 
 class _TunedFunction(TileFunction):
-    def __init__(self, function: TileFunction, configs: Any, measuring: _Measuring) -> None:
+    def __init__(self, function: TileFunction, configs: Any, profiling: _ProfileArgs) -> None:
         super().__init__(*function.options)
-        self._configs, self._measuring = configs if callable(configs) else as_configs(configs), measuring
+        self._configs, self._profiling = configs if callable(configs) else as_configs(configs), profiling
 
     def _candidates(self, given: Mapping[str, Any], more: Sequence[Any], extra: Mapping[str, Any]) -> list[Config]:
         if not callable(self._configs):
@@ -120,32 +120,31 @@ class _TunedFunction(TileFunction):
     def _search(
         self, make: Callable[[Config], Kernel], configs: Sequence[Config], first: Kernel, inputs: Sequence[Any] | None
     ) -> Kernel:
-        """Candidates that differ in their parameters or their build options are tuned apart."""
+        """Candidates that differ in their parameters or their build options are tuned separately."""
         kernels: dict[int, Kernel] = {}
         groups: dict[str, list[int]] = {}
         for at, config in enumerate(configs):
             with contextlib.suppress(Exception):
                 kernels[at] = kernel = make(config)
                 groups.setdefault(repr((params_of(kernel), kernel.fast_math)), []).append(at)
-        measuring, winners, errors = self._measuring, [], []
+        profiling, winners, errors = self._profiling, [], []
         for group in groups.values():
             model, own = kernels[group[0]], [configs[at] for at in group]
             assert isinstance(model, JITKernel)
-            given = measuring.inputs_for(model, inputs)
+            given = profiling.inputs_for(model, inputs)
             try:
-                options = {"seconds": measuring.rep / 1000, "check": measuring.check_of(model, given)}
-                winners.append(
-                    (fastest(lambda config: kernels[configs.index(config)], own, model, given, **options), given)
-                )
+                options = {"seconds": profiling.rep / 1000, "check": profiling.check_of(model, given)}
+                winner = fastest(lambda config: kernels[configs.index(config)], own, model, given, **options)
+                winners.append((winner, given))
             except TirError as error:
                 errors.append(error)
         if not winners:
             raise errors[0]
         winner, given = min(winners, key=lambda pair: float(pair[0].tuned.timing if pair[0].tuned else "inf"))
         assert isinstance(winner, JITKernel)
-        if reference := measuring.ref_prog:
+        if reference := profiling.ref_prog:
             timed = functools.partial(reference, *_copies(given))
-            winner.ref_latency = do_bench(timed, measuring.warmup, measuring.rep, device=winner.place(given)[1])
+            winner.ref_latency = do_bench(timed, profiling.warmup, profiling.rep, device=winner.place(given)[1])
         return winner
 
 
@@ -156,10 +155,10 @@ def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
     With `ref_prog`, those that disagree with it are dropped. `supply_prog` makes inputs from the parameters.
     """
     __tracebackhide__ = True
-    measuring = _Measuring().updated(options)
+    profiling = _ProfileArgs().updated(options)
     if func is None:
         return functools.partial(autotune, configs=configs, **options)
-    return _TunedFunction(func if isinstance(func, TileFunction) else jit(func), configs, measuring)
+    return _TunedFunction(func if isinstance(func, TileFunction) else jit(func), configs, profiling)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,8 +178,8 @@ class AutoTuner:
     """`autotune` as an object, for a function that takes only the tuned parameters and returns a PrimFunc."""
 
     def __init__(self, fn: Callable[..., Any], configs: Any) -> None:
-        self._function, self._configs, self._measuring = fn, configs, _Measuring()
-        self._compiling: dict[str, Any] = {}
+        self._function, self._configs, self._profiling = fn, configs, _ProfileArgs()
+        self._compile_args: dict[str, Any] = {}
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> Self:
@@ -188,21 +187,21 @@ class AutoTuner:
 
     def set_compile_args(self, **options: Any) -> Self:
         """Those of `jit`."""
-        self._compiling |= options
+        self._compile_args |= options
         return self
 
     def set_profile_args(self, **options: Any) -> Self:
         """Those of `autotune`."""
-        self._measuring = self._measuring.updated(options)
+        self._profiling = self._profiling.updated(options)
         return self
 
     def run(self, warmup: float | None = None, rep: float | None = None, timeout: Any = None, **options: Any) -> Any:
         __tracebackhide__ = True
         budgets = {name: value for name, value in (("warmup", warmup), ("rep", rep)) if value is not None}
         function = (
-            self._function if isinstance(self._function, TileFunction) else jit(self._function, **self._compiling)
+            self._function if isinstance(self._function, TileFunction) else jit(self._function, **self._compile_args)
         )
-        kernel = _TunedFunction(function, self._configs, self._measuring.updated(options | budgets)).compile()
+        kernel = _TunedFunction(function, self._configs, self._profiling.updated(options | budgets)).compile()
         assert isinstance(kernel, JITKernel)
         return AutotuneResult(kernel, kernel.func, kernel.config, kernel.latency, kernel.ref_latency)
 

@@ -68,9 +68,9 @@ def parse_compute_version(version: str) -> tuple[int, int]:
 
 def get_num_sms(device_id: int = 0) -> int:
     """The multiprocessors of a GPU, or without one those of a typical card of the kind that "cuda" builds for."""
-    return (
-        driver.multiprocessor_count(device_id) if driver.device_count() else gpu_of(_cuda_target(None)).multiprocessors
-    )
+    if driver.device_count():
+        return driver.multiprocessor_count(device_id)
+    return gpu_of(_cuda_target(None)).multiprocessors
 
 
 def get_max_dynamic_shared_size_bytes(device_id: int = 0) -> int:

@@ -64,11 +64,8 @@ class JITKernel(Kernel):
             func, param = self.func, self.func.params[position]
             buffers = tuple(each for each in func.buffers if each.data is not param)
             mentioned = {var for each in buffers for size in each.layout for var in walk(size, Var)}
-            params, sizes = (
-                (*func.params[:position], *func.params[position + 1 :]),
-                filter(mentioned.__contains__, func.sizes),
-            )
-            func = func.replace(params=params, buffers=buffers, sizes=tuple(sizes))
+            params = tuple(each for each in func.params if each is not param)
+            func = func.replace(params=params, buffers=buffers, sizes=tuple(filter(mentioned.__contains__, func.sizes)))
             outputs, returned = (_renumbered(each, position) for each in (self.outputs, self.returned))
             self._narrowed[position] = JITKernel(func, outputs, returned, self.target, self.fast_math)
         return self._narrowed[position]

@@ -70,12 +70,12 @@ FAST_MATH = "tir.tile.fast_math"  # The attribute of a function whose body asks 
 _TARGETS = {"auto": None, "c": "llvm", "cpu": "llvm"}
 
 
-class Options(NamedTuple):
+class BuildOptions(NamedTuple):
     fast_math: bool
     attrs: dict[str, bool]  # For the function.
 
 
-def read_options(pass_configs: PassConfigs, compile_flags: Flags) -> Options:
+def read_options(pass_configs: PassConfigs, compile_flags: Flags) -> BuildOptions:
     """Of nvcc's flags, only the one for fast math counts."""
     if not isinstance(pass_configs, Mapping | None):
         raise TirError(f"`pass_configs` must be a dict, not a {type(pass_configs).__name__}")
@@ -86,7 +86,7 @@ def read_options(pass_configs: PassConfigs, compile_flags: Flags) -> Options:
     flags = f"{compile_flags} {configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)}"
     is_asked = configs.get(PassConfigKey.TL_ENABLE_FAST_MATH) or "use_fast_math" in flags
     fast_math = bool(is_asked and not configs.get(PassConfigKey.TL_DISABLE_FAST_MATH))
-    return Options(fast_math, {name: True for key, name in _ATTRIBUTES.items() if configs.get(key)})
+    return BuildOptions(fast_math, {name: True for key, name in _ATTRIBUTES.items() if configs.get(key)})
 
 
 def annotate_pass_configs(configs: PassConfigs, flags: Flags = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tir.errors import TirError
-from tir.ir import Buffer, Expr, Var, walk
+from tir.ir import INT32, Buffer, Expr, Var, walk
 from tir.runtime.arguments import CPU
 from tir.runtime.arrays import allocator, ambient_place
 from tir.tile.language.dtypes import dtype
@@ -40,9 +40,7 @@ def do_bench(
     for _ in range(_n_warmup):
         fn()
     library, ambient = ambient_place(is_for_host=device == CPU)
-    anchor = allocator(
-        library, ambient if device is None else device, (1,), dtype("int32").dtype
-    )()  # Gives the stream.
+    anchor = allocator(library, ambient if device is None else device, (1,), INT32)()  # Gives the stream.
     counts: dict[str, Any] = {"seconds": 0, "samples": _n_repeat} if _n_repeat else {"seconds": rep / 1000}
     timing = benchmark(lambda _: fn(), anchor, warmup=0 if _n_warmup else warmup / 1000, **counts)
     times = [each * 1000 for each in timing.samples]

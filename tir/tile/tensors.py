@@ -52,9 +52,8 @@ def get_tensor_supply(
         element, where = param.dtype.dtype, torch_device(ambient_place(False)[1] if device is None else device)
         if element.is_packed:  # Any bits are two values.
             shape, is_zero = [*param.shape[:-1], int(param.shape[-1]) // 2], supply_type is TensorSupplyType.Zero
-            return torch.randint(1 if is_zero else 256, shape, dtype=torch.uint8, device=where).view(
-                param.torch_dtype()
-            )
+            octets = torch.randint(1 if is_zero else 256, shape, dtype=torch.uint8, device=where)
+            return octets.view(param.torch_dtype())
         if supply_type in (TensorSupplyType.Zero, TensorSupplyType.One):
             values = torch.full(param.shape, int(supply_type is TensorSupplyType.One), device=where)
         elif supply_type is TensorSupplyType.Integer or not element.is_float:

@@ -1,4 +1,4 @@
-"""Arithmetic, conversions and vector operations. These promote their operands and fold constants.
+"""Arithmetic, conversions, vector operations and random numbers. These promote their operands and fold constants.
 
 The math ops, such as `T.exp` and `T.popcount`, are in `tir.ir.math_ops`.
 """
@@ -7,7 +7,10 @@ import functools
 from typing import Any
 
 from tir.errors import TirError
-from tir.ir import Expr, IntImm, Select, checks, intrinsics, math_ops, ops
+from tir.ir import UINT64, Expr, IntImm, Select, checks, intrinsics, math_ops, ops
+from tir.ir.expr import require_integer
+from tir.ir.intrinsics import Intrinsic
+from tir.ir.philox import PHILOX, RAND, RANDN
 from tir.script.builder import active_builder
 from tir.script.language.types import dtype_of
 
@@ -133,3 +136,25 @@ def vectorcombine(dtype: Any, vec1: Any, vec2: Any) -> Expr:
 def dp4a(vec1: Any, vec2: Any, acc: Any = 0, dtype: Any = None) -> Expr:
     """`acc` plus the dot product of two vectors of four 8-bit integers."""
     return ops.call(math_ops.DP4A, vec1, vec2, acc)
+
+
+def _random(op: Intrinsic, *operands: Any) -> Expr:
+    """The generator is counter-based: each number is a function of its operands alone."""
+    for operand in operands:
+        require_integer(f"each operand of T.{op.name}", ops.as_expr(operand))
+    return ops.call(op, *(ops.cast(UINT64, operand) for operand in operands))
+
+
+def philox(seed: Any, offset: Any, sequence: Any = 0) -> Expr:
+    """The uint32x4 of Philox4x32-10, for the key `seed` and the counter with `offset` low and `sequence` high."""
+    return _random(PHILOX, seed, offset, sequence)
+
+
+def rand(seed: Any, offset: Any) -> Expr:
+    """The float32 at `offset` in a stream that is uniform from 0 up to but not including 1."""
+    return _random(RAND, seed, offset)
+
+
+def randn(seed: Any, offset: Any) -> Expr:
+    """The float32 at `offset` in a stream with the standard normal distribution."""
+    return _random(RANDN, seed, offset)

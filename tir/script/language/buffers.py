@@ -134,7 +134,9 @@ def match_buffer(
         buffer = _with_free_offset(buffer)
     if source is None:
         return _match_parameter(param, buffer)
-    current("match_buffer").emit_buffer(ir.MatchBuffer(buffer.data, (), buffer, source))
+    builder = current("match_buffer")
+    builder.view_sources[buffer] = source
+    builder.emit_buffer(ir.MatchBuffer(buffer.data, (), buffer, source))
     return buffer
 
 

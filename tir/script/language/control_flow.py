@@ -113,11 +113,8 @@ def nested(loops: Sequence[Scope], is_parallel: bool = False) -> Scope:
 def thread_axis(name: Any) -> ThreadAxis:
     known = [axis.value for axis in ThreadAxis]
     if not isinstance(name, str) or name not in known:
-        hint = (
-            did_you_mean(str(name), known)
-            or 'the axes are "blockIdx.x" to "threadIdx.z", and "vthread.x" to "vthread.z"'
-        )
-        raise TirError(f"{name!r} is not a thread axis", hint=hint)
+        listed = 'the axes are "blockIdx.x" to "threadIdx.z", and "vthread.x" to "vthread.z"'
+        raise TirError(f"{name!r} is not a thread axis", hint=did_you_mean(str(name), known) or listed)
     return ThreadAxis(name)
 
 
@@ -136,9 +133,8 @@ def launch_thread(thread: str | Var, extent: Any) -> Scope:
         launch = ir.LaunchThread(Var("", count.dtype), thread_axis(thread), count, seq())
         return Scope("T.launch_thread", lambda body: launch.replace(body=body), launch.var, "either")
     if thread not in builder.env_threads:
-        raise TirError(
-            f"`{thread.name}` is not a thread", hint=f'declare it as `{thread.name} = T.env_thread("threadIdx.x")`'
-        )
+        hint = f'declare it as `{thread.name} = T.env_thread("threadIdx.x")`'
+        raise TirError(f"`{thread.name}` is not a thread", hint=hint)
     return _launch_declared(thread, builder.env_threads[thread], extent)
 
 
@@ -170,9 +166,8 @@ def iter_var(v: Var | str, dom: Any = None, iter_type: str = "DataPar", thread_t
 
 def Range(begin: Any, end: Any = None) -> ir.Range:
     """The integers from `begin` up to but not including `end`."""
-    return indexing.range_between(
-        *_integer_bounds("the bound of a range", *((0, begin) if end is None else (begin, end)))
-    )
+    bounds = (0, begin) if end is None else (begin, end)
+    return indexing.range_between(*_integer_bounds("the bound of a range", *bounds))
 
 
 def attr(node: Any, attr_key: str, value: Any) -> Scope:
@@ -202,9 +197,8 @@ def device_region(
 
     `attrs` become the attributes of the kernel.
     """
-    region = ir.DeviceRegion(
-        seq(), target and Target.of(target), tuple(map(_pointer, restrict)), as_attribute(dict(attrs or {}))
-    )
+    pointers = tuple(map(_pointer, restrict))
+    region = ir.DeviceRegion(seq(), target and Target.of(target), pointers, as_attribute(dict(attrs or {})))
     return Scope("T.device_region", lambda body: region.replace(body=body))
 
 

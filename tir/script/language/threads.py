@@ -7,7 +7,7 @@ from typing import Any
 from tir import ir
 from tir.errors import TirError
 from tir.extern.calls import pointee_of
-from tir.ir import BOOL, INT32, UINT8, UINT32, AddressOf, DType, Expr, Var, indexing, intrinsics, ops, ptx
+from tir.ir import BOOL, INT32, UINT32, UINT8, AddressOf, DType, Expr, Var, indexing, intrinsics, ops, ptx
 from tir.ir.intrinsics import INTRINSICS
 from tir.script.builder import current
 from tir.script.language.buffers import address_of, as_pointer, handle_add_byte_offset
@@ -179,34 +179,21 @@ def store_nibble(place: Any, is_high: Any, bits: Any, is_atomic: bool = True) ->
     return ops.call(intrinsics.STORE_NIBBLE, as_pointer(place), is_high, ops.adapt(bits, UINT8), is_atomic)
 
 
-def atomic_min(place: Any, value: Any) -> Expr:
-    """Atomically take the minimum of `value` and an element or an address, and return the old value."""
-    return _update("atomic_min", place, value)
+def _atomic(name: str, action: str) -> Callable[[Any, Any], Expr]:
+    def update(place: Any, value: Any) -> Expr:
+        return _update(name, place, value)
+
+    update.__name__ = update.__qualname__ = name
+    update.__doc__ = f"Atomically {action} an element or an address, and return the old value."
+    return update
 
 
-def atomic_max(place: Any, value: Any) -> Expr:
-    """Atomically take the maximum of `value` and an element or an address, and return the old value."""
-    return _update("atomic_max", place, value)
-
-
-def atomic_exchange(place: Any, value: Any) -> Expr:
-    """Atomically store `value` in an element or an address, and return the old value."""
-    return _update("atomic_exchange", place, value)
-
-
-def atomic_and(place: Any, value: Any) -> Expr:
-    """Atomically take the bitwise and of `value` and an element or an address, and return the old value."""
-    return _update("atomic_and", place, value)
-
-
-def atomic_or(place: Any, value: Any) -> Expr:
-    """Atomically take the bitwise or of `value` and an element or an address, and return the old value."""
-    return _update("atomic_or", place, value)
-
-
-def atomic_xor(place: Any, value: Any) -> Expr:
-    """Atomically take the bitwise xor of `value` and an element or an address, and return the old value."""
-    return _update("atomic_xor", place, value)
+atomic_min = _atomic("atomic_min", "take the minimum of `value` and")
+atomic_max = _atomic("atomic_max", "take the maximum of `value` and")
+atomic_and = _atomic("atomic_and", "take the bitwise and of `value` and")
+atomic_or = _atomic("atomic_or", "take the bitwise or of `value` and")
+atomic_xor = _atomic("atomic_xor", "take the bitwise xor of `value` and")
+atomic_exchange = _atomic("atomic_exchange", "store `value` in")
 
 
 def atomic_cas(place: Any, expected: Any, value: Any) -> Expr:

@@ -21,18 +21,18 @@ from tir.arith.algebra import delinearize
 from tir.arith.tabulate import tabulate
 from tir.errors import TirError
 from tir.ir import (
-    BLOCK_AXES, GRID_AXES, INT32, Buffer, BufferLoad, BufferRegion, Expr, ForKind, LaunchThread, Range, Seq, Stmt, Var,
-    indexing, intrinsics, ops, ptx, seq, tiles,
+    BLOCK_AXES, GRID_AXES, INT32, INT64, Buffer, BufferLoad, BufferRegion, Expr, ForKind, LaunchThread, Range, Seq,
+    Stmt, Var, indexing, intrinsics, ops, ptx, seq, tiles,
 )  # fmt: skip
 from tir.ir.expr import require_integer
 from tir.ir.function import CLUSTER, as_attribute
 from tir.ir.target import WARP_SIZE
 from tir.script.builder import Scope, active_builder, current
 from tir.script.language import buffers, control_flow, external
+from tir.script.language.control_flow import Annotations
 from tir.script.language.types import dtype_of
 from tir.script.names import name_symbol
 
-Annotations = Mapping[str, Any] | None
 _WARPGROUP = 4 * WARP_SIZE
 
 
@@ -106,9 +106,8 @@ def Kernel(
             body = seq(launch.replace(body=body).at(scope.span))
         return ir.DeviceRegion(body, attrs=as_attribute(scope.attrs))
 
-    scope = _KernelScope(
-        "T.Kernel", wrap, blocks=launches(GRID_AXES, blocks or [1]), threads=launches(BLOCK_AXES, counts)
-    )
+    scope = _KernelScope("T.Kernel", wrap)
+    scope.blocks, scope.threads = launches(GRID_AXES, blocks or [1]), launches(BLOCK_AXES, counts)
     scope.attrs = {**(attrs or {}), tiles.TILE_KERNEL: True, **({CLUSTER: cluster} if cluster != 1 else {})}
     scope.value = [launch.var for launch in scope.blocks] if len(blocks) > 1 else scope.blocks[0].var
     return scope
@@ -159,10 +158,8 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
     if order not in ("row", "col", "column"):
         raise TirError(f'the order of a rasterization is "row" or "column", not {order!r}')
     if enable:
-        enclosing_kernel("use_swizzle").attrs[tiles.RASTERIZATION] = (
-            *_constants("a panel's size", panel_size),
-            order[:3],
-        )
+        panel = _constants("a panel's size", panel_size)
+        enclosing_kernel("use_swizzle").attrs[tiles.RASTERIZATION] = *panel, order[:3]
 
 
 # Loops.
@@ -269,17 +266,36 @@ def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
 
 def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
     """The same memory with another shape, or as another type."""
-    if not isinstance(src, Buffer) or src.strides:
+    if not isinstance(src, Buffer) or not _is_contiguous(src):
         raise TirError(f"only a whole, compact buffer can be viewed or reshaped, and `{src}` is not one")
     element = src.dtype if dtype is None else dtype_of(dtype)
     old_bits, bits = (each.bits * each.lanes for each in (src.dtype, element))
     if shape is None:
-        shape = (*src.shape[:-1], src.shape[-1] * old_bits // bits)
+        shape = (*src.shape[:-1], *(size * old_bits // bits for size in src.shape[-1:]))
     sizes = [_folded(size) for size in (shape if isinstance(shape, list | tuple) else [shape])]
     old, new = tiles.constant_shape(src.shape), tiles.constant_shape(sizes)
     if old is not None and new is not None and math.prod(old) * old_bits != math.prod(new) * bits:
         raise TirError(f"cannot view `{src.name}`, which is {src.dtype} of shape {old}, as {element} of shape {new}")
-    return buffers.decl_buffer(sizes, element, data=src.data)
+    offset = None
+    if ops.constant_value(src.elem_offset) != 0:
+        position = ops.cast(INT64, _folded(src.elem_offset)) * old_bits
+        if ops.constant_value(simplify(position % bits)) != 0:
+            raise TirError(f"cannot view `{src.name}` as {element}: it may start in the middle of such an element")
+        offset = src.elem_offset if bits == old_bits else simplify(position // bits)
+    return buffers.decl_buffer(sizes, element, data=src.data, elem_offset=offset)
+
+
+def _strides_of(buffer: Buffer) -> list[Expr]:
+    """A buffer that is matched to a region has the strides of that region's buffer, whatever it states."""
+    builder = active_builder()
+    if builder is None or (source := builder.view_sources.get(buffer)) is None:
+        return indexing.strides_of(buffer)
+    return _strides_of(source.buffer)[len(source.ranges) - len(buffer.shape) :]
+
+
+def _is_contiguous(buffer: Buffer) -> bool:
+    axes = zip(buffer.shape, _strides_of(buffer), indexing.strides_of(buffer.replace(strides=())), strict=True)
+    return all(ops.constant_value(size) == 1 or ops.constant_value(simplify(a - b)) == 0 for size, a, b in axes)
 
 
 def reshape(src: Buffer, shape: Any) -> Buffer:
@@ -390,9 +406,8 @@ def atomic_add_tile(dst: Any, src: Any, annotations: Annotations = None) -> bool
     is_in_parallel = any(scope.is_parallel for scope in current("atomic_add").scopes)
     if isinstance(src, BufferRegion) and (is_in_parallel or src.buffer.scope() == "local"):
         return False
-    emit_tile_op(
-        "atomic_add", tiles.Copy(*paired(src, dst), is_atomic=True, annotations=as_attribute(annotations or {}))
-    )
+    hints = as_attribute(annotations or {})
+    emit_tile_op("atomic_add", tiles.Copy(*paired(src, dst), is_atomic=True, annotations=hints))
     return True
 
 
@@ -455,9 +470,8 @@ def reduce(buffer: Any, out: Any, reduce_type: str | ir.Reducer, dim: Any = -1, 
     sources, results = (tuple(map(_tile, each if isinstance(each, list) else [each])) for each in (buffer, out))
     dims = dim if isinstance(dim, list | tuple) else [dim]
     axes = tuple(sorted({axis_of(source, each) for source in sources[:1] for each in dims}))
-    op, reducer = (
-        ("", ir.with_fresh_symbols(reduce_type)) if isinstance(reduce_type, ir.Reducer) else (reduce_type, None)
-    )
+    op = "" if isinstance(reduce_type, ir.Reducer) else reduce_type
+    reducer = ir.with_fresh_symbols(reduce_type) if isinstance(reduce_type, ir.Reducer) else None
     emit_tile_op("reduce", tiles.Reduce(sources, results, op, axes, bool(clear), reducer))
 
 
@@ -495,9 +509,8 @@ def im2col(
         n, y, x = delinearize(nhw_step * rows + i, [batch, *out_shape])
         dy, dx, c = delinearize(c_step * columns + j, [kernel, kernel, channels])
         value = BufferLoad(img, (n, y * stride + dy * dilation - pad, x * stride + dx * dilation - pad, c))
-        return tiles.assign(
-            tiles.element(target, (i, j), axes), ops.if_then_else(dy < kernel, value, ops.like(value, 0))
-        )
+        padded = ops.if_then_else(dy < kernel, value, ops.like(value, 0))
+        return tiles.assign(tiles.element(target, (i, j), axes), padded)
 
     emit_tile_op("im2col", tiles.loop_nest((rows, columns), load))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tir import ir as _ir
-from tir.errors import TirError, did_you_mean
+from tir.errors import TirError, did_you_mean, entry_point
 from tir.script import namespace as _script
 from tir.script.function import read_function, read_macro
 from tir.script.language.types import ByReference as _ByReference
@@ -41,24 +41,21 @@ from tir.tile.language.tiles import (
 from tir.tile.options import annotate_compile_flags, annotate_pass_configs
 
 
+@entry_point
 def prim_func(func: Callable[..., Any]) -> Any:
     """Read a Python function as a PrimFunc, with TileLang's meaning of its Python."""
-    __tracebackhide__ = True
-    try:
-        return read_function(func, Dialect.TILE, private=False, check_well_formed=True, root_block=True)
-    except TirError as error:
-        raise error.with_traceback(None) from error.__cause__
+    return read_function(func, Dialect.TILE, private=False, check_well_formed=True, root_block=True)
 
 
+@entry_point
 def macro(func: Callable[..., Any] | None = None) -> Any:
     """Make a function's statements available for pasting into a kernel. It may return values."""
-    __tracebackhide__ = True
     return macro if func is None else read_macro(func, True, Dialect.TILE)
 
 
 Tensor = Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = memory.TensorType()
 StridedTensor = memory.StridedTensorType()
-ptr = dtypes.Pointer("handle")
+ptr = dtypes.AddressType("handle")
 Ref = _ByReference()
 Fragment = hints.LayoutHint
 Layout = _script.Layout

@@ -9,7 +9,7 @@ from tir.script.language.types import NamedType, ScalarType
 dtype = NamedType
 
 
-class Pointer(ScalarType):
+class AddressType(ScalarType):
     """`T.ptr` annotates a pointer. A tensor of them holds addresses, as int64."""
 
     def __call__(self, *args: Any, **keywords: Any) -> Expr:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tir.errors import TirError
-from tir.ir import FLOAT64, INT32, UINT32, UINT64, Buffer, BufferLoad, DType, Expr, indexing, ops
+from tir.ir import FLOAT64, INT32, UINT32, UINT64, Buffer, BufferLoad, DType, Expr, ops
 from tir.script import namespace as T
 from tir.script.language.tiles import thread_number
-from tir.tile.language.scalars import vector_at
+from tir.tile.language.scalars import first_element, vector_at
 from tir.tile.language.threads import ALL_LANES, get_thread_extents
 
 
@@ -68,8 +68,7 @@ def load_read_only(load_or_buf: Any, index: Any = None) -> Any:
 
 
 def _elements(bits: int, first: Any) -> Expr:
-    region = indexing.as_region(first)
-    corner = BufferLoad(region.buffer, tuple(axis.start for axis in region.ranges))
+    corner = first_element(first)
     return corner if bits == corner.dtype.width else vector_at(corner, bits // corner.dtype.width)
 
 

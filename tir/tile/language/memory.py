@@ -7,7 +7,7 @@ from tir.ir import INT64, AddressOf, Buffer, Expr, Var, ops
 from tir.script import namespace as T
 from tir.script.builder import current
 from tir.script.language.buffers import BufferType
-from tir.tile.language.dtypes import Pointer
+from tir.tile.language.dtypes import AddressType
 from tir.tile.language.dtypes import dtype as as_dtype
 
 
@@ -15,7 +15,7 @@ class TensorType(BufferType):
     """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: a compact tensor, or with `data` a view of that memory."""
 
     def __call__(self, shape: Any, dtype: Any = "float32", *args: Any, **keywords: Any) -> Buffer:
-        return super().__call__(shape, INT64 if isinstance(dtype, Pointer) else as_dtype(dtype), *args, **keywords)
+        return super().__call__(shape, INT64 if isinstance(dtype, AddressType) else as_dtype(dtype), *args, **keywords)
 
 
 class StridedTensorType(TensorType):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tir.ir import Buffer, BufferLoad, BufferRegion, Expr, Ramp, indexing, literals, ops
 from tir.script import namespace as T
-from tir.script.operators import as_python
+from tir.script.operators import as_python, is_symbolic
 
 
 def _for_python_too(operation: Callable[..., Expr]) -> Callable[..., Any]:
@@ -57,30 +57,34 @@ def Cast(dtype: Any, value: Any) -> Expr:
 
 def reinterpret(*args: Any, **keywords: Any) -> Expr:
     """The bits of a value as another type of the same size. The type may come first or last."""
-    return T.reinterpret(*sorted(args, key=lambda each: isinstance(each, Expr | int | float)), **keywords)
+    return T.reinterpret(*sorted(args, key=lambda each: is_symbolic(each) or literals.is_bare(each)), **keywords)
+
+
+def first_element(place: Any) -> BufferLoad:
+    """That of a buffer or a slice, or the element itself."""
+    region = indexing.as_region(place)
+    return BufferLoad(region.buffer, tuple(axis.start for axis in region.ranges))
 
 
 def vector_at(element: Any, lanes: int) -> Expr:
     """The vector of the elements from this one on. Any other value stays as it is."""
     if not isinstance(element, BufferLoad | Buffer):
         return ops.as_expr(element)
-    region = indexing.as_region(element)
-    *outer, last = (axis.start for axis in region.ranges)
-    return BufferLoad(region.buffer, (*outer, Ramp(last, ops.like(last, 1), lanes)))
+    first = first_element(element)
+    *outer, last = first.indices
+    return BufferLoad(first.buffer, (*outer, Ramp(last, ops.like(last, 1), lanes)))
 
 
 def dp4a(A: Any, B: Any, C: Any) -> None:
     """Add to the element `C` the dot product of the four 8-bit integers from the elements `A` and `B` on."""
-    place = indexing.as_region(C)
-    indices = tuple(axis.start for axis in place.ranges)
-    total = T.dp4a(vector_at(A, 4), vector_at(B, 4), BufferLoad(place.buffer, indices))
-    T.buffer_store(place.buffer, total, indices)
+    place = first_element(C)
+    T.buffer_store(place.buffer, T.dp4a(vector_at(A, 4), vector_at(B, 4), place), place.indices)
 
 
 def _over_elements(join: Callable[..., Expr], buffer: Buffer | BufferRegion) -> Any:
     region, result = indexing.as_region(buffer), T.alloc_var("bool", join is T.all)
-    with T.grid(*(axis.extent for axis in region.ranges)) as steps:
-        offsets = steps if isinstance(steps, list) else [steps]
+    with T.grid(*(axis.extent for axis in region.ranges)) as loops:
+        offsets = loops if isinstance(loops, list) else [loops]
         element = BufferLoad(region.buffer, tuple(a.start + i for a, i in zip(region.ranges, offsets, strict=True)))
         T.buffer_store(result, join(result[0], T.cast(element, "bool")), 0)
     return result[0]

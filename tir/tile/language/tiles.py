@@ -36,9 +36,8 @@ reduce_abssum, reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ("ab
 def transpose(src: Any, dst: Any) -> None:
     """`dst[j, i] = src[i, j]`."""
     source, target = map(indexing.as_region, (src, dst))
-    (rows, source_axes), (columns, axes) = (
-        (tiles.Gemm.shape_of(each), tiles.matrix_axes(each)) for each in (source, target)
-    )
+    rows, columns = map(tiles.Gemm.shape_of, (source, target))
+    source_axes, axes = map(tiles.matrix_axes, (source, target))
     if len(rows) != 2 or rows != columns[::-1]:
         raise TirError(f"T.transpose cannot turn a tile of shape {rows} into one of shape {columns}")
 
@@ -60,8 +59,8 @@ def cummax(src: Any, dst: Any = None, dim: Any = 0, reverse: bool = False) -> No
 
     def row(*others: Expr) -> Stmt:
         def update(k: Expr) -> Stmt:
-            steps = (shape[position] - 1 - step if reverse else step for step in (k, k + 1))
-            before, place = (tiles.element(region, (*others[:position], at, *others[position:])) for at in steps)
+            pair = (shape[position] - 1 - at if reverse else at for at in (k, k + 1))
+            before, place = (tiles.element(region, (*others[:position], at, *others[position:])) for at in pair)
             return tiles.assign(place, tiles.combine("max", before, place))
 
         return tiles.loop_nest([shape[position] - 1], update, ForKind.SERIAL)
