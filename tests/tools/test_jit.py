@@ -82,6 +82,10 @@ def test_values_that_python_takes_for_equal_are_kept_apart():
     class Options:
         tile: int
 
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Frozen:
+        scale: float
+
     @tir.jit
     def make(value, *more, **options):
         return tir.script.from_source("@T.prim_func\ndef main():\n    pass")
@@ -99,6 +103,14 @@ def test_values_that_python_takes_for_equal_are_kept_apart():
         {"a": 1},
         Options(1),
         Options(2),
+        Frozen(1),
+        Frozen(1.0),
+        frozenset([1]),
+        frozenset([1.0]),
+        np.float32(0.0),
+        np.float32(-0.0),
+        tir.ir.Target.of("cuda -arch=sm_80"),
+        tir.ir.Target.of("llvm"),
         floats(2),
         -floats(2),
     ]

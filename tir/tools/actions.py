@@ -15,7 +15,7 @@ from tir.recursion import usual_limit
 from tir.script.text import programs_in
 from tir.tools.listings import device_side, host_side, ptx_and_log
 from tir.tools.report import render
-from tir.tools.trace import Trace, trace_lowering
+from tir.tools.trace import LoweringTrace, trace_lowering
 from tir.transforms.pipeline import lower_module
 from tir.transforms.targets import resolve_target
 from tir.transforms.verify_accesses import VerifyBounds
@@ -67,7 +67,7 @@ def explain(options: Namespace) -> str:
     return f"wrote {options.output}"
 
 
-def _pass_list(trace: Trace) -> str:
+def _pass_list(trace: LoweringTrace) -> str:
     if trace.error:
         raise trace.error
     return "\n".join(f"{run.label:<40}changes the IR" if run.is_change else run.label for run in trace.runs)
@@ -89,9 +89,8 @@ def _read(path: Path, name: str | None) -> dict[str, PrimFunc | IRModule]:
     if name is None:
         return programs
     if name not in programs:
-        raise TirError(
-            f"{path} defines no `{name}`", hint=did_you_mean(name, programs) or f"it has {', '.join(programs)}"
-        )
+        hint = did_you_mean(name, programs) or f"it has {', '.join(programs)}"
+        raise TirError(f"{path} defines no `{name}`", hint=hint)
     return {name: programs[name]}
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from tir.analysis.tile_kernels import has_tile_kernel
 from tir.analysis.verify import faults_as_error, find_faults
 from tir.errors import TirError, entry_point
 from tir.interpreter.arguments import copy_arguments
-from tir.interpreter.machine import interpret_function
+from tir.interpreter.machine import prepare_function
 from tir.interpreter.memory import bytes_at
 from tir.ir import AllReduce, AxisKind, BlockAxis, Call, DType, IRModule, PrimFunc, walk
 from tir.ir.function import as_module
 from tir.runtime.arguments import CPU, Array, describe_all
+from tir.tools.correctness import argument_names, first_index
+from tir.tools.workspace import Values
 from tir.transforms.base import PassContext
 from tir.transforms.pipeline import lower_module
 from tir.transforms.targets import TargetLike, resolve_target
@@ -35,7 +37,7 @@ class BrokenPassError(TirError):
 
 
 class _Outcome(NamedTuple):
-    values: dict[str, np.ndarray[Any, Any]]  # The arrays after the call, and what it returned.
+    values: dict[str, Values]  # The arrays after the call, and what it returned.
     error: TirError | None = None
 
 
@@ -105,32 +107,26 @@ class _CheckingContext(PassContext):
     def _run(self, module: IRModule) -> _Outcome:
         copies = copy_arguments(self._args)
         try:
-            result = interpret_function(module, self._entry.name, copies, self._has_barriers)
+            result = prepare_function(module, self._entry.name, self._has_barriers)(copies)
         except TirError as error:
             return _Outcome({}, error)
-        names = {buffer.data: buffer.name for buffer in self._entry.buffers}
-        labels = [names.get(param, param.name) for param in self._entry.params]
-        values = {
-            label: _contents(each) for label, each in zip(labels, copies, strict=False) if isinstance(each, Array)
-        }
+        named = zip(argument_names(self._entry), copies, strict=False)
+        values = {name: _contents(each) for name, each in named if isinstance(each, Array)}
         return _Outcome(values if result is None else {**values, "the returned value": np.array(result)})
 
 
 def _has_reduction(func: PrimFunc) -> bool:
-    return (
-        func.contains(AllReduce)
-        or has_tile_kernel(func)
-        or any(axis.kind is AxisKind.REDUCE for axis in walk(func, BlockAxis))
-    )
+    has_reduce_axis = any(axis.kind is AxisKind.REDUCE for axis in walk(func, BlockAxis))
+    return has_reduce_axis or func.contains(AllReduce) or has_tile_kernel(func)
 
 
-def _contents(array: Array) -> np.ndarray[Any, Any]:
+def _contents(array: Array) -> Values:
     begin, end = array.byte_range
     view = np.ndarray(array.shape, array.numpy_type, bytes_at(begin, end), array.address - begin, array.strides)
     return view.copy()
 
 
-def _difference(label: str, old: np.ndarray[Any, Any], new: np.ndarray[Any, Any] | None, may_round: bool) -> str | None:
+def _difference(label: str, old: Values, new: Values | None, may_round: bool) -> str | None:
     if new is None:
         return f"{label} is gone"
     is_wrong = old != new
@@ -144,6 +140,6 @@ def _difference(label: str, old: np.ndarray[Any, Any], new: np.ndarray[Any, Any]
                 is_wrong &= ~(np.abs(x - y) <= dtype.scalar.pass_tolerance * scale)
     if not is_wrong.any():
         return None
-    first = tuple(int(index) for index in np.argwhere(is_wrong)[0])
+    first = first_index(is_wrong)
     element = f"`{label}{list(first)}`" if first else label
     return f"{element} was {old[first]} and is now {new[first]} ({is_wrong.sum()} of {old.size} values differ)"

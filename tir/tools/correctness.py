@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tir.ir.dtype import FLOAT_NAMES, SCALARS
 from tir.analysis.accesses import find_accesses
 from tir.errors import TirError
-from tir.ir import BufferStore, DType, IRModule
+from tir.ir import BufferStore, DType, IRModule, PrimFunc
+from tir.ir.dtype import FLOAT_NAMES, SCALARS
 from tir.tools.workspace import ArgumentCopies, Values
 
 _NARROWEST_TOLERANCE = 0.25  # For the floats that tir has no record of.
@@ -20,22 +20,29 @@ class RunResult(NamedTuple):
     result: Any
 
 
+def argument_names(func: PrimFunc) -> list[str]:
+    """For an array, that of its buffer."""
+    return [func.buffer_map.get(param, param).name for param in func.params]
+
+
+def first_index(mask: Values) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+
+
 def run_once(function: Callable[..., Any], copies: ArgumentCopies) -> RunResult:
     copies.restore()
     result = function(*copies.args)
     return RunResult(*copies.read(), result)
 
 
-class Reference:
+class ReferenceRun:
     """Holds the reference's results, and compares a candidate's with them."""
 
     def __init__(
         self, program: IRModule, function: Callable[..., Any], copies: ArgumentCopies, tolerance: float | None
     ) -> None:
         entry = program["main"]
-        names = {buffer.data: buffer.name for buffer in entry.buffers}
-        self._names = [names.get(param, param.name) for param in entry.params]
-        self._result_type = entry.return_type
+        self._names, self._result_type = argument_names(entry), entry.return_type
         self._tolerance, self._expected = tolerance, run_once(function, copies)
         self._poison_outputs(program, function, copies)
         self._expected = run_once(function, copies)
@@ -88,7 +95,7 @@ class Reference:
         is_wrong = self._wrong(expected, got, expected.dtype.name)
         if not is_wrong.any():
             return None
-        first = tuple(int(index) for index in np.unravel_index(is_wrong.argmax(), is_wrong.shape))
+        first = first_index(is_wrong)
         count = f"{is_wrong.sum():,} of {is_wrong.size:,} values differ"
         return f"`{name}{list(first) or ''}` is {got[first]!s}, not {expected[first]!s} ({count})"
 

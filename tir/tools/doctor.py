@@ -23,7 +23,7 @@ def double(A: T.Buffer((32,), "int32")):
 """
 
 
-class _Check(NamedTuple):
+class _Requirement(NamedTuple):
     subject: str
     probe: Callable[[], str]  # Says what there is, or raises.
     remedy: str
@@ -47,20 +47,22 @@ def diagnose() -> int:
     return status
 
 
-def _checks() -> Iterator[_Check]:
+def _checks() -> Iterator[_Requirement]:
     for name in _REQUIRED:
-        yield _Check(name, partial(_version, name), f"pip install --upgrade {name}", is_required=True)
+        yield _Requirement(name, partial(_version, name), f"pip install --upgrade {name}", is_required=True)
     for target in ("llvm", "cuda-sim"):
-        yield _Check(target, partial(_try_target, target), "fix what is broken above, or reinstall tir", True)
+        yield _Requirement(target, partial(_try_target, target), "fix what is broken above, or reinstall tir", True)
     major = min(max(_driver_version() // 1000 or 13, 12), 13)
     extra = f'for the target "cuda": pip install ".[cuda{major}]" in a clone of tir'
-    yield _Check("CuPy", partial(_version, "cupy"), extra)
-    yield _Check("NVRTC", _nvrtc, extra)
-    yield _Check("GPU", _gpus, 'running "cuda" needs an NVIDIA GPU and its driver; "cuda-sim" needs neither')
+    yield _Requirement("CuPy", partial(_version, "cupy"), extra)
+    yield _Requirement("NVRTC", _nvrtc, extra)
+    yield _Requirement("GPU", _gpus, 'running "cuda" needs an NVIDIA GPU and its driver; "cuda-sim" needs neither')
     if _driver_version():
-        yield _Check("cuda", partial(_try_target, "cuda"), extra)
+        yield _Requirement("cuda", partial(_try_target, "cuda"), extra)
     # Importing torch takes seconds, and tir itself never does it.
-    yield _Check("torch", partial(metadata.version, "torch"), "for torch tensors and torch.compile: pip install torch")
+    yield _Requirement(
+        "torch", partial(metadata.version, "torch"), "for torch tensors and torch.compile: pip install torch"
+    )
 
 
 def _version(name: str) -> str:

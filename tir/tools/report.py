@@ -12,7 +12,7 @@ from tir.errors import TirError
 from tir.ir import Expr, IRModule, Target, ops
 from tir.tools.listings import KernelUsage, describe_kernels, device_side, host_side, ptx_and_log
 from tir.tools.tile_tables import tile_tables
-from tir.tools.trace import PassRun, Trace
+from tir.tools.trace import LoweringTrace, PassRun
 
 _CONTEXT_LINES = 3
 _LONGEST_OPEN = 60  # A larger difference starts folded, so that the passes can be surveyed.
@@ -52,7 +52,7 @@ th, td:not(:nth-child(3)) { white-space: nowrap; }
 """
 
 
-def render(trace: Trace, name: str, file: str, fast_math: bool) -> tuple[str, TirError | None]:
+def render(trace: LoweringTrace, name: str, file: str, fast_math: bool) -> tuple[str, TirError | None]:
     """The page, and the error at which it stops short, if any."""
     from pygments.formatters import HtmlFormatter
 

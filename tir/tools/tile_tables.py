@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tir.analysis.launch import SHARED_SCOPES, cluster_size
 from tir.analysis.tile_kernels import TileKernel
 from tir.ir import Allocate, Call, DeviceRegion, IRModule, mma, ptx, walk
-from tir.ir.tiles import SHARED_OFFSET, TILE_RULE, is_fragment, is_tile_kernel
 from tir.ir.function import RULE
+from tir.ir.tiles import SHARED_OFFSET, TILE_RULE, is_fragment, is_tile_kernel
 from tir.transforms.tile.annotations import CONVERTS, IS_SPECIALIZED, STAGES, SWIZZLE, layout_of
 from tir.transforms.tile.registers import WARPGROUP
 

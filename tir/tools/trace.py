@@ -21,7 +21,7 @@ class PassRun(NamedTuple):
         return self.before != self.after
 
 
-class Trace(NamedTuple):
+class LoweringTrace(NamedTuple):
     module: IRModule
     target: Target
     runs: list[PassRun]
@@ -35,7 +35,7 @@ class Trace(NamedTuple):
         raise self.error or TirError(f"the pass {label} did not run")
 
 
-def trace_lowering(module: IRModule, target: Target, until: str | None = None) -> Trace:
+def trace_lowering(module: IRModule, target: Target, until: str | None = None) -> LoweringTrace:
     """Lower a module, up to the pass labelled `until`. If a pass raises, the trace has the passes before it."""
     counts = Counter[str]()
     labels = [_label(run.name, counts) for run in default_pipeline(target).passes]
@@ -43,11 +43,11 @@ def trace_lowering(module: IRModule, target: Target, until: str | None = None) -
         raise TirError(f"there is no pass {until}", hint=did_you_mean(until, labels) or "--list-passes names them")
     with _TracingContext(module.script(), until) as recorder:
         try:
-            return Trace(module, target, recorder.runs, lower_module(module, target), None)
+            return LoweringTrace(module, target, recorder.runs, lower_module(module, target), None)
         except _StopLowering:
-            return Trace(module, target, recorder.runs, None, None)
+            return LoweringTrace(module, target, recorder.runs, None, None)
         except TirError as error:
-            return Trace(module, target, recorder.runs, None, error)
+            return LoweringTrace(module, target, recorder.runs, None, error)
 
 
 def _label(name: str, counts: Counter[str]) -> str:

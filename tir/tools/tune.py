@@ -24,7 +24,7 @@ from tir.runtime.processor import get_num_threads, usable_cores
 from tir.runtime.workers import in_workers, worker_count
 from tir.schedule import Schedule, Trace
 from tir.tools.benchmark import Timing, check_seconds, clock_for
-from tir.tools.correctness import Reference, run_once
+from tir.tools.correctness import ReferenceRun, run_once
 from tir.tools.gpu import GpuStream, stream_of
 from tir.tools.workspace import ArgumentCopies
 from tir.transforms.base import PassContext
@@ -262,7 +262,9 @@ class _Tuner:
         """Reject those that fail or are wrong. Gives the positions of the arrays that the others change."""
         reference = None
         if self.reference is not None:
-            reference = Reference(as_module(self.reference), build(self.reference, self.target), copies, self.tolerance)
+            reference = ReferenceRun(
+                as_module(self.reference), build(self.reference, self.target), copies, self.tolerance
+            )
         changed: set[int] = set()
         mismatches = 0
         for position, module in self._bar("checking", list(self.modules.items()), len(self.modules)):
@@ -277,7 +279,7 @@ class _Tuner:
                     if callable(check):
                         check(module)
                     continue
-                reference = reference or Reference(as_module(trial.program), module, copies, self.tolerance)
+                reference = reference or ReferenceRun(as_module(trial.program), module, copies, self.tolerance)
                 actual = run_once(module, copies)
                 if self.target.device == "cuda":
                     run_once(module, copies)

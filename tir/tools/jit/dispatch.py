@@ -30,7 +30,7 @@ def _tir_call({positional} *_tir_more, {keyword_only} **_tir_extra):
 """
 
 
-class Dispatcher:
+class CallDispatcher:
     """`call` finds the launch that was remembered for arguments of the same keys, and calls `miss` if there is none.
 
     `miss` gets the named arguments that are given, and the surplus positional and keyword ones.
@@ -131,7 +131,7 @@ def make_launch(
 
 
 class Dispatched:
-    """What is called through a `Dispatcher`, and inside torch.compile as a custom op."""
+    """What is called through a `CallDispatcher`, and inside torch.compile as a custom op."""
 
     _call: Callable[..., Any]
 

@@ -18,16 +18,10 @@ from tir.script.eager import EagerFunction, Returned
 from tir.script.loaded_text import keep_text_of_importer
 from tir.script.names import Dialect
 from tir.script.source import inspect_function
-from tir.tools.jit.dispatch import Dispatched, Dispatcher
+from tir.tools.jit.dispatch import CallDispatcher, Dispatched
 from tir.tools.jit.kernel import (
-    Kernel,
-    call_as_op,
-    for_any_alignment,
-    is_misaligned,
-    is_traced,
-    outputs_at,
-    require_all,
-)
+    Kernel, call_as_op, for_any_alignment, is_misaligned, is_traced, outputs_at, require_all,
+)  # fmt: skip
 from tir.tools.jit.keys import key_of_value, readers
 from tir.tools.jit.shapes import array_type
 from tir.tools.tune import expand_configs, tune
@@ -71,9 +65,8 @@ class JitFunction(Dispatched):
         self._variants: dict[Hashable, list[Variant]] = {}
         parameters = self._signature.parameters.values()
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-        self._rest = {
-            each.kind: each.name for each in parameters if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        }
+        starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+        self._rest = {each.kind: each.name for each in parameters if each.kind in starred}
         if self._eager and (out_idx is not None or self._rest):
             fault = "`*` or `**` parameters" if self._rest else "`out_idx`: it returns arrays from T.empty"
             raise TirError(f"`{self._name}` is itself the kernel, and so cannot have {fault}")
@@ -81,7 +74,7 @@ class JitFunction(Dispatched):
         keyword_only = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
         self._run_time = [each.name for each in parameters if self._eager and self._eager.is_run_time(each.name)]
         static = readers("values" if self.is_factory else "shape", "values")
-        self._dispatcher = Dispatcher(positional, keyword_only, self._run_time, self._miss, static)
+        self._dispatcher = CallDispatcher(positional, keyword_only, self._run_time, self._miss, static)
         self._call = self._dispatcher.call
 
     def compile(self, /, *args: Any, **keywords: Any) -> Kernel:
@@ -206,9 +199,8 @@ class JitFunction(Dispatched):
             except Exception as error:
                 errors.append(error)
                 continue
-            variant.kernel.search = functools.partial(
-                self._search, lambda each: make(each).kernel, configs, variant.kernel
-            )
+            first = variant.kernel
+            first.search = functools.partial(self._search, lambda each: make(each).kernel, configs, first)
             return variant
         raise errors[0]
 

@@ -14,7 +14,7 @@ from tir.ir.function import as_module
 from tir.runtime.arguments import CPU, Array, describe_all
 from tir.runtime.arrays import allocator, library_of
 from tir.script.eager import Returned
-from tir.tools.jit.dispatch import Dispatched, Dispatcher, Launch, make_launch
+from tir.tools.jit.dispatch import CallDispatcher, Dispatched, Launch, make_launch
 from tir.tools.jit.keys import readers
 from tir.tools.jit.shapes import output_shapes, place_of
 from tir.tools.tune import Tuned
@@ -48,7 +48,7 @@ class Kernel(Dispatched):
     def config(self) -> Any:
         return self.tuned and self.tuned.config
 
-    def dispatcher(self, returned: Returned) -> Dispatcher:
+    def dispatcher(self, returned: Returned) -> CallDispatcher:
         buffers = self.func.buffer_map
         names = [buffers.get(self.func.params[at], self.func.params[at]).name for at in self.inputs]
         if len(set(names)) < len(names) or not all(n.isidentifier() and not keyword.iskeyword(n) for n in names):
@@ -62,7 +62,7 @@ class Kernel(Dispatched):
             dispatcher.remember(given, launch, integers=self.has_scalar_sizes)
             return launch(*inputs)
 
-        dispatcher = Dispatcher(names, (), names, miss, readers("shape", "values"))
+        dispatcher = CallDispatcher(names, (), names, miss, readers("shape", "values"))
         return dispatcher
 
     def resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Kernel", list[Any]]:

@@ -1,5 +1,6 @@
 """What of an argument selects a specialisation. Each type has a reader, which is native code where it can be."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -67,11 +68,14 @@ class Readers(dict[type, Reader]):
             return lambda items: (kind, *map(key_of_value, items))
         if issubclass(kind, dict):
             return lambda items: (kind, *map(key_of_value, items.items()))
-        if issubclass(kind, set):
+        if issubclass(kind, np.floating):
+            return lambda number: (kind, number.tobytes())
+        if issubclass(kind, set | frozenset):
             return lambda items: (kind, frozenset(map(key_of_value, items)))
         if issubclass(kind, Expr):
             return lambda expr: (kind, expr.dtype, repr(expr))
-        return _by_fields if kind.__hash__ is None else lambda value: (kind, value)
+        is_compared_by_fields = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
+        return _by_fields if kind.__hash__ is None or is_compared_by_fields else lambda value: (kind, value)
 
 
 _BUILT_IN: dict[type, Reader] = {int: operator.pos, bool: repr, float: float.hex, str: repr}
@@ -98,6 +102,8 @@ def _by_elements(array: Any) -> Any:
 
 def _by_fields(value: Any) -> Any:
     if not hasattr(value, "__dict__"):
+        if dataclasses.is_dataclass(value):  # It has slots.
+            return type(value), key_of_value([getattr(value, each.name) for each in dataclasses.fields(value)])
         hint = "pass numbers, strings, or lists, tuples, dicts and dataclasses of these"
         raise TirError(f"a {type(value).__name__} cannot specialise a jit function, as it has no hash", hint=hint)
     return type(value), key_of_value(vars(value))
