@@ -7,7 +7,7 @@ import numpy as np
 from tir.interpreter import fast_access
 from tir.interpreter.faults import MemoryFault
 from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, extremes, is_any, repeated, varies
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.threads import Threads
 from tir.ir.meaning import Value, choose, from_nibbles
 
@@ -96,7 +96,7 @@ def load_run(threads: Threads, first: Location, lanes: int) -> Numbers:
     return np.stack([threads.each(lane) for lane in rows or [load(threads, each) for each in _run(first, lanes)]])
 
 
-def store_run(threads: Threads, first: Location, lanes: Sequence[Value], pattern: Pattern | None = None) -> None:
+def store_run(threads: Threads, first: Location, lanes: Sequence[Value], pattern: AccessPattern | None = None) -> None:
     """A caller may know the `pattern` of the addresses."""
     placed = _place(threads, first, len(lanes), pattern)
     if not fast_access.try_store(threads, *placed, first.element, first.site, lanes):
@@ -109,8 +109,8 @@ def _run(first: Location, lanes: int) -> list[Location]:
 
 
 def _place(
-    threads: Threads, first: Location, lanes: int, pattern: Pattern | None = None
-) -> tuple[Memory, Pattern, int]:
+    threads: Threads, first: Location, lanes: int, pattern: AccessPattern | None = None
+) -> tuple[Memory, AccessPattern, int]:
     assert first.pointer.memory is not None
     memory, offset, size = threads.own(first.pointer.memory), first.pointer.offset, first.element.bytes
     if pattern or varies(offset):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tir.interpreter.happens_before import Barriers, HappensBefore
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.patterns import AccessPattern
 
 # The patterns and the records of barriers that are held have about this many entries in all, and each counts for some.
 _MAX_WEIGHT, _MIN_WEIGHT = 1 << 22, 1 << 13
@@ -17,7 +17,7 @@ _MAX_STARTS = 64  # An access is compared with at most this many of one pattern.
 class Deferred(NamedTuple):
     time: int
     is_write: bool
-    pattern: Pattern
+    pattern: AccessPattern
     start: int
     barriers: Barriers
 
@@ -36,8 +36,8 @@ class DeferredAccesses:
     """Those to one memory."""
 
     def __init__(self) -> None:
-        self._reads: dict[Pattern, _Series] = {}
-        self._writes: dict[Pattern, _Series] = {}
+        self._reads: dict[AccessPattern, _Series] = {}
+        self._writes: dict[AccessPattern, _Series] = {}
         self._weight = self._settled = 0
         self._barriers: Barriers | None = None
 
@@ -45,7 +45,7 @@ class DeferredAccesses:
     def is_full(self) -> bool:
         return self._weight > _MAX_WEIGHT
 
-    def may_conflict(self, pattern: Pattern, start: int, is_write: bool, settled: int) -> bool:
+    def may_conflict(self, pattern: AccessPattern, start: int, is_write: bool, settled: int) -> bool:
         """Whether this access may share a byte with another thread's from the time `settled` on, and one writes."""
         for earlier in (self._writes, self._reads) if is_write else (self._writes,):
             for other, series in earlier.items():
@@ -58,7 +58,7 @@ class DeferredAccesses:
                         return True
         return False
 
-    def add(self, pattern: Pattern, start: int, is_write: bool, time: int, barriers: Barriers) -> None:
+    def add(self, pattern: AccessPattern, start: int, is_write: bool, time: int, barriers: Barriers) -> None:
         own = self._writes if is_write else self._reads
         series = own.get(pattern)
         if series is None or barriers is not self._barriers:
@@ -80,8 +80,7 @@ class DeferredAccesses:
         """Give up all accesses, oldest first."""
         if not self._weight:
             return []
-        found = [
-            each for series in (*self._reads.values(), *self._writes.values()) for each in series.by_start.values()
-        ]
+        all_series = *self._reads.values(), *self._writes.values()
+        found = [each for series in all_series for each in series.by_start.values()]
         self._reads, self._writes, self._weight = {}, {}, 0
         return sorted(found, key=lambda each: each.time)

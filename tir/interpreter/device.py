@@ -115,8 +115,8 @@ class _SimulatedCall:
         """The arguments are those of cuTensorMapEncodeTiled, which counts axes from the innermost."""
         shape, strides, box, _, _, swizzle, *_ = layout
         size = next(DType(name).bytes for name, code in TENSOR_MAP_TYPES.items() if code == kind)
-        first, steps = find_pointer(address, self._memories), [*strides[: rank - 1][::-1], size]
-        tensor = TensorMap(first, shape[:rank][::-1], steps, box[:rank][::-1], ptx.SWIZZLES[swizzle])
+        first, all_strides = find_pointer(address, self._memories), [*strides[: rank - 1][::-1], size]
+        tensor = TensorMap(first, shape[:rank][::-1], all_strides, box[:rank][::-1], ptx.SWIZZLES[swizzle])
         encoded[0] = len(self._tensor_maps)
         self._tensor_maps.append(tensor)
         return _INVALID_VALUE if tensor.why_invalid() else 0

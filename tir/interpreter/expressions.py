@@ -9,7 +9,7 @@ import numpy as np
 from tir.errors import Span, TirError
 from tir.interpreter.access import check_alignment, load
 from tir.interpreter.faults import MemoryFault
-from tir.interpreter.memory import Location, Pointer, Site, View, is_any, varies
+from tir.interpreter.memory import CodeSite, Location, Pointer, View, is_any, varies
 from tir.interpreter.threads import Threads, merge
 from tir.ir import (
     INT64, AddressOf, And, Binary, Broadcast, BufferLoad, BufferStore, Call, Cast, Choice, Division, Expr, FloatImm,
@@ -73,8 +73,8 @@ def choose_lazily(condition: Thunk, if_true: Thunk, if_false: Thunk) -> Thunk:
 class ExpressionCompiler:
     span: Span | None = None  # Of the statement that is being compiled.
 
-    def site(self, access: BufferLoad | BufferStore | AddressOf) -> Site:
-        return Site(access.span or self.span)
+    def site(self, access: BufferLoad | BufferStore | AddressOf) -> CodeSite:
+        return CodeSite(access.span or self.span)
 
     def call(self, call: Call | FunctionCall) -> Thunk:
         raise NotImplementedError

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tir.errors import TirError
-from tir.extern.functions import Library, called_name, find_c_function, printf_operands
 from tir.extern.calls import extern_as_intrinsic, formula_for
+from tir.extern.functions import Library, called_name, find_c_function, printf_operands
 from tir.extern.printing import THREAD_POSITION, as_printf
 from tir.interpreter import access
 from tir.interpreter.expressions import ExpressionCompiler, Thunk
-from tir.interpreter.memory import Location, Site
+from tir.interpreter.memory import CodeSite, Location
 from tir.interpreter.threads import Threads
 from tir.ir import Call, StringImm, meaning
 from tir.ir.meaning import Value
@@ -32,7 +32,7 @@ def compile_external(compiler: ExpressionCompiler, call: Call) -> Thunk:
         raise TirError(f"only real hardware can call the external function {call.args[0]}", at=call)
     compute = meaning.libm_function(function.name, function.params, function.result, function.outputs)
     operands, count = [compiler.compile(arg) for arg in call.args[1:]], len(function.params)
-    site = Site(call.span or compiler.span)
+    site = CodeSite(call.span or compiler.span)
 
     def run(threads: Threads) -> Value:
         given = [operand(threads) for operand in operands]

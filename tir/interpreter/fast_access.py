@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tir.interpreter.memory import EVERY, Memory, Numbers, Site
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.memory import EVERY, CodeSite, Memory, Numbers
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.threads import Threads
 from tir.ir import DType
 from tir.ir.meaning import Value
@@ -20,7 +20,7 @@ _WRITTEN = np.int8(-1)
 
 
 def try_load(
-    threads: Threads, memory: Memory, pattern: Pattern, start: int, element: DType, site: Site
+    threads: Threads, memory: Memory, pattern: AccessPattern, start: int, element: DType, site: CodeSite
 ) -> Numbers | list[Value] | None:
     """The value of each lane."""
     if not _is_allowed(threads, memory, pattern, start, site):
@@ -40,7 +40,13 @@ def try_load(
 
 
 def try_store(
-    threads: Threads, memory: Memory, pattern: Pattern, start: int, element: DType, site: Site, lanes: Sequence[Value]
+    threads: Threads,
+    memory: Memory,
+    pattern: AccessPattern,
+    start: int,
+    element: DType,
+    site: CodeSite,
+    lanes: Sequence[Value],
 ) -> bool:
     if pattern.slack < 0 or not _is_allowed(threads, memory, pattern, start, site):
         return False
@@ -63,7 +69,7 @@ def try_store(
     return True
 
 
-def _is_allowed(threads: Threads, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+def _is_allowed(threads: Threads, memory: Memory, pattern: AccessPattern, start: int, site: CodeSite) -> bool:
     """Whether it is in bounds and aligned, and no asynchronous operation is using its bytes."""
     if not 0 <= start <= memory.size - pattern.extent or (memory.address | start | pattern.low_bits) % pattern.size:
         return False

@@ -10,7 +10,7 @@ from tir.interpreter import access
 from tir.interpreter.arguments import ARGUMENT_INTRINSICS
 from tir.interpreter.expressions import ExpressionCompiler, Thunk, from_lanes, lanes_of, lanewise
 from tir.interpreter.external_calls import compile_external, compile_print
-from tir.interpreter.memory import Location, Pointer, Site
+from tir.interpreter.memory import CodeSite, Location, Pointer
 from tir.interpreter.ptx.instructions import INSTRUCTIONS, compile_instruction
 from tir.interpreter.threads import Threads
 from tir.ir import UINT8, Add, AddressOf, Call, DType, Max, Min, intrinsics, meaning, ops, ptx
@@ -98,7 +98,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     **ARGUMENT_INTRINSICS,
     "reinterpret": _reinterpret,
     "store_nibble": lambda threads, _, pointer, is_high, bits, __: access.store_nibble(
-        threads, Location(pointer, UINT8, Site(None), is_high=is_high), bits
+        threads, Location(pointer, UINT8, CodeSite(None), is_high=is_high), bits
     ),
     "assume": _assume,
     "isnullptr": lambda _, __, pointer: np.bool_(pointer.memory is None),
@@ -168,7 +168,7 @@ def _compile_atomic(compiler: ExpressionCompiler, call: Call) -> Thunk:
     address, *values = call.args
     element, operands = values[0].dtype.element if values else call.dtype, [compiler.compile(value) for value in values]
     locations = compiler.locations(address) if isinstance(address, AddressOf) else None
-    pointer, site = compiler.compile(address), Site(call.span or compiler.span, is_atomic=True)
+    pointer, site = compiler.compile(address), CodeSite(call.span or compiler.span, is_atomic=True)
 
     def run(threads: Threads) -> Any:
         if locations:

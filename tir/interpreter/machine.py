@@ -62,14 +62,12 @@ class Machine:
 
     def _callee(self, name: str) -> PrimFunc:
         if name not in self.module:
-            raise TirError(
-                f"there is no function `{name}` to call", hint="interpret the whole module, not one function of it"
-            )
+            hint = "interpret the whole module, not one function of it"
+            raise TirError(f"there is no function `{name}` to call", hint=hint)
         func = self.module[name]
         for size in func.sizes:
-            raise TirError(
-                f"`{name}` is called with pointers, which do not determine `{size.name}`", size, "make it a parameter"
-            )
+            message = f"`{name}` is called with pointers, which do not determine `{size.name}`"
+            raise TirError(message, size, "make it a parameter")
         return func
 
     def kernel(self, region: Stmt) -> Callable[[Threads], None]:
@@ -178,19 +176,13 @@ def interpret(program: PrimFunc | IRModule, *args: object) -> Any:
     if faults := find_faults(program, may_share_symbols=True):
         raise faults_as_error(faults)
     callees_first(module)
-    return interpret_function(module, next(iter(module)) if isinstance(program, PrimFunc) else "main", args)
-
-
-@entry_point
-def interpret_function(module: IRModule, name: str, args: Sequence[object], has_barriers: bool = False) -> Any:
-    """Run any function of a module that is known to be well-formed."""
-    return prepare_function(module, name, has_barriers)(args)
+    return prepare_function(module, next(iter(module)) if isinstance(program, PrimFunc) else "main")(args)
 
 
 @entry_point
 def prepare_function(
     module: IRModule, name: str, has_barriers: bool = False, is_lazy: bool = False
 ) -> Callable[[Sequence[object]], Any]:
-    """The same in two parts, for a function that is run many times."""
+    """What runs a function of a module that is known to be well-formed. It may be called many times."""
     module = module.with_functions([with_empty_inits(in_lock_step(lower_tvm_calls(func))) for func in module.values()])
     return entry_point(Machine(module, has_barriers=has_barriers, is_lazy=is_lazy).entry(module[name]))

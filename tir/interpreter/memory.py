@@ -172,7 +172,7 @@ class View(NamedTuple):
         return offset
 
 
-class Site(NamedTuple):
+class CodeSite(NamedTuple):
     """An access in the program's text."""
 
     span: Span | None
@@ -185,7 +185,7 @@ class Location(NamedTuple):
 
     pointer: Pointer
     element: DType
-    site: Site
+    site: CodeSite
     view: View | None = None
     indices: list[Value] | None = None
     is_high: Value = False  # For a four-bit element, whether it is the second of its byte.

@@ -17,7 +17,7 @@ from tir.ir.meaning import Value
 _MAX_BITMAP_BYTES = 1 << 18  # More than any shared memory. A longer bitmap costs as much as the race detector.
 
 
-class Pattern:
+class AccessPattern:
     """Each running thread has a run of `lanes` elements of `size` bytes, in its own copy of one memory.
 
     `offsets` are in bytes. A `start` is the byte of a copy at which the lowest run is placed.
@@ -56,8 +56,8 @@ class Pattern:
     @functools.cached_property
     def slack(self) -> int:
         """The fewest bytes between the runs of two threads. It is negative if they overlap."""
-        steps = np.diff(self._ascending)
-        return int(steps.min()) - self.lanes * self.size if len(steps) else sys.maxsize
+        gaps = np.diff(self._ascending)
+        return int(gaps.min()) - self.lanes * self.size if len(gaps) else sys.maxsize
 
     def _meets_itself(self, distance: int) -> bool:
         if distance not in self._meetings:
@@ -73,7 +73,7 @@ class Pattern:
         np.ndarray(self.extent - width + 1, f"V{width}", touched, strides=1)[self._relative] = np.void(b"\1" * width)
         return int.from_bytes(np.packbits(touched, bitorder="little").tobytes(), "little")
 
-    def may_meet(self, other: "Pattern", distance: int) -> bool:
+    def may_meet(self, other: "AccessPattern", distance: int) -> bool:
         """Whether a thread may share a byte with another thread of a pattern that starts `distance` bytes further."""
         if not -other.extent < distance < self.extent:
             return False

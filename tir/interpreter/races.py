@@ -14,8 +14,8 @@ from tir.errors import Span
 from tir.interpreter.deferred import DeferredAccesses
 from tir.interpreter.faults import ThreadFault, thread_name
 from tir.interpreter.happens_before import BLOCK_BITS, NOTHING, WARP_BITS, Barriers, HappensBefore, Timeline
-from tir.interpreter.memory import EVERY, Location, Memory, Numbers, Site, aligned_zeros, is_any, repeated
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.memory import EVERY, CodeSite, Location, Memory, Numbers, aligned_zeros, is_any, repeated
+from tir.interpreter.patterns import AccessPattern
 from tir.ir.meaning import Value
 
 
@@ -55,7 +55,7 @@ class _ShadowMemory:
             kind, epochs = AccessKind.WRITE if is_write else AccessKind.READ, barriers.epochs(pattern.who, time)
             for positions in pattern.running_positions + start // pattern.size:
                 for cells in self.cells(positions, pattern.size):
-                    entry = _Entry(barriers, kind, self, cells, pattern.who, epochs, settled=0)
+                    entry = _RecordedAccess(barriers, kind, self, cells, pattern.who, epochs, settled=0)
                     if is_write:
                         entry.forget(np.True_)
                     entry.record()
@@ -103,7 +103,7 @@ class RaceDetector:
     def fence(self, who: Any, scope: str) -> None:
         self.ordering.fence(who, is_device_wide=scope != "block")
 
-    def defer(self, memory: Memory, pattern: Pattern, start: int, site: Site, is_write: bool) -> bool:
+    def defer(self, memory: Memory, pattern: AccessPattern, start: int, site: CodeSite, is_write: bool) -> bool:
         """Note a plain access for later if it cannot race with any so far, and say whether that is so."""
         ordering = self.ordering
         if ordering.clocks is not None or site.is_atomic:
@@ -210,7 +210,7 @@ class RaceDetector:
 
 
 @dataclass
-class _Entry:
+class _RecordedAccess:
     """An access as the tables take it. The threads `who` each touch one cell."""
 
     ordering: HappensBefore | Barriers
@@ -255,7 +255,7 @@ class _Entry:
 
 
 @dataclass
-class _CellAccess(_Entry):
+class _CellAccess(_RecordedAccess):
     """One that is being made now, and can be checked."""
 
     ordering: HappensBefore

@@ -1,19 +1,72 @@
-"""A load or a store in a kernel's text, which keeps its access pattern from one iteration to the next."""
+"""A load or a store in a kernel's text, which keeps its access pattern from one iteration to the next.
+
+Each index is split into that pattern, which depends on the thread, and a shift, which a loop changes.
+"""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tir.arith.affine import Affine, build, collect
 from tir.interpreter import access, fast_access
 from tir.interpreter.expressions import ExpressionCompiler, indices_as_written
-from tir.interpreter.indices import IndexSplitter
 from tir.interpreter.memory import Location, Memory, View, extremes, varies
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.threads import Threads
-from tir.ir import BufferLoad, BufferStore, Expr, Ramp, ops
+from tir.ir import BufferLoad, BufferStore, Expr, Let, Ramp, Var, ops, walk
+from tir.ir.equality import ValueNumbering
 from tir.ir.meaning import Value
+
+
+class SplitIndex(NamedTuple):
+    """The index is `steady + shift`."""
+
+    steady: Expr
+    shift: Expr
+    name: Hashable  # The same for all indices of one splitter with this steady part.
+    inputs: list[Var]  # While they keep their values, so does the steady part.
+
+
+class IndexSplitter:
+    """It looks through lets, since CommonSubexprElimTIR puts parts of both kinds in one."""
+
+    def __init__(self, per_thread: Container[Var]) -> None:
+        self._per_thread, self._numbers = per_thread, ValueNumbering()
+        self._inputs: dict[Expr, dict[Var, None]] = {}
+        self._forms: dict[Expr, Affine] = {}
+
+    def bind(self, var: Var, value: Expr) -> None:
+        if var.dtype.is_integer and var.dtype.lanes == 1 and _is_formula(value):
+            self._inputs[var], self._forms[var] = self._inputs_of(value), self._form(value)
+
+    def split(self, index: Expr) -> SplitIndex:
+        form = self._form(index) if not index.has_effect else Affine({self._numbers(index): 1})
+        steady, inputs = Affine(), dict[Var, None]()
+        for atom, coefficient in form.terms.items():
+            term = self._numbers.exprs[atom]
+            if _is_formula(term) and any(var in self._per_thread for var in self._inputs_of(term)):
+                steady.terms[atom] = coefficient
+                inputs |= self._inputs_of(term)
+        parts = (build(each, index.dtype, self._numbers) for each in (steady, form - steady))
+        return SplitIndex(next(parts), next(parts), frozenset(steady.terms.items()), list(inputs))
+
+    def _form(self, expr: Expr) -> Affine:
+        own = collect(expr, self._numbers)
+        form = Affine({}, own.constant)
+        for atom, coefficient in own.terms.items():
+            form = form.plus(self._forms.get(self._numbers.exprs[atom]) or Affine({atom: 1}), coefficient)
+        return form
+
+    def _inputs_of(self, expr: Expr) -> dict[Var, None]:
+        if expr not in self._inputs:
+            self._inputs[expr] = {each: None for var in walk(expr, Var) for each in self._inputs.get(var, (var,))}
+        return self._inputs[expr]
+
+
+def _is_formula(expr: Expr) -> bool:
+    return expr.is_movable and not expr.contains(Let)
 
 
 def first_indices(node: BufferLoad | BufferStore) -> list[Expr] | None:
@@ -28,7 +81,7 @@ def first_indices(node: BufferLoad | BufferStore) -> list[Expr] | None:
 class _Plan(NamedTuple):
     given: Sequence[object]  # The running threads, the view and the inputs for which it holds.
     memory: Memory
-    pattern: Pattern
+    pattern: AccessPattern
     start: int  # With no shift.
     axes: list[tuple[int, int, int]]  # The lowest and the highest shift that is in bounds, and the stride.
 
@@ -72,7 +125,7 @@ class AccessSite:
             indices[-1] = [indices[-1] + lane for lane in range(self._lanes)]
         return self._locate(threads, indices)
 
-    def _place(self, threads: Threads, shifts: Sequence[Value]) -> tuple[Memory, Pattern, int] | None:
+    def _place(self, threads: Threads, shifts: Sequence[Value]) -> tuple[Memory, AccessPattern, int] | None:
         """The memory, the pattern and its start, if all lanes are within the buffer's shape and aligned together."""
         values, plan = threads.values, threads.plans.get(self)
         if any(map(varies, shifts)):
@@ -109,7 +162,7 @@ class AccessSite:
         axes = [(-low, min(int(size) - 1, top) - high, int(stride)) for (low, high), size, stride, top in limits]
         return _Plan(given, memory, pattern, int(offset) + pattern.low, axes)
 
-    def _kept_pattern(self, threads: Threads, memory: Memory, view: View) -> Pattern:
+    def _kept_pattern(self, threads: Threads, memory: Memory, view: View) -> AccessPattern:
         """All sites with the same steady parts share one."""
         inputs = [threads.values[var] for var in self._inputs]
         given = [each.tobytes() if isinstance(each, np.generic) else id(each) for each in inputs]
@@ -118,7 +171,7 @@ class AccessSite:
             key, self._pattern(threads, memory, view, [steady(threads) for steady in self._steady]), inputs
         )
 
-    def _pattern(self, threads: Threads, memory: Memory, view: View, indices: list[Value]) -> Pattern:
+    def _pattern(self, threads: Threads, memory: Memory, view: View, indices: list[Value]) -> AccessPattern:
         pattern = threads.new_pattern(memory, view.position(indices), self._element.bytes, self._lanes)
         for axis, index in enumerate(indices, 1):
             low, high = extremes(threads.of_active(index))

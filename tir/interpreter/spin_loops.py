@@ -1,10 +1,13 @@
 """Which `while` loops of a kernel may be spin loops, which wait for another thread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 from tir.extern.functions import is_atomic
-from tir.ir import Bind, BufferLoad, BufferStore, Call, Expr, For, If, Jump, Node, Stmt, Var, While, intrinsics, walk
+from tir.ir import (
+    Assert, Bind, BufferLoad, BufferStore, Call, Evaluate, Expr, For, If, Jump, Node, Return, Stmt, Var, While,
+    intrinsics, walk,
+)  # fmt: skip
 
 
 class LoopExit(NamedTuple):
@@ -20,7 +23,7 @@ def loop_exit(loop: While) -> LoopExit:
         count = len(inputs)
         for stmt in statements:
             if stmt.contains(Jump) or any(target in inputs for target in _targets(stmt)):
-                inputs.update(source for operand in _operands(stmt) for source in _sources(operand))
+                inputs.update(source for operand in operands_of(stmt) for source in _sources(operand))
     has_atomic = any(is_atomic(call) and call.op is not intrinsics.STORE_RELEASE for call in walk(loop, Call))
     return LoopExit(inputs, has_atomic or not _advances(loop, inputs))
 
@@ -29,7 +32,7 @@ def _advances(loop: While, inputs: set[Var]) -> bool:
     """Whether some input depends on what an earlier iteration stored, so that the loop can end by itself."""
     moving = {store.buffer.data for store in walk(loop.body, BufferStore)}
     for stmt in walk(loop.body, Bind, BufferStore):
-        if any(source in moving for operand in _operands(stmt) for source in _sources(operand)):
+        if any(source in moving for operand in operands_of(stmt) for source in _sources(operand)):
             if isinstance(stmt, Bind):
                 moving.add(stmt.var)
             elif isinstance(stmt, BufferStore) and stmt.buffer.data in inputs:
@@ -47,14 +50,13 @@ def _targets(stmt: Node) -> Iterator[Var]:
         yield part.var if isinstance(part, Bind) else cast(BufferStore, part).buffer.data
 
 
-def _operands(stmt: Stmt) -> tuple[Expr, ...]:
+def operands_of(stmt: Stmt) -> Sequence[Expr]:
+    """What a statement evaluates itself, apart from its body."""
     match stmt:
-        case Bind(_, value):
+        case Bind(_, value) | Evaluate(value) | If(value) | While(value) | Assert(value) | Return(Expr() as value):
             return (value,)
         case BufferStore(_, value, indices):
             return (value, *indices)
         case For(_, start, stop):
             return start, stop
-        case If(condition) | While(condition):
-            return (condition,)
     return ()

@@ -15,13 +15,12 @@ from tir.analysis.uniformity import is_barrier
 from tir.errors import Span, TirError
 from tir.interpreter import access, allreduce, buffers, tiles
 from tir.interpreter.expressions import ExpressionCompiler, Thunk, lanes_of
-from tir.interpreter.indices import IndexSplitter
 from tir.interpreter.intrinsics import compile_intrinsic
-from tir.interpreter.memory import Site
-from tir.interpreter.ptx.instructions import INSTRUCTIONS, Instruction
+from tir.interpreter.memory import CodeSite
+from tir.interpreter.ptx.instructions import INSTRUCTIONS, InstructionRecord
 from tir.interpreter.scheduler import Barrier, Branch, Bytecode, Command, Converge, Do, Label, Sleep
-from tir.interpreter.sites import AccessSite, first_indices
-from tir.interpreter.spin_loops import LoopExit, loop_exit
+from tir.interpreter.sites import AccessSite, IndexSplitter, first_indices
+from tir.interpreter.spin_loops import LoopExit, loop_exit, operands_of
 from tir.interpreter.threads import Threads, merge
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, AddressOf, Allocate, AllReduce, Assert, Attr, AxisKind, Bind, Block, Break, Buffer,
@@ -50,20 +49,8 @@ class Services(Protocol):
     def refuse(self, check: CheckArgument, details: Sequence[int], arguments: list[object]) -> TirError: ...
 
 
-def _instructions(value: Expr) -> dict[str, Instruction]:
+def _instructions(value: Expr) -> dict[str, InstructionRecord]:
     return {call.op.name: INSTRUCTIONS[call.op.name] for call in walk(value, Call) if call.op.name in INSTRUCTIONS}
-
-
-def _operands(stmt: Stmt) -> Sequence[Expr]:
-    """What a statement evaluates once, as it starts."""
-    match stmt:
-        case Bind(_, value) | Evaluate(value) | If(value) | Assert(value) | Return(Expr() as value):
-            return (value,)
-        case BufferStore(_, value, indices):
-            return (value, *indices)
-        case For(_, start, stop):
-            return start, stop
-    return ()
 
 
 def _is_first_along(axes: Sequence[ThreadAxis]) -> Thunk:
@@ -127,12 +114,12 @@ class StatementCompiler(ExpressionCompiler):
         first = first_indices(node) if self._on_device else None
         return None if first is None else AccessSite(self, self._splitter, node, first)
 
-    def site(self, access: BufferLoad | BufferStore | AddressOf) -> Site:
+    def site(self, access: BufferLoad | BufferStore | AddressOf) -> CodeSite:
         data = access.buffer.data
         # A compare-and-swap loop starts from a plain load, and is right whichever value that gives.
         is_guess = isinstance(access, BufferLoad) and data in self._swapped
         is_idle = data.scope == "local" and bool(self._exits) and not any(data in each.inputs for each in self._exits)
-        return Site(access.span or self.span, is_atomic=is_guess, is_progress=not is_idle)
+        return CodeSite(access.span or self.span, is_atomic=is_guess, is_progress=not is_idle)
 
     def traps(self, division: Division) -> bool:
         """On a GPU a division gives some value. Lowering has put a check into each that the program asks for."""
@@ -183,7 +170,7 @@ class StatementCompiler(ExpressionCompiler):
         if not self._on_device and starts_kernel(stmt):
             self._add(Do(self._services.kernel(stmt)))
             return
-        for operand in _operands(stmt):
+        for operand in () if isinstance(stmt, While) else operands_of(stmt):  # A loop waits in each iteration.
             self._wait_if_needed(operand)
         match stmt:
             case Seq():

@@ -9,8 +9,8 @@ import numpy as np
 
 from tir.errors import TirError
 from tir.interpreter.faults import thread_name
-from tir.interpreter.memory import EVERY, Location, Memory, Numbers, Pointer, Site, View, is_any, repeated, varies
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.memory import EVERY, CodeSite, Location, Memory, Numbers, Pointer, View, is_any, repeated, varies
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.races import RaceDetector
 from tir.interpreter.vector_clocks import VectorClocks
 from tir.ir import BLOCK_AXES, GRID_AXES, ThreadAxis
@@ -41,7 +41,7 @@ class InstructionState:
     def watch(self, location: Location, memory: Memory, positions: Value, is_write: bool) -> None:
         """The running threads make a plain access."""
 
-    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+    def allows(self, memory: Memory, pattern: AccessPattern, start: int, site: CodeSite) -> bool:
         """Stand in for `watch` if the pattern is enough for that, and say whether it is."""
         return True
 
@@ -88,7 +88,7 @@ class Threads:
         self.states: dict[type[InstructionState], InstructionState] = {}
         self.has_ended, self.is_asleep = np.zeros((2, self.count), bool)
         self.stalls: dict[int, Callable[[], Stall]] = {}  # For each thread that sleeps.
-        self.patterns: dict[Hashable, Pattern] = {}
+        self.patterns: dict[Hashable, AccessPattern] = {}
         self.plans: dict[object, Any] = {}  # What each access site last made of a pattern.
         self._pattern_inputs: list[object] = []
         self._groups: dict[bytes, tuple[Value, Any]] = {}
@@ -123,10 +123,10 @@ class Threads:
             self._groups[key] = (None, EVERY) if mask.all() else (mask.copy(), mask.nonzero()[0])
         self.active, self.selection = self._groups[key]
 
-    def new_pattern(self, memory: Memory, offsets: Value, size: int, lanes: int) -> Pattern:
-        return Pattern(memory, offsets, size, lanes, self.mask, self.selection)
+    def new_pattern(self, memory: Memory, offsets: Value, size: int, lanes: int) -> AccessPattern:
+        return AccessPattern(memory, offsets, size, lanes, self.mask, self.selection)
 
-    def keep(self, key: Hashable, pattern: Pattern, inputs: object = None) -> Pattern:
+    def keep(self, key: Hashable, pattern: AccessPattern, inputs: object = None) -> AccessPattern:
         """The key may have the ids of `inputs`, which are held so that no other object gets them."""
         if len(self.patterns) >= self._max_kept:
             self.patterns, self.plans, self._pattern_inputs = {}, {}, []

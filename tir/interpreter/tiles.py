@@ -26,10 +26,10 @@ def _in_lock_step(kernel: TileKernel, analyzer: Analyzer) -> Stmt:
     kernel = canonical(kernel)
     body = guarded(expanded(kernel.body, Gemm), analyzer)
     fragments = {each.data: "shared" for each in walk(body, Allocate) if is_fragment(each.buffer)}
-    return _LoopSharer(kernel.with_body(with_scope(body, fragments))).run().joined()
+    return _LoopDistributor(kernel.with_body(with_scope(body, fragments))).run().joined()
 
 
-class _LoopSharer(GroupRewriter):
+class _LoopDistributor(GroupRewriter):
     def visit_evaluate(self, stmt: Evaluate) -> Stmt:
         """Threads in lock-step need no barrier of their group, and have no registers to share out."""
         is_idle = isinstance(stmt.value, Call) and stmt.value.op is ptx.SETMAXNREG
@@ -75,11 +75,11 @@ def gemm(compiler: ExpressionCompiler, op: Gemm) -> Callable[[Threads], None]:
     c = reader(place, (m, n), False)
 
     def run(threads: Threads) -> None:
-        sums = a(threads) @ b(threads)
+        accumulators = a(threads) @ b(threads)
         with threads.only(threads.restricted(~clear(threads))):
-            sums += c(threads)
+            accumulators += c(threads)
         for at in shares(threads, (m, n)):
-            threads.values[result] = threads.spread(sums[at])
+            threads.values[result] = threads.spread(accumulators[at])
             access.store(threads, destination(threads)[0], rounded(threads))
 
     return run

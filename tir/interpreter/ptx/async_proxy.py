@@ -12,8 +12,8 @@ import numpy as np
 from tir.errors import Span
 from tir.interpreter import access
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, extremes, is_any, repeated, varies
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.memory import CodeSite, Location, Memory, Numbers, extremes, is_any, repeated, varies
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.ptx.instructions import instruction, running
 from tir.interpreter.races import AccessKind
 from tir.interpreter.threads import InstructionState, Threads
@@ -110,7 +110,7 @@ class AsyncProxy(InstructionState):
                 shadow.read[agent][own] = time
         return time
 
-    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+    def allows(self, memory: Memory, pattern: AccessPattern, start: int, site: CodeSite) -> bool:
         return memory not in self._shadows
 
     def watch(self, location: Location, memory: Memory, positions: Value, is_write: bool) -> None:
@@ -203,5 +203,5 @@ def write_chunks(memory: Memory, chunks: Numbers, values: Numbers) -> None:
 
 
 @instruction("fence_proxy_async", needs_clocks=True)
-def _fence(threads: Threads, site: Site) -> None:
+def _fence(threads: Threads, site: CodeSite) -> None:
     threads.clocks.fence_proxy(running(threads))

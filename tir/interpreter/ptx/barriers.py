@@ -8,7 +8,7 @@ import numpy as np
 from tir.errors import Span
 from tir.interpreter.faults import ThreadFault
 from tir.interpreter.happens_before import NOTHING
-from tir.interpreter.memory import Numbers, Site
+from tir.interpreter.memory import CodeSite, Numbers
 from tir.interpreter.ptx.instructions import instruction, running, uniform_operand, units
 from tir.interpreter.threads import InstructionState, Stall, Threads
 from tir.ir.meaning import Value
@@ -70,7 +70,7 @@ class _NamedBarriers(InstructionState):
         self.open: dict[tuple[int, int], _CountingBarrier] = {}  # By the block and the number.
 
 
-def _arrive_at_named(threads: Threads, site: Site, number: Value, count: Value, waits: bool) -> None:
+def _arrive_at_named(threads: Threads, site: CodeSite, number: Value, count: Value, waits: bool) -> None:
     barriers, arriving = threads.state(_NamedBarriers).open, dict[tuple[int, int], list[Numbers]]()
     running_warps = units(threads, WARP_SIZE)
     ids = uniform_operand(threads, site, running_warps, number, "the id of a named barrier")
@@ -94,12 +94,12 @@ def _arrive_at_named(threads: Threads, site: Site, number: Value, count: Value, 
 
 
 @instruction("named_barrier", WARP_SIZE, may_sleep=True, needs_clocks=True)
-def _named_barrier(threads: Threads, site: Site, number: Value, count: Value) -> None:
+def _named_barrier(threads: Threads, site: CodeSite, number: Value, count: Value) -> None:
     _arrive_at_named(threads, site, number, count, waits=True)
 
 
 @instruction("named_barrier_arrive", WARP_SIZE, needs_clocks=True)
-def _named_barrier_arrive(threads: Threads, site: Site, number: Value, count: Value) -> None:
+def _named_barrier_arrive(threads: Threads, site: CodeSite, number: Value, count: Value) -> None:
     _arrive_at_named(threads, site, number, count, waits=False)
 
 
@@ -119,7 +119,7 @@ class _ClusterBarriers(InstructionState):
 
 
 @instruction("cluster_sync", may_sleep=True, needs_clocks=True)
-def _cluster_sync(threads: Threads, site: Site) -> None:
+def _cluster_sync(threads: Threads, site: CodeSite) -> None:
     barriers, who, size = threads.state(_ClusterBarriers), running(threads), threads.per_block * threads.cluster
     for cluster in np.unique(who // size).tolist():
         barrier = barriers.open.setdefault(cluster, _CountingBarrier("the cluster barrier", size, site.span))
@@ -138,7 +138,7 @@ class _GridBarrier(InstructionState):
 
 
 @instruction("sync_grid", may_sleep=True)
-def _sync_grid(threads: Threads, site: Site) -> None:
+def _sync_grid(threads: Threads, site: CodeSite) -> None:
     """The whole grid is one batch, and each block has just passed a barrier of its own."""
     barrier, who = threads.state(_GridBarrier), running(threads)
     barrier.arrived += len(who)

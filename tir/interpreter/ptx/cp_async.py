@@ -11,8 +11,8 @@ import numpy as np
 from tir.errors import Span
 from tir.interpreter import access
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, of_thread
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.memory import CodeSite, Location, Memory, Numbers, of_thread
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.ptx.mbarrier import by_barrier
 from tir.interpreter.threads import InstructionState, Threads
@@ -27,7 +27,7 @@ class _CpAsync:
     number: int
     memory: Memory
     words: Numbers  # A row for each thread.
-    pattern: Pattern
+    pattern: AccessPattern
     destination: Location
     parts: list[Value]
     group: Numbers
@@ -62,7 +62,7 @@ class _CpAsyncState(InstructionState):
         if self.threads.races is not None:
             self.write(copy, mask)
 
-    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+    def allows(self, memory: Memory, pattern: AccessPattern, start: int, site: CodeSite) -> bool:
         if memory not in self._tables:
             return True
         others = (copy.pattern for copy in self.open if copy.memory is memory)
@@ -102,7 +102,7 @@ def _read(threads: Threads, source: Location, size: int, read: Value, unit: DTyp
 
 
 @instruction("cp_async")
-def _start(threads: Threads, site: Site, destination: Location, source: Location, size: Value, read: Value) -> None:
+def _start(threads: Threads, site: CodeSite, destination: Location, source: Location, size: Value, read: Value) -> None:
     size, copies = int(size), threads.state(_CpAsyncState)
     if threads.any(is_wrong := (read < 0) | (read > size)):
         thread = threads.first(is_wrong)
@@ -123,12 +123,12 @@ def _start(threads: Threads, site: Site, destination: Location, source: Location
 
 
 @instruction("cp_async_commit")
-def _commit(threads: Threads, site: Site) -> None:
+def _commit(threads: Threads, site: CodeSite) -> None:
     threads.state(_CpAsyncState).commits += threads.mask
 
 
 @instruction("cp_async_wait")
-def _wait(threads: Threads, site: Site, pending: Value) -> None:
+def _wait(threads: Threads, site: CodeSite, pending: Value) -> None:
     copies = threads.state(_CpAsyncState)
     for copy in list(copies.open):
         if (is_done := threads.restricted(copy.is_open & (copy.group < copies.commits - pending))).any():
@@ -136,7 +136,7 @@ def _wait(threads: Threads, site: Site, pending: Value) -> None:
 
 
 @instruction("cp_async_arrive", needs_clocks=True)
-def _arrive(threads: Threads, site: Site, location: Location, counts: Value) -> None:
+def _arrive(threads: Threads, site: CodeSite, location: Location, counts: Value) -> None:
     """From here on, it is the barrier that tells when these copies are complete."""
     copies = threads.state(_CpAsyncState)
     for barrier, who in by_barrier(threads, site, location):

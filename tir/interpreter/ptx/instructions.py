@@ -11,7 +11,7 @@ import numpy as np
 from tir.interpreter import access
 from tir.interpreter.expressions import ExpressionCompiler, Thunk
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, is_any, varies
+from tir.interpreter.memory import CodeSite, Location, Memory, Numbers, is_any, varies
 from tir.interpreter.threads import Threads
 from tir.ir import AddressOf, Call, Expr
 from tir.ir.meaning import Value
@@ -21,14 +21,14 @@ WARPGROUP_SIZE = 128
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
 
 
-class Instruction(NamedTuple):
+class InstructionRecord(NamedTuple):
     meaning: Callable[..., Any]
     together: int  # It waits for all of a warp or a warpgroup, if this is its size.
     may_sleep: bool  # It may call `Threads.sleep`.
     needs_clocks: bool  # It uses `Threads.clocks`, which are kept only for such kernels.
 
 
-INSTRUCTIONS: dict[str, Instruction] = {}
+INSTRUCTIONS: dict[str, InstructionRecord] = {}
 
 
 def instruction(
@@ -37,14 +37,14 @@ def instruction(
     """Register a meaning. `tir.interpreter.intrinsics` imports the modules that do so."""
 
     def register(meaning: Meaning) -> Meaning:
-        INSTRUCTIONS[name] = Instruction(meaning, together, may_sleep, needs_clocks)
+        INSTRUCTIONS[name] = InstructionRecord(meaning, together, may_sleep, needs_clocks)
         return meaning
 
     return register
 
 
 def compile_instruction(compiler: ExpressionCompiler, call: Call) -> Thunk:
-    meaning, site = INSTRUCTIONS[call.op.name].meaning, Site(call.span or compiler.span)
+    meaning, site = INSTRUCTIONS[call.op.name].meaning, CodeSite(call.span or compiler.span)
     operands = [_operand(compiler, arg) for arg in call.args]
     return lambda threads: meaning(threads, site, *[operand(threads) for operand in operands])
 
@@ -66,7 +66,7 @@ def units(threads: Threads, size: int) -> Numbers:
     return running(threads).reshape(-1, size)
 
 
-def uniform_operand(threads: Threads, site: Site, units: Numbers, value: Value, role: str) -> Numbers:
+def uniform_operand(threads: Threads, site: CodeSite, units: Numbers, value: Value, role: str) -> Numbers:
     """For each unit, an operand that all its threads must give alike."""
     if not varies(value):
         return np.full(len(units), value)

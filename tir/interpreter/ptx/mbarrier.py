@@ -1,12 +1,16 @@
-"""mbarriers: barriers in shared memory, whose phases complete after a number of arrivals and of bytes."""
+"""mbarriers: barriers in shared memory, whose phases complete after a number of arrivals and of bytes.
+
+A thread may also arrive at the barrier of another block of its cluster, and store to that block's shared memory.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from tir.errors import Span
+from tir.interpreter import access
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Site, extremes, is_any, of_thread, varies
+from tir.interpreter.memory import CodeSite, Location, Memory, Numbers, extremes, is_any, of_thread, varies
 from tir.interpreter.ptx.barriers import BarrierClock
 from tir.interpreter.ptx.instructions import checked_operand, instruction, running
 from tir.interpreter.threads import InstructionState, Stall, Threads
@@ -17,7 +21,7 @@ _NO_BYTES = np.int32(0)
 
 
 class MBarrier:
-    def __init__(self, threads: Threads, site: Site, location: Location, thread: int, count: int) -> None:
+    def __init__(self, threads: Threads, site: CodeSite, location: Location, thread: int, count: int) -> None:
         self._threads, self._count, self._block = threads, count, int(threads.block_number[thread])
         self.name = location.name(thread)
         self.maker, self.made = thread, threads.clocks.tick(site.span)
@@ -43,7 +47,7 @@ class MBarrier:
             return Stall(f"{text}, and nothing has waited for phase {self._phase - 1}", hint, suspicion=2)
         return Stall(text, hint, suspicion=int(self._arrivals > 0))
 
-    def arrive(self, site: Site, who: Numbers, size: int = 0) -> None:
+    def arrive(self, site: CodeSite, who: Numbers, size: int = 0) -> None:
         if self._arrivals + len(who) > self._count or not self._has_seen_last_phase(who):
             message = f"too many arrivals: {len(who)} more, the last{self._threads.describe(int(who[-1]))}, when {self}"
             hint = "each thread that arrives counts once, and a phase must be waited for before any arrives in the next"
@@ -56,7 +60,7 @@ class MBarrier:
     def expect(self, size: int) -> None:
         self._expected += size
 
-    def deliver(self, site: Site, thread: int, size: int, is_cluster_wide: bool = False) -> None:
+    def deliver(self, site: CodeSite, thread: int, size: int, is_cluster_wide: bool = False) -> None:
         if not self._has_seen_last_phase(thread):
             message = (
                 f"the byte count does not match: {size} more bytes arrive{self._threads.describe(thread)}, "
@@ -100,9 +104,9 @@ class MBarriers(InstructionState):
     def __init__(self, threads: Threads) -> None:
         super().__init__(threads)
         self.made: dict[tuple[Memory | None, int, int], MBarrier] = {}  # By the memory, the block and the offset.
-        self.visits: dict[tuple[int, int], int] = {}  # When each thread last arrived in each other block.
+        self._visits: dict[tuple[int, int], int] = {}  # When each thread last accessed each other block.
 
-    def find(self, site: Site, location: Location, who: Numbers, block: int) -> MBarrier:
+    def find(self, site: CodeSite, location: Location, who: Numbers, block: int) -> MBarrier:
         threads, thread = self.threads, int(who[0])
         barrier = self.made.get((location.pointer.memory, block, of_thread(location.pointer.offset, thread)))
         sync = "T.cluster_sync()" if threads.cluster > 1 else 'T.tvm_storage_sync("shared")'
@@ -116,15 +120,21 @@ class MBarriers(InstructionState):
             raise ThreadFault(message + where, site.span, "it is initialised at", made, hint)
         return barrier
 
+    def visit(self, site: CodeSite, who: Numbers, blocks: Numbers) -> None:
+        """These threads access the shared memory of those blocks."""
+        is_remote = blocks != self.threads.block_number[who]
+        visitors = zip(who[is_remote].tolist(), blocks[is_remote].tolist(), strict=True)
+        self._visits |= dict.fromkeys(visitors, self.threads.clocks.tick(site.span))
+
     def finish(self) -> None:
         threads = self.threads
-        for (thread, block), time in self.visits.items():
+        for (thread, block), time in self._visits.items():
             if not threads.clocks.follows(threads.of_block(block), thread, time).any():
                 message = f"a block may have ended before this access to its shared memory{threads.describe(thread)}"
                 raise ThreadFault(message, threads.clocks.span_at(time), hint="end the kernel with T.cluster_sync()")
 
 
-def block_of_rank(threads: Threads, site: Site, thread: Value, rank: Value) -> Value:
+def block_of_rank(threads: Threads, site: CodeSite, thread: Value, rank: Value) -> Value:
     if np.any(is_wrong := (rank < 0) | (rank >= threads.cluster)):
         message = f"there is no block of rank {np.extract(is_wrong, rank)[0]} in a cluster of {threads.cluster}"
         raise ThreadFault(message, site.span, hint='the attribute "tir.cluster" gives the size of a cluster')
@@ -132,7 +142,7 @@ def block_of_rank(threads: Threads, site: Site, thread: Value, rank: Value) -> V
 
 
 def by_barrier(
-    threads: Threads, site: Site, location: Location, blocks: Value = None
+    threads: Threads, site: CodeSite, location: Location, blocks: Value = None
 ) -> Iterator[tuple[MBarrier, Numbers]]:
     """Each barrier that the running threads name, in their own blocks or in `blocks`, and those that name it."""
     memory, who = checked_operand(threads, location, 8, 8), running(threads)
@@ -152,7 +162,7 @@ def _total(sizes: Value, who: Numbers) -> int:
     return int(sizes[who].sum()) if varies(sizes) else int(sizes) * len(who)
 
 
-def _check_range(threads: Threads, site: Site, role: str, value: Value, low: int, high: int) -> None:
+def _check_range(threads: Threads, site: CodeSite, role: str, value: Value, low: int, high: int) -> None:
     if threads.any(is_wrong := (value < low) | (value > high)):
         thread = threads.first(is_wrong)
         message = f"{role} must be from {low} to {high}, but is {of_thread(value, thread)}{threads.describe(thread)}"
@@ -160,7 +170,7 @@ def _check_range(threads: Threads, site: Site, role: str, value: Value, low: int
 
 
 @instruction("mbarrier_init", needs_clocks=True)
-def _init(threads: Threads, site: Site, location: Location, count: Value) -> None:
+def _init(threads: Threads, site: CodeSite, location: Location, count: Value) -> None:
     checked_operand(threads, location, 8, 8)
     _check_range(threads, site, "a barrier's count", count, 1, _MAX_COUNT)
     for thread in running(threads).tolist():
@@ -170,33 +180,55 @@ def _init(threads: Threads, site: Site, location: Location, count: Value) -> Non
 
 @instruction("mbarrier_arrive", needs_clocks=True)
 @instruction("mbarrier_expect", needs_clocks=True)
-def _arrive(threads: Threads, site: Site, location: Location, size: Value = _NO_BYTES) -> None:
+def _arrive(threads: Threads, site: CodeSite, location: Location, size: Value = _NO_BYTES) -> None:
     _check_range(threads, site, "the number of bytes", size, 0, _MAX_COUNT)
     for barrier, who in by_barrier(threads, site, location):
         barrier.arrive(site, who, _total(size, who))
 
 
 @instruction("mbarrier_expect_bytes", needs_clocks=True)
-def _expect(threads: Threads, site: Site, location: Location, size: Value) -> None:
+def _expect(threads: Threads, site: CodeSite, location: Location, size: Value) -> None:
     _check_range(threads, site, "the number of bytes", size, 0, _MAX_COUNT)
     for barrier, who in by_barrier(threads, site, location):
         barrier.expect(_total(size, who))
 
 
 @instruction("mbarrier_arrive_in", needs_clocks=True)
-def _arrive_in(threads: Threads, site: Site, location: Location, rank: Value) -> None:
-    who, time = running(threads), threads.clocks.tick(site.span)
+def _arrive_in(threads: Threads, site: CodeSite, location: Location, rank: Value) -> None:
+    who = running(threads)
     blocks = block_of_rank(threads, site, who, threads.of_active(rank))
-    for thread, block in zip(who.tolist(), blocks.tolist(), strict=True):
-        if block != threads.block_number[thread]:
-            threads.state(MBarriers).visits[thread, block] = time
+    threads.state(MBarriers).visit(site, who, blocks)
     for barrier, users in by_barrier(threads, site, location, blocks):
         barrier.arrive(site, users)
 
 
 @instruction("mbarrier_wait", may_sleep=True, needs_clocks=True)
-def _wait(threads: Threads, site: Site, location: Location, parity: Value) -> None:
+def _wait(threads: Threads, site: CodeSite, location: Location, parity: Value) -> None:
     _check_range(threads, site, "a parity", parity, 0, 1)
     for barrier, who in by_barrier(threads, site, location):
         for each, waiters in _grouped(who, parity[who] if varies(parity) else parity):
             barrier.wait(waiters, each)
+
+
+@instruction("store_in", needs_clocks=True)
+def _store_in(
+    threads: Threads, site: CodeSite, location: Location, rank: Value, value: Value, signal: Location | None = None
+) -> None:
+    memory, who = checked_operand(threads, location, location.element.bytes), running(threads)
+    blocks = block_of_rank(threads, site, who, threads.of_active(rank))
+    # A thread that knows of anything that the block has done knows that it has started.
+    has_started = (blocks == threads.block_number[who]) | threads.clocks.follows(who, blocks * threads.per_block, 0)
+    if not has_started.all():
+        where, hint = threads.describe(int(who[has_started.argmin()])), "begin the kernel with T.cluster_sync()"
+        raise ThreadFault(f"the block that T.store_in writes may not have started{where}", site.span, hint=hint)
+    threads.state(MBarriers).visit(site, who, blocks)
+    own = memory.copy_of_thread
+    memory.copy_of_thread = np.array(threads.block_number)
+    memory.copy_of_thread[who] = blocks
+    try:
+        access.store(threads, location, value)
+    finally:
+        memory.copy_of_thread = own
+    for barrier, senders in by_barrier(threads, site, signal, blocks) if signal else ():
+        for thread in senders.tolist():
+            barrier.deliver(site, thread, location.element.bytes, is_cluster_wide=True)

@@ -6,11 +6,12 @@ The fragment layouts are written here from PTX's definition, and not shared with
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from tir.interpreter import access
-from tir.interpreter.memory import Location, Numbers, Site
+from tir.interpreter.memory import CodeSite, Location, Numbers
 from tir.interpreter.ptx.instructions import checked_operand, instruction
 from tir.interpreter.threads import Threads
 from tir.ir import FLOAT32, DType
@@ -55,7 +56,7 @@ def inverse(layout: Callable[..., Numbers], *options: int) -> Numbers:
     return np.argsort(layout(*options), axis=None)
 
 
-def as_factor(values: Numbers, dtype: DType) -> Numbers:
+def as_operand(values: Numbers, dtype: DType) -> Numbers:
     """The values that a tensor core multiplies, in a type that holds their sums. Of a float32, it reads 19 bits."""
     if dtype is FLOAT32:
         values = (values.view(np.uint32) & _TF32_BITS).view(np.float32)
@@ -63,21 +64,18 @@ def as_factor(values: Numbers, dtype: DType) -> Numbers:
 
 
 @instruction("mma", WARP_SIZE)
-def _multiply(threads: Threads, site: Site, accumulator: Location, a: Location, b: Location, name: str) -> None:
+def _multiply(threads: Threads, site: CodeSite, accumulator: Location, a: Location, b: Location, name: str) -> None:
     """The sum is exact and rounded once. A GPU's may differ in the last bits."""
     (m, n, k, variant), width = Form.named(name), max(4 // a.element.bytes, 1)
-    left = as_factor(_operand_matrices(threads, a, m, k, width), a.element)
-    right = as_factor(_operand_matrices(threads, b, n, k, width), b.element)
-    wide = np.float64 if accumulator.element.is_float else np.int64
-    total = _operand_matrices(threads, accumulator, m, n, 2).astype(wide) + left.astype(wide) @ right.astype(
-        wide
-    ).swapaxes(1, 2)
+    left = as_operand(_operand_matrices(threads, a, m, k, width), a.element)
+    right = as_operand(_operand_matrices(threads, b, n, k, width), b.element)
+    wide: Any = np.float64 if accumulator.element.is_float else np.int64
+    total = _operand_matrices(threads, accumulator, m, n, 2).astype(wide)
+    total += left.astype(wide) @ right.astype(wide).swapaxes(1, 2)
     if variant == "satfinite":
         total = total.clip(-(2**31), 2**31 - 1)
-    layout = _fragment_layout(m, n, 2)
-    _store_fragment(
-        threads, accumulator, layout.shape[1], total.astype(accumulator.element.numpy).reshape(-1, m * n)[:, layout]
-    )
+    layout, rounded = _fragment_layout(m, n, 2), total.astype(accumulator.element.numpy)
+    _store_fragment(threads, accumulator, layout.shape[1], rounded.reshape(-1, m * n)[:, layout])
 
 
 @functools.cache
@@ -103,7 +101,7 @@ def _as_bits(location: Location) -> Location:
 
 @instruction("ldmatrix", WARP_SIZE)
 def _load_matrices(
-    threads: Threads, site: Site, fragment: Location, row: Location, count: Value, transpose: Value
+    threads: Threads, site: CodeSite, fragment: Location, row: Location, count: Value, transpose: Value
 ) -> None:
     layout = _matrix_layout(int(count), bool(transpose))
     with _lanes_with_rows(threads, int(count)):
@@ -114,7 +112,7 @@ def _load_matrices(
 
 @instruction("stmatrix", WARP_SIZE)
 def _store_matrices(
-    threads: Threads, site: Site, row: Location, fragment: Location, count: Value, transpose: Value
+    threads: Threads, site: CodeSite, row: Location, fragment: Location, count: Value, transpose: Value
 ) -> None:
     layout = _matrix_layout(int(count), bool(transpose))
     fragments = _load_fragment(threads, _as_bits(fragment), 2 * int(count), alignment=2).reshape(-1, layout.size)

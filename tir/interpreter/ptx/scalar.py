@@ -3,7 +3,7 @@
 import numpy as np
 
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Location, Site
+from tir.interpreter.memory import CodeSite, Location
 from tir.interpreter.ptx.instructions import instruction, running
 from tir.interpreter.threads import Threads
 from tir.ir.meaning import Value
@@ -13,30 +13,30 @@ MULTIPROCESSORS = 4  # So few that a persistent kernel loops even over a small p
 
 
 @instruction("exp2_approx")
-def _exp2(threads: Threads, site: Site, x: Value) -> Value:
+def _exp2(threads: Threads, site: CodeSite, x: Value) -> Value:
     power = np.exp2(x)
     return power * (power >= np.finfo(np.float32).tiny)
 
 
 @instruction("reciprocal_approx")
-def _reciprocal(threads: Threads, site: Site, x: Value) -> Value:
+def _reciprocal(threads: Threads, site: CodeSite, x: Value) -> Value:
     tiny = np.finfo(np.float32).tiny
     reciprocal = np.float32(1) / np.where(np.abs(x) < tiny, x * np.float32(0), x)
     return np.where(np.abs(reciprocal) < tiny, reciprocal * np.float32(0), reciprocal)[()]
 
 
 @instruction("prefetch_l2")
-def _prefetch(threads: Threads, site: Site, element: Location) -> None:
+def _prefetch(threads: Threads, site: CodeSite, element: Location) -> None:
     """It changes no value, and on a GPU no address makes it fail."""
 
 
 @instruction("cluster_rank")
-def _cluster_rank(threads: Threads, site: Site) -> Value:
+def _cluster_rank(threads: Threads, site: CodeSite) -> Value:
     return (threads.block_number % threads.cluster).astype(np.int32)
 
 
 @instruction("elect", WARP_SIZE)
-def _elect(threads: Threads, site: Site) -> Value:
+def _elect(threads: Threads, site: CodeSite) -> Value:
     # The warp has converged at the statement, but a condition within it may leave some of its threads out.
     who = running(threads)
     _, firsts, counts = np.unique(who // WARP_SIZE, return_index=True, return_counts=True)
@@ -47,5 +47,5 @@ def _elect(threads: Threads, site: Site) -> Value:
 
 
 @instruction("multiprocessor_count")
-def _multiprocessor_count(threads: Threads, site: Site) -> Value:
+def _multiprocessor_count(threads: Threads, site: CodeSite) -> Value:
     return np.int32(MULTIPROCESSORS)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tir.interpreter.faults import ThreadFault
-from tir.interpreter.memory import Numbers, Site
+from tir.interpreter.memory import CodeSite, Numbers
 from tir.interpreter.ptx.instructions import WARPGROUP_SIZE, instruction, units
 from tir.interpreter.threads import InstructionState, Stall, Threads
 from tir.ir.meaning import Value
@@ -42,7 +42,7 @@ class _RegisterFile(InstructionState):
 
 
 @instruction("setmaxnreg", WARPGROUP_SIZE, may_sleep=True)
-def _set_registers(threads: Threads, site: Site, direction: str, count: Value) -> None:
+def _set_registers(threads: Threads, site: CodeSite, direction: str, count: Value) -> None:
     registers = threads.state(_RegisterFile)
     for group in units(threads, WARPGROUP_SIZE):
         owned = registers.owned[group[0]]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tir.errors import TirError
 from tir.interpreter.faults import MemoryFault, ThreadFault
-from tir.interpreter.memory import Location, Memory, Numbers, Pointer, Site, Tag, of_thread
+from tir.interpreter.memory import CodeSite, Location, Memory, Numbers, Pointer, Tag, of_thread
 from tir.interpreter.ptx.async_proxy import (
     CHUNK, AsyncAccess, AsyncProxy, CommitGroups, chunks_of, read_chunks, swizzled, write_chunks,
 )  # fmt: skip
@@ -70,12 +70,12 @@ class TensorMap(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def _box_offsets(box: tuple[int, ...], strides: tuple[int, ...]) -> Numbers:
-    steps = [np.arange(side) * stride for side, stride in zip(box, strides, strict=True)]
-    return functools.reduce(np.add.outer, steps).ravel()
+    offsets = [np.arange(side) * stride for side, stride in zip(box, strides, strict=True)]
+    return functools.reduce(np.add.outer, offsets).ravel()
 
 
 @instruction("tensor_map")
-def _tensor_map(threads: Threads, site: Site, first: Location, swizzle: Value, *given: Value) -> TensorMap:
+def _tensor_map(threads: Threads, site: CodeSite, first: Location, swizzle: Value, *given: Value) -> TensorMap:
     numbers, rank, size = [int(each) for each in given], (len(given) + 1) // 3, first.element.bytes
     strides = [stride * size for stride in (*numbers[rank:-rank], 1)]
     tensor = TensorMap(first.pointer, numbers[:rank], strides, numbers[-rank:], int(swizzle))
@@ -88,7 +88,8 @@ class _TmaState(InstructionState):
     def __init__(self, threads: Threads) -> None:
         super().__init__(threads)
         self.stores: defaultdict[int, CommitGroups[int]] = defaultdict(CommitGroups)  # The times of each thread's.
-        self.writes: defaultdict[int, CommitGroups[_Box]] = defaultdict(CommitGroups)  # A wait for reads leaves these.
+        # Their writes to global memory, which a wait for the reads leaves pending.
+        self.writes: defaultdict[int, CommitGroups[_BoxCopy]] = defaultdict(CommitGroups)
         self.last_loads: dict[MBarrier, int] = {}
 
     def finish(self) -> None:
@@ -108,11 +109,11 @@ def _swizzled_chunks(start: int, size: int, swizzle: int) -> Numbers:
     return swizzled(np.arange(start, start + size, CHUNK), swizzle) // CHUNK
 
 
-class _Box:
+class _BoxCopy:
     """One thread's box, in its tensor and in shared memory."""
 
     def __init__(
-        self, threads: Threads, site: Site, thread: int, tile: Location, tensor: TensorMap, at: Sequence[Value]
+        self, threads: Threads, site: CodeSite, thread: int, tile: Location, tensor: TensorMap, at: Sequence[Value]
     ) -> None:
         self._threads, self._site, self._thread = threads, site, thread
         self.memory, self.element = tensor.memory, tile.element
@@ -187,12 +188,11 @@ class _Box:
 
 
 def _shared_memory(threads: Threads, tile: Location, tensor: TensorMap) -> Memory:
-    return checked_operand(
-        threads, tile, math.prod(tensor.box) * tile.element.bytes, max(8 * tensor.swizzle, _TILE_ALIGNMENT)
-    )
+    size = math.prod(tensor.box) * tile.element.bytes
+    return checked_operand(threads, tile, size, max(8 * tensor.swizzle, _TILE_ALIGNMENT))
 
 
-class _Load(NamedTuple):
+class _PendingLoad(NamedTuple):
     thread: int
     barrier: MBarrier
     chunks: Numbers
@@ -205,13 +205,13 @@ def _advice_for(barriers: dict[int, MBarrier], block: int) -> str:
 
 @instruction("tma_load", needs_clocks=True)
 def _load(
-    threads: Threads, site: Site, tile: Location, tensor: TensorMap, at: Location, mask: Value, *corner: Value
+    threads: Threads, site: CodeSite, tile: Location, tensor: TensorMap, at: Location, mask: Value, *corner: Value
 ) -> None:
-    shared, loads = _shared_memory(threads, tile, tensor), dict[int, _Load]()
+    shared, loads = _shared_memory(threads, tile, tensor), dict[int, _PendingLoad]()
     checked_operand(threads, at, 8, 8)
     for who in running(threads)[:, None]:
         thread = int(who[0])
-        box = _Box(threads, site, thread, tile, tensor, corner)
+        box = _BoxCopy(threads, site, thread, tile, tensor, corner)
         values, bits = box.load(), int(of_thread(mask, thread))
         ranks = np.array([rank for rank in range(bits.bit_length()) if bits >> rank & 1]) if bits else None
         for block in (block_of_rank(threads, site, thread, ranks) if bits else threads.block_number[who]).tolist():
@@ -219,11 +219,13 @@ def _load(
                 _start_loads(threads, site, tile, shared, loads)
                 loads = {}
             barrier = threads.state(MBarriers).find(site, at, who, block)
-            loads[block] = _Load(thread, barrier, box.chunks(shared, block), values)
+            loads[block] = _PendingLoad(thread, barrier, box.chunks(shared, block), values)
     _start_loads(threads, site, tile, shared, loads)
 
 
-def _start_loads(threads: Threads, site: Site, tile: Location, shared: Memory, loads: dict[int, _Load]) -> None:
+def _start_loads(
+    threads: Threads, site: CodeSite, tile: Location, shared: Memory, loads: dict[int, _PendingLoad]
+) -> None:
     """Loads into different blocks cannot conflict, so they are checked together."""
     who, barriers, chunks, _ = zip(*loads.values(), strict=True)
     advice = functools.partial(_advice_for, dict(zip(loads, barriers, strict=True)))
@@ -240,22 +242,20 @@ def _store_agent(threads: Threads, thread: int) -> int:
 
 
 @instruction("tma_store", needs_clocks=True)
-def _store(threads: Threads, site: Site, tile: Location, tensor: TensorMap, *corner: Value) -> None:
+def _store(threads: Threads, site: CodeSite, tile: Location, tensor: TensorMap, *corner: Value) -> None:
     shared, state = _shared_memory(threads, tile, tensor), threads.state(_TmaState)
     if isinstance(corner[-1], str):
         site, corner = site._replace(is_atomic=True), corner[:-1]
     for who in running(threads)[:, None]:
         thread = int(who[0])
-        box = _Box(threads, site, thread, tile, tensor, corner)
+        box = _BoxCopy(threads, site, thread, tile, tensor, corner)
         if any(of_thread(each, thread) < 0 for each in corner):
             raise MemoryFault(f"{box.name} cannot be stored: only a load may have negative coordinates", site.span)
         if np.ptp(box.is_inside.reshape(-1, CHUNK // tile.element.bytes).astype(int), axis=1).any():
             message = f"{box.name} would be stored past the ends of the tensor's rows"
             raise MemoryFault(message, site.span, hint="TMA stores 16 bytes at a time, so pad the rows to that")
-        chunks = box.chunks(shared, threads.block_number[thread])
-        operation = AsyncAccess(
-            "tma_store", site.span, [_store_agent(threads, thread)], False, lambda _: _RELEASE_SOURCE
-        )
+        chunks, agent = box.chunks(shared, threads.block_number[thread]), _store_agent(threads, thread)
+        operation = AsyncAccess("tma_store", site.span, [agent], False, lambda _: _RELEASE_SOURCE)
         time = threads.state(AsyncProxy).start(operation, tile, shared, chunks[None], who[None])
         state.stores[thread].uncommitted.append(time)
         state.writes[thread].uncommitted.append(box)
@@ -265,7 +265,7 @@ def _store(threads: Threads, site: Site, tile: Location, tensor: TensorMap, *cor
 
 
 @instruction("tma_commit", needs_clocks=True)
-def _commit(threads: Threads, site: Site) -> None:
+def _commit(threads: Threads, site: CodeSite) -> None:
     state = threads.state(_TmaState)
     for thread, groups in state.stores.items():
         if threads.mask[thread]:
@@ -274,14 +274,14 @@ def _commit(threads: Threads, site: Site) -> None:
 
 
 @instruction("tma_wait", needs_clocks=True)
-def _wait(threads: Threads, site: Site, pending: Value) -> None:
+def _wait(threads: Threads, site: CodeSite, pending: Value) -> None:
     for thread, groups in threads.state(_TmaState).stores.items():
         if threads.mask[thread] and (done := groups.wait(int(pending))):
             threads.clocks.complete(np.array([thread]), _store_agent(threads, thread), done[-1])
 
 
 @instruction("tma_wait_complete", needs_clocks=True)
-def _wait_complete(threads: Threads, site: Site, pending: Value) -> None:
+def _wait_complete(threads: Threads, site: CodeSite, pending: Value) -> None:
     _wait(threads, site, pending)
     for thread, groups in threads.state(_TmaState).writes.items():
         for box in groups.wait(int(pending)) if threads.mask[thread] else ():

@@ -9,11 +9,11 @@ import numpy as np
 
 from tir.interpreter import access
 from tir.interpreter.faults import MemoryFault
-from tir.interpreter.memory import Location, Memory, Numbers, ShadowTags, Site, Tag, is_any, of_thread, varies
-from tir.interpreter.patterns import Pattern
+from tir.interpreter.memory import CodeSite, Location, Memory, Numbers, ShadowTags, Tag, is_any, of_thread, varies
+from tir.interpreter.patterns import AccessPattern
 from tir.interpreter.ptx.async_proxy import CHUNK, AsyncAccess, AsyncProxy, read_chunks, swizzled
 from tir.interpreter.ptx.instructions import WARPGROUP_SIZE, checked_operand, instruction, uniform_operand, units
-from tir.interpreter.ptx.mma import as_factor, inverse
+from tir.interpreter.ptx.mma import as_operand, inverse
 from tir.interpreter.threads import InstructionState, Threads
 from tir.ir.meaning import Value
 from tir.ir.ptx import WGMMA_K_BYTES
@@ -36,7 +36,7 @@ class _Descriptor(NamedTuple):
 
 
 @instruction("wgmma_descriptor")
-def _descriptor(threads: Threads, site: Site, first: Location, *layout: Value) -> _Descriptor:
+def _descriptor(threads: Threads, site: CodeSite, first: Location, *layout: Value) -> _Descriptor:
     leading, stride, swizzle, transpose = map(int, layout)
     return _Descriptor(first, leading, stride, swizzle, bool(transpose))
 
@@ -79,7 +79,7 @@ class _Fragment(NamedTuple):
 @dataclass
 class _Wgmma:
     time: int
-    site: Site
+    site: CodeSite
     fragments: list[_Fragment]
     group: Numbers  # For each thread, how many commits came before it.
     is_open: Numbers  # For the threads that started it, until they wait for its group.
@@ -104,7 +104,9 @@ class WgmmaState(InstructionState):
         self.commits = np.zeros(threads.count, np.int64)
         self.has_fenced = np.zeros(threads.count, bool)
         self.touched: dict[Memory, ShadowTags] = {}  # The registers that other code has used since the last fence.
-        self.untagged: dict[tuple[Memory, Pattern, int], Site] = {}  # More such uses. A fence mostly spares their tags.
+        self.untagged: dict[
+            tuple[Memory, AccessPattern, int], CodeSite
+        ] = {}  # More such uses. A fence mostly spares their tags.
 
     def _is_watched(self, memory: Memory) -> bool:
         return memory.scope == "local" and self.threads.is_checked and memory.size >= CHUNK
@@ -112,7 +114,7 @@ class WgmmaState(InstructionState):
     def _tags(self, memory: Memory) -> ShadowTags:
         return self.touched.get(memory) or self.touched.setdefault(memory, ShadowTags(len(memory.raw)))
 
-    def allows(self, memory: Memory, pattern: Pattern, start: int, site: Site) -> bool:
+    def allows(self, memory: Memory, pattern: AccessPattern, start: int, site: CodeSite) -> bool:
         if self._is_watched(memory):
             if len(self.untagged) > _MAX_UNTAGGED:
                 self.tag_uses()
@@ -130,7 +132,7 @@ class WgmmaState(InstructionState):
             pattern.scatter(tags.elements(size), start, [code] * pattern.lanes)
         self.untagged.clear()
 
-    def fragment(self, site: Site, location: Location, count: int, is_read: bool) -> _Fragment:
+    def fragment(self, site: CodeSite, location: Location, count: int, is_read: bool) -> _Fragment:
         """All running threads give the same start."""
         threads, size, who = self.threads, count * location.element.bytes, self.threads.selection
         memory, first = checked_operand(threads, location, size, 4), threads.first(np.True_)
@@ -166,14 +168,12 @@ class WgmmaState(InstructionState):
         return _UNCOMMITTED if is_uncommitted else _UNRELEASED
 
 
-def _shared_matrices(threads: Threads, site: Site, descriptor: _Descriptor, rows: int) -> Numbers:
+def _shared_matrices(threads: Threads, site: CodeSite, descriptor: _Descriptor, rows: int) -> Numbers:
     """For each running warpgroup, the `rows` by k values that a descriptor stands for."""
     location, swizzle, offsets = descriptor.first, descriptor.swizzle, _layout(rows, *descriptor[1:])
     groups = units(threads, WARPGROUP_SIZE)
-    firsts, starts = (
-        groups[:, 0],
-        uniform_operand(threads, site, groups, location.pointer.offset, "a matrix descriptor"),
-    )
+    firsts = groups[:, 0]
+    starts = uniform_operand(threads, site, groups, location.pointer.offset, "a matrix descriptor")
     is_alike = not varies(location.pointer.offset)
     addresses = swizzled(starts[: 1 if is_alike else None, None] + offsets.ravel(), swizzle)
     sizes = addresses.max(axis=1) + CHUNK - starts
@@ -188,13 +188,13 @@ def _shared_matrices(threads: Threads, site: Site, descriptor: _Descriptor, rows
     operation = AsyncAccess("wgmma", site.span, list(map(state.agent, firsts.tolist())), False, state.advice)
     threads.state(AsyncProxy).start(operation, location, memory, chunks, groups)
     values = read_chunks(threads, location, memory, chunks, firsts).view(location.element.numpy)
-    values = as_factor(values, location.element)
+    values = as_operand(values, location.element)
     if descriptor.is_transposed:
         return values.reshape(len(groups), -1, rows).swapaxes(1, 2)
     return values.reshape(len(groups), rows, -1)
 
 
-def _alike(threads: Threads, site: Site, operands: list[tuple[Value, str]]) -> Iterator[None]:
+def _alike(threads: Threads, site: CodeSite, operands: list[tuple[Value, str]]) -> Iterator[None]:
     """Lets the warpgroups that give the same values of these operands run together. Mostly all do."""
     if not any(varies(value) for value, _ in operands):
         yield
@@ -213,7 +213,7 @@ def _alike(threads: Threads, site: Site, operands: list[tuple[Value, str]]) -> I
 @instruction("wgmma", WARPGROUP_SIZE, needs_clocks=True)
 def _wgmma(
     threads: Threads,
-    site: Site,
+    site: CodeSite,
     accumulator: Location,
     a: _Descriptor | Location,
     b: _Descriptor,
@@ -225,9 +225,8 @@ def _wgmma(
         where = threads.describe(threads.first(~state.has_fenced))
         raise MemoryFault(f"no T.wgmma_fence() comes before the first T.wgmma{where}", site.span)
     state.tag_uses()
-    starts = [
-        (each.pointer.offset, "the start of a fragment") for each in (accumulator, a) if isinstance(each, Location)
-    ]
+    in_registers = [each for each in (accumulator, a) if isinstance(each, Location)]
+    starts = [(each.pointer.offset, "the start of a fragment") for each in in_registers]
     for _ in _alike(threads, site, [(accumulate, "`accumulate`"), *starts]):
         who, adds = threads.selection, threads.any(accumulate)
         fragments = [result := state.fragment(site, accumulator, columns // 2, adds)]
@@ -236,7 +235,7 @@ def _wgmma(
         else:
             k = WGMMA_K_BYTES // a.element.bytes
             fragments.append(state.fragment(site, a, k // 2, True))
-            held = as_factor(fragments[1].registers[who], a.element).reshape(-1, _M * k)
+            held = as_operand(fragments[1].registers[who], a.element).reshape(-1, _M * k)
             left = held.take(inverse(_fragment_layout, k, 4 // a.element.bytes), axis=1)
         right = _shared_matrices(threads, site, b, columns).swapaxes(1, 2)
         # Warp by warp, since a BLAS may start threads for a larger GEMM.
@@ -249,7 +248,7 @@ def _wgmma(
 
 
 @instruction("wgmma_fence", WARPGROUP_SIZE, needs_clocks=True)
-def _fence(threads: Threads, site: Site) -> None:
+def _fence(threads: Threads, site: CodeSite) -> None:
     state = threads.state(WgmmaState)
     state.has_fenced |= threads.mask
     state.untagged = {use: site for use, site in state.untagged.items() if (use[1].mask & ~threads.mask).any()}
@@ -259,7 +258,7 @@ def _fence(threads: Threads, site: Site) -> None:
 
 
 @instruction("wgmma_commit", WARPGROUP_SIZE, needs_clocks=True)
-def _commit(threads: Threads, site: Site) -> None:
+def _commit(threads: Threads, site: CodeSite) -> None:
     state = threads.state(WgmmaState)
     for wgmma in state.open:
         wgmma.mark(threads.restricted(wgmma.group == state.commits), _UNFINISHED)
@@ -267,7 +266,7 @@ def _commit(threads: Threads, site: Site) -> None:
 
 
 @instruction("wgmma_wait", WARPGROUP_SIZE, needs_clocks=True)
-def _wait(threads: Threads, site: Site, pending: Value) -> None:
+def _wait(threads: Threads, site: CodeSite, pending: Value) -> None:
     state, latest = threads.state(WgmmaState), np.zeros(threads.count, np.int64)
     for wgmma in state.open:
         is_done = threads.restricted(wgmma.is_open & (wgmma.group < state.commits - pending))
