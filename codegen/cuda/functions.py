@@ -12,18 +12,12 @@ from tir.analysis.accesses import Access, find_accesses
 from tir.analysis.calls import callees, device_functions, reachable
 from tir.analysis.launch import cluster_size
 from tir.codegen.common import Failures, ascii_name, failure_text, flat_index, not_lowered
-from tir.codegen.cuda.checks import (
-    comparison_type, conditions_to_defer, deferrable_checks, limits_of, may_deadlock,
-)  # fmt: skip
+from tir.codegen.cuda.checks import comparison_type, conditions_to_defer, deferrable_checks, limits_of, may_deadlock
 from tir.codegen.cuda.expressions import ExpressionPrinter, Level
 from tir.codegen.cuda.helpers import definitions_for
 from tir.codegen.cuda.ordering import (
-    acquiring_atomics,
-    leaves_wgmma_in_flight,
-    opening_sync,
-    wgmma_accumulators,
-    with_pinned_registers,
-)
+    acquiring_atomics, leaves_wgmma_in_flight, opening_sync, wgmma_accumulators, with_pinned_registers,
+)  # fmt: skip
 from tir.codegen.cuda.spelling import c_type, is_reserved, literal, safe_stem, string_literal
 from tir.codegen.cuda.user_code import imported_text, prelude
 from tir.errors import Span
@@ -35,8 +29,8 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX, has_checks
 from tir.ir.function import MIN_BLOCKS, PLAIN_STORES, READ_ONCE, RESTRICT, STARTS_EARLY
-from tir.ir.print_expr import NameTable
 from tir.ir.node import HAS_EFFECT
+from tir.ir.print_expr import NameTable
 from tir.ir.stmt import KEEP_ROLLED, UNROLL_LATE
 from tir.ir.target import Gpu, gpu_of
 from tir.runtime.signature import FailureKind, assertion_text
@@ -79,8 +73,8 @@ def generate_device(module: IRModule, failures: Failures) -> DeviceCode:
     trapping = {name for group in called if any(may_deadlock(module[each]) for each in group) for name in group}
     lines: list[tuple[str, Span | None]] = []
     for name in order:
-        printer = _FunctionPrinter(module, gpu_of(module[name].target), code, name in trapping, failures)
-        lines += [*[("", None)] * bool(lines), *printer.function(module[name])]
+        printer = _FunctionPrinter(module, module[name], code, name in trapping, failures)
+        lines += [*[("", None)] * bool(lines), *printer.function()]
     bodies = "\n".join(text for text, _ in lines)
     own = [prelude(), imported_text(sources)] if (sources := sources_of(module.values())) else []
     return code._replace(
@@ -91,20 +85,23 @@ def generate_device(module: IRModule, failures: Failures) -> DeviceCode:
 
 
 class _FunctionPrinter:
-    def __init__(self, module: IRModule, gpu: Gpu, code: DeviceCode, traps: bool, failures: Failures) -> None:
+    def __init__(self, module: IRModule, func: PrimFunc, code: DeviceCode, traps: bool, failures: Failures) -> None:
         self._module, self._symbols, self._traps, self._failures = module, code.symbols, traps, failures
-        self._gpu, self._has_checks, self._can_fail = gpu, code.has_checks, code.can_fail
+        self._gpu, self._has_checks, self._can_fail = gpu_of(func.target), code.has_checks, code.can_fail
+        self._lengths = array_lengths(func)
+        self._span = func.span or _first_span(func)  # Of the statement that is being written, or the last that has one.
+        self._func = func = legalize_arithmetic(func, self._gpu)
         self._x = ExpressionPrinter(self._call, self._check, set(code.symbols.values()).__contains__)
-        self._x.sources = sources_of(module.values())
+        self._x.sources, self._x.acquires = sources_of(module.values()), acquiring_atomics(func, module)
+        accesses = find_accesses(func.body, module, inlines_lets=False)
+        self._written = {access.root for access in accesses if access.is_write}
+        self._needs_alignment = {access.root for access in accesses if _needs_alignment(access)}
+        self._accumulators, self._opening_sync = wgmma_accumulators(func), opening_sync(func)
+        # Pointers to global memory, whose vector stores must not be split.
+        self._global = set(func.params if func.is_kernel and not func.attrs.get(PLAIN_STORES) else ())
         self._lines: list[tuple[str, Span | None]] = []
-        self._span: Span | None = None  # Of the statement that is being written, or else of the last that has one.
         self._indent = ""
-        self._lengths: dict[Var, int] = {}  # Of its arrays.
-        self._needs_alignment: set[Var] = set()
-        self._accumulators: set[Var] = set()  # Of wgmma.
-        self._global: set[Var] = set()  # Pointers to global memory, whose vector stores must not be split.
         self._allocated: list[Var] = []  # Those in scope.
-        self._opening_sync: Stmt | None = None
         self._deferred: dict[int, str] | None = None  # In a loop with deferred checks, the maximum index of each.
 
     def _call(self, call: FunctionCall, args: list[str]) -> str:
@@ -141,24 +138,16 @@ class _FunctionPrinter:
         self._indent, self._span = self._indent[:-2], span
         self._line("}")
 
-    def function(self, func: PrimFunc) -> list[tuple[str, Span | None]]:
-        self._lengths, self._span = array_lengths(func), func.span or _first_span(func)
-        func = legalize_arithmetic(func, self._gpu)
-        accesses = find_accesses(func.body, self._module, inlines_lets=False)
-        written = {access.root for access in accesses if access.is_write}
-        self._needs_alignment = {access.root for access in accesses if _needs_alignment(access)}
-        self._accumulators = wgmma_accumulators(func)
-        self._global = set(func.params if func.is_kernel and not func.attrs.get(PLAIN_STORES) else ())
-        self._opening_sync, self._x.acquires = opening_sync(func), acquiring_atomics(func, self._module)
+    def function(self) -> list[tuple[str, Span | None]]:
+        func, written = self._func, self._written
         is_dependent_launch = func.is_kernel and func.attrs.get(STARTS_EARLY)
         # NVRTC takes restricted data to be constant, and could read it before the wait.
         restricted = () if is_dependent_launch else func.attrs.get(RESTRICT, ())
         params = []
         for position, param in enumerate(func.params):
             if param.scope == ptx.TENSOR_MAP_SCOPE:
-                params.append(
-                    f"const {'__grid_constant__ TensorMap' if func.is_kernel else 'TensorMap&'} {self._x.define(param)}"
-                )
+                kind = "__grid_constant__ TensorMap" if func.is_kernel else "TensorMap&"
+                params.append(f"const {kind} {self._x.define(param)}")
                 continue
             kind, name = self._x.declaration(param).rsplit(" ", 1)
             if position in restricted:
@@ -171,7 +160,8 @@ class _FunctionPrinter:
         if func.name in self._can_fail:
             params.append("int* status")
         if func.is_kernel:
-            bounds = ", ".join(map(str, _launch_bounds(func, self._gpu)))
+            blocks = func.attrs.get(MIN_BLOCKS)
+            bounds = str(_max_threads(func, self._gpu)) + ("" if blocks is None else f", {int(blocks)}")
             opening = f'extern "C" __global__ void __launch_bounds__({bounds})'
             if (cluster := cluster_size(func.attrs, func)) > 1:
                 opening += f" __cluster_dims__({cluster}, 1, 1)"
@@ -180,18 +170,18 @@ class _FunctionPrinter:
         with self._braces(f"{opening} {self._symbols[func.name]}({', '.join(params)})"):
             if is_dependent_launch:
                 self._line("wait_for_last_kernel();")
-            self._sequence(func.body, func)
+            self._sequence(func.body)
         return self._lines
 
-    def _sequence(self, body: Seq, func: PrimFunc) -> None:
+    def _sequence(self, body: Seq) -> None:
         depth = len(self._allocated)
         for stmt in body:
             self._span = stmt.span or self._span
-            self._statement(stmt, func)
+            self._statement(stmt)
             self._x.analyzer.learn(stmt)
         del self._allocated[depth:]
 
-    def _statement(self, stmt: Stmt, func: PrimFunc) -> None:
+    def _statement(self, stmt: Stmt) -> None:
         x = self._x
         match stmt:
             case Bind(var, value):
@@ -215,9 +205,7 @@ class _FunctionPrinter:
             case Evaluate() if stmt is self._opening_sync:
                 self._line("cluster_sync_after_init();")
             case Evaluate(Call() as call) if is_imported(call, x.sources):
-                self._line(
-                    f"{x.text(call.replace(dtype=VOID))};"
-                )  # The type that an unused call states is often wrong.
+                self._line(f"{x.text(call.replace(dtype=VOID))};")  # An unused call often states a wrong type.
             case Evaluate(value):
                 self._line(f"{x.text(value)};")
             case Assert(condition, message):
@@ -225,50 +213,50 @@ class _FunctionPrinter:
                 number = self._failures.add(FailureKind.PLAIN, assertion_text(message), stmt.span)
                 self._line(f'if (!{x.text(condition, Level.UNARY)}) {{ *status = {number}; asm volatile("exit;"); }}')
             case If():
-                self._if(stmt, func)
+                self._if(stmt)
             case For() if stmt.axis is None and self._deferred is None and (checks := deferrable_checks(stmt)):
-                self._for_with_deferred_checks(stmt, checks, func)
+                self._for_with_deferred_checks(stmt, checks)
             case For() if stmt.axis is None:
-                self._for(stmt, func)
+                self._for(stmt)
             case While(condition, body):
                 with self._braces(f"while ({x.text(condition)})"):
                     if not any(call.op.effects & HAS_EFFECT for call in walk(stmt, Call)):
                         self._line('asm volatile("");')  # C++ may assume that a loop with no side effect ends.
                     x.analyzer.assume(condition)
-                    self._sequence(body, func)
+                    self._sequence(body)
             case Break() | Continue():
                 self._line(f"{type(stmt).__name__.lower()};")
             case Return(result):
-                self._line("return;" if result is None or func.is_kernel else f"return {x.text(result)};")
+                self._line("return;" if result is None or self._func.is_kernel else f"return {x.text(result)};")
             case LaunchThread(var, axis, _, body) if not axis.is_virtual:
                 enter_launch(x.analyzer, stmt, self._gpu)
                 if any(used is var for used in walk(body, Var)):
                     self._line(f"{x.declaration(var, 'const ')} = {axis};")
-                self._sequence(body, func)
+                self._sequence(body)
             case Attr():
-                self._sequence(stmt.body, func)
+                self._sequence(stmt.body)
             case _:
                 raise not_lowered(stmt)
 
-    def _if(self, branch: If, func: PrimFunc, keyword: str = "if") -> None:
+    def _if(self, branch: If, keyword: str = "if") -> None:
         with self._braces(f"{keyword} ({self._x.branch_condition(branch)})"):
             self._x.analyzer.assume(branch.condition)
-            self._sequence(branch.then_body, func)
+            self._sequence(branch.then_body)
         if not branch.else_body:
             return
         self._lines.pop()  # The closing brace goes on the line of the `else`.
         first, *others = branch.else_body
         with self._x.analyzer.assuming(branch.condition, False):
             if isinstance(first, If) and not others:
-                self._if(first, func, "} else if")
+                self._if(first, "} else if")
                 return
             with self._braces("} else"):
                 loops = [each for each in branch.else_body if isinstance(each, For) and UNROLL_LATE in each.annotations]
                 if any((ops.constant_value(each.extent) or 0) >= _LONG_UNROLLED for each in loops):
                     self._line('asm volatile("");')  # Or NVRTC may make selects of it, which the other side pays for.
-                self._sequence(branch.else_body, func)
+                self._sequence(branch.else_body)
 
-    def _for(self, loop: For, func: PrimFunc) -> None:
+    def _for(self, loop: For) -> None:
         x = self._x
         start, stop = x.text(loop.start), x.text(loop.stop, Level.SUM)
         if loop.kind is ForKind.UNROLLED and ops.constant_value(loop.extent) is None:
@@ -285,9 +273,9 @@ class _FunctionPrinter:
                 first, stop = f"{first}, {limit} = {stop}", limit
             with self._braces(f"for ({first}; {name} < {stop}; ++{name})"):
                 x.analyzer.enter(loop)
-                self._sequence(loop.body, func)
+                self._sequence(loop.body)
 
-    def _for_with_deferred_checks(self, loop: For, checks: list[Call], func: PrimFunc) -> None:
+    def _for_with_deferred_checks(self, loop: For, checks: list[Call]) -> None:
         x, needs = self._x, conditions_to_defer(loop, checks)
         unproved = dict.fromkeys(x.text(each, Level.UNARY) for each in needs if not x.analyzer.can_prove(each))
         with self._braces(f"if ({' && '.join(unproved)})" if unproved else "/* The checks wait for the loop. */"):
@@ -295,14 +283,14 @@ class _FunctionPrinter:
             for check, name in zip(checks, greatest, strict=True):
                 self._line(f"{comparison_type(check)} {name} = 0;")
             self._deferred = dict(zip(map(id, checks), greatest, strict=True))
-            self._for(loop, func)
+            self._for(loop)
             self._deferred = {}
             for check, name in zip(checks, greatest, strict=True):
                 self._line(f"{self._check(check, ', '.join([name, *map(x.text, limits_of(check))]))};")
         if unproved:
             self._lines.pop()
             with self._braces("} else"):
-                self._for(loop, func)
+                self._for(loop)
         self._deferred = None
 
     def _constant(self, table: Constant) -> None:
@@ -319,20 +307,16 @@ class _FunctionPrinter:
         x, buffer, data = self._x, allocation.buffer, allocation.data
         x.pointees[data], kind = buffer.dtype, c_type(buffer.dtype)
         alignment = f"__align__({alignment_in_kernel(allocation, self._gpu)})"
+        name = x.define(data)
         if buffer.scope() == "shared.dyn":
-            self._line(f"extern __shared__ {alignment} {kind} {x.define(data)}[];")
-            return
-        count = self._lengths[data]
-        if buffer.scope() == "shared":
-            self._line(f"__shared__ {alignment} {kind} {x.define(data)}[{count}];")
-            return
-        if count == 1:
-            x.scalars[data] = x.define(data)
-            self._line(f"{kind} {x.scalars[data]};")
-        elif data in self._needs_alignment:
-            self._line(f"{alignment} {kind} {x.define(data)}[{count}];")
+            self._line(f"extern __shared__ {alignment} {kind} {name}[];")
+        elif buffer.scope() == "shared":
+            self._line(f"__shared__ {alignment} {kind} {name}[{self._lengths[data]}];")
+        elif self._lengths[data] == 1:
+            x.scalars[data] = name
+            self._line(f"{kind} {name};")
         else:
-            self._line(f"{kind} {x.define(data)}[{count}];")
+            self._line(f"{alignment} " * (data in self._needs_alignment) + f"{kind} {name}[{self._lengths[data]}];")
 
 
 def _first_span(func: PrimFunc) -> Span | None:
@@ -344,11 +328,6 @@ def _needs_alignment(access: Access) -> bool:
     if access.buffer is None or access.buffer.dtype is not access.root.pointee:
         return True
     return any(index.dtype.lanes > 1 for index in access.indices or ())
-
-
-def _launch_bounds(kernel: PrimFunc, gpu: Gpu) -> list[int]:
-    blocks = kernel.attrs.get(MIN_BLOCKS)
-    return [_max_threads(kernel, gpu), *([] if blocks is None else [int(blocks)])]
 
 
 def _max_threads(kernel: PrimFunc, gpu: Gpu) -> int:

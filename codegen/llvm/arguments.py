@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 
 from tir.analysis.overlap import Demand
 from tir.codegen.common import string_operand
@@ -40,9 +39,7 @@ def _per_axis(start: int) -> Callable[..., Any]:
 def _first_overlap(e: Emitter, args: Any, position: int, row: str) -> Any:
     if _FIRST_OVERLAP not in e.module.globals:
         _define_first_overlap(e.module)
-    demands = bytearray(map(int, row[:position].ljust(position, "0")))
-    table = ir.GlobalVariable(e.module, kind := ir.ArrayType(I8, position), e.module.get_unique_name("tir.overlap"))
-    table.initializer, table.global_constant, table.linkage, table.type = kind(demands), True, "private", POINTER
+    table = e.constant_bytes(bytes(map(int, row[:position].ljust(position, "0"))), "tir.overlap", align=None)
     return e.b.call_named(_FIRST_OVERLAP, I64, args, word(position), table)
 
 

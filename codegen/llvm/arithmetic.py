@@ -8,8 +8,7 @@ from tir.codegen.common import not_lowered
 from tir.codegen.llvm import elementary
 from tir.codegen.llvm.emitter import Emitter, constant, shaped, suffix, value_type
 from tir.ir import (
-    BFLOAT16, BOOL, FLOAT32, INT32, NE, Add, And, Binary, Call, Compare, Div, Division, DType, Max,
-    Min, Mul, Or, Sub,
+    BFLOAT16, BOOL, FLOAT32, INT32, NE, Add, And, Binary, Call, Compare, Div, Division, DType, Max, Min, Mul, Or, Sub,
 )  # fmt: skip
 from tir.ir.intrinsics import INTRINSICS
 from tir.runtime.native import I1, I32

@@ -72,6 +72,13 @@ class Emitter:
             self.module.globals[name].attributes.add("readnone")
         return value
 
+    def constant_bytes(self, data: bytes, name: str = "tir.constant", align: int | None = 64) -> Any:
+        kind = ir.ArrayType(I8, len(data))
+        variable = ir.GlobalVariable(self.module, kind, self.module.get_unique_name(name))
+        variable.initializer, variable.align = kind(bytearray(data)), align
+        variable.global_constant, variable.linkage, variable.type = True, "private", POINTER
+        return variable
+
     def outline(self, name: str, *operands: Any) -> "Emitter":
         """The emitter of a function outlined from this one, with the same facts."""
         kind = ir.FunctionType(I32, [POINTER, *operands])

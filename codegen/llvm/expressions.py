@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llvmlite import ir
 
 from tir.analysis.accesses import is_vector_atomic
 from tir.codegen.common import flat_index, not_lowered
@@ -16,7 +15,7 @@ from tir.ir import (
     FunctionCall, IntImm, Let, Mul, Not, Or, Ramp, Shuffle, StringImm, Sub, Var, ops,
 )  # fmt: skip
 from tir.ir.intrinsics import PRINT
-from tir.runtime.native import I1, I32, I8, POINTER, word
+from tir.runtime.native import I1, I32, POINTER, word
 
 
 class ExpressionWriter:
@@ -50,9 +49,8 @@ class ExpressionWriter:
                 return e.splat(expr.dtype, self.value(operand))
             case Ramp(base, stride, lanes):
                 iota = value_type(expr.dtype)([constant(base.dtype.wrap(lane), base.dtype) for lane in range(lanes)])
-                return b.add(
-                    e.splat(expr.dtype, self.value(base)), b.mul(e.splat(expr.dtype, self.value(stride)), iota)
-                )
+                first = e.splat(expr.dtype, self.value(base))
+                return b.add(first, b.mul(e.splat(expr.dtype, self.value(stride)), iota))
             case Shuffle(vectors, picked):
                 given = [lane for vector in vectors for lane in self._lanes(self.value(vector), vector.dtype)]
                 return e.pack(expr.dtype, [given[index] for index in picked])
@@ -66,7 +64,7 @@ class ExpressionWriter:
             case AddressOf(buffer, indices):
                 return self._addresses(buffer, flat_index(buffer, indices), is_inside=False)[0]
             case StringImm(text):
-                return self.constant_bytes(text.encode(errors="replace") + b"\0")
+                return e.constant_bytes(text.encode(errors="replace") + b"\0")
             case Call(_, op, args) if op.is_elementwise:
                 return arithmetic.elementwise(e, expr, [self.value(arg) for arg in args])
             case Call(_, op) if op is PRINT:
@@ -96,16 +94,6 @@ class ExpressionWriter:
 
     def word(self, expr: Expr) -> Any:
         return self.e.resize(self.value(expr), expr.dtype)
-
-    def constant_bytes(self, data: bytes) -> Any:
-        kind = ir.ArrayType(I8, len(data))
-        variable = ir.GlobalVariable(self.e.module, kind, self.e.module.get_unique_name("tir.constant"))
-        variable.initializer = kind(bytearray(data))
-        variable.global_constant = True
-        variable.linkage = "private"
-        variable.align = 64
-        variable.type = POINTER
-        return variable
 
     def _lanes(self, value: Any, dtype: DType) -> list[Any]:
         if dtype.lanes == 1:
@@ -159,8 +147,7 @@ class ExpressionWriter:
         if call.callee not in self._functions:
             raise not_lowered(call, f"the call of the kernel `{call.callee}`")
         result = self.b.slot(value_type(call.dtype)) if call.dtype.bits else POINTER(None)
-        status = self.b.call(
-            self._functions[call.callee], [self.e.call, result, *[self.value(arg) for arg in call.args]]
-        )
+        args = [self.value(arg) for arg in call.args]
+        status = self.b.call(self._functions[call.callee], [self.e.call, result, *args])
         self.e.leave_unless(self.b.equal(status, 0), status)
         return self.b.load(result, typ=value_type(call.dtype)) if call.dtype.bits else None

@@ -59,7 +59,7 @@ class StatementWriter:
             case DeclBuffer():
                 pass
             case Constant(data, buffer, values):
-                e.values[data] = self._expressions.constant_bytes(np.array(values, buffer.dtype.numpy).tobytes())
+                e.values[data] = e.constant_bytes(np.array(values, buffer.dtype.numpy).tobytes())
             case BufferStore(buffer, value, indices):
                 self._expressions.store(buffer, flat_index(buffer, indices), value)
             case Evaluate(value):

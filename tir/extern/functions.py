@@ -1,7 +1,7 @@
 """The table of known C and CUDA functions. Those that are math ops come from the ops' own records."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
@@ -72,13 +72,17 @@ _ROUNDINGS = {"rn": "round", "rz": "trunc", "ru": "ceil", "rd": "floor"}
 _INTEGER_NAMES = {"int": INT32, "uint": UINT32, "ll": INT64, "ull": UINT64}
 
 
+def _of_one_type(
+    table: Mapping[str, tuple[int, Formula | None]], library: Library, dtype: DType, pattern: str = "{}"
+) -> list[CFunction]:
+    """From the number of operands and the formula of each."""
+    return [CFunction(pattern.format(name), library, (dtype,) * n, dtype, each) for name, (n, each) in table.items()]
+
+
 def _float_functions(real: DType) -> list[CFunction]:
     ending, letter, word = ("f", "f", "float") if real is FLOAT32 else ("", "d", "double")
-    functions = [
-        CFunction(name + ending, library, (real,) * count, real, formula)
-        for library, table in ((Library.TIR, _INTRINSIC_FLOATS), (Library.CUDA, _CUDA_FLOATS))
-        for name, (count, formula) in table.items()
-    ]
+    functions = _of_one_type(_INTRINSIC_FLOATS, Library.TIR, real, "{}" + ending)
+    functions += _of_one_type(_CUDA_FLOATS, Library.CUDA, real, "{}" + ending)
     for names, params, result, outputs in (
         ("j0 j1 y0 y1 logb", (real,), real, ()),
         ("fdim remainder", (real, real), real, ()),
@@ -92,9 +96,8 @@ def _float_functions(real: DType) -> list[CFunction]:
         ("sincos", (real,), VOID, (real, real)),
     ):
         functions += [CFunction(name + ending, Library.LIBM, params, result, None, outputs) for name in names.split()]
-    operations = {letter + name: entry for name, entry in _ARITHMETIC.items()} | {
-        f"fma{ending}": (3, _intrinsic("fma"))
-    }
+    operations = {letter + name: entry for name, entry in _ARITHMETIC.items()}
+    operations[f"fma{ending}"] = 3, _intrinsic("fma")
     for mode, rounding in _ROUNDINGS.items():
         functions += [
             CFunction(f"__{name}_{mode}", Library.CUDA, (real,) * count, real, formula if mode == "rn" else None)
@@ -114,17 +117,11 @@ def _float_functions(real: DType) -> list[CFunction]:
 
 
 def _approximations() -> list[CFunction]:
-    formulas_by_name: dict[str, tuple[int, Formula]] = {
-        **{
-            f"__{name}f": _INTRINSIC_FLOATS[name] for name in "exp exp10 log log2 log10 sin cos tan pow fdivide".split()
-        },
-        "__frsqrt_rn": (1, _rsqrt),
-        "__saturatef": (1, lambda x: ops.minimum(ops.maximum(x, like(x, 0)), like(x, 1))),
-    }
-    return [
-        CFunction(name, Library.CUDA, (FLOAT32,) * count, FLOAT32, formula)
-        for name, (count, formula) in formulas_by_name.items()
-    ]
+    names = "exp exp10 log log2 log10 sin cos tan pow fdivide".split()
+    fast = {f"__{name}f": _INTRINSIC_FLOATS[name] for name in names}
+    fast["__frsqrt_rn"] = 1, _rsqrt
+    fast["__saturatef"] = 1, lambda x: ops.minimum(ops.maximum(x, like(x, 0)), like(x, 1))
+    return _of_one_type(fast, Library.CUDA, FLOAT32)
 
 
 def _half_functions() -> list[CFunction]:
@@ -135,12 +132,9 @@ def _half_functions() -> list[CFunction]:
     operators = {name: _ARITHMETIC[name] for name in ("add", "sub", "mul", "div")}
     operators |= {name.replace("fm", "m"): _INTRINSIC_FLOATS[name] for name in ("fmin", "fmax")}
     operators |= {"fma": _INTRINSIC_FLOATS["fma"], "abs": _INTRINSIC_FLOATS["fabs"], "neg": (1, ops.negate)}
-    functions = [
-        CFunction(pattern.format(name), Library.TIR, (FLOAT32,) * count, FLOAT32, formula)
-        for patterns, table in ((("h{}", "h2{}"), math), (("__h{}", "__h{}2"), operators))
-        for pattern in patterns
-        for name, (count, formula) in table.items()
-    ]
+    functions = []
+    for pattern, table in (("h{}", math), ("h2{}", math), ("__h{}", operators), ("__h{}2", operators)):
+        functions += _of_one_type(table, Library.TIR, FLOAT32, pattern)
     for name, half in (("half", FLOAT16), ("bfloat16", BFLOAT16)):
         functions.append(CFunction(f"__{name}2float", Library.TIR, (half,), FLOAT32, lambda x: x))
         functions += [

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from tir.ir import (
-    BLOCK_AXES, FLOAT32, GRID_AXES, INT32, VOID, BufferLoad, Call, Expr, StringImm, Var, intrinsics, ops,
-)  # fmt: skip
+from tir.ir import BLOCK_AXES, FLOAT32, GRID_AXES, INT32, VOID, BufferLoad, Call, Expr, StringImm, Var, intrinsics, ops
 
 # Whoever runs a kernel's line gives these their values.
 THREAD_POSITION = {axis: Var(str(axis), INT32) for axis in GRID_AXES + BLOCK_AXES}

@@ -194,11 +194,8 @@ class Calls:
         self, fragment: Expr, m: Expr, n: Expr, k: Expr, index: Expr, destination: Expr, stride: Expr, layout: Expr
     ) -> Stmt:
         accumulator = self._tile(fragment, (m, n, k), index, "wmma.accumulator")
-        return _assign(
-            PER_LANE,
-            self._in_memory(destination, stride, accumulator.first.dtype, _is_row_major(layout)),
-            accumulator.at,
-        )
+        target = self._in_memory(destination, stride, accumulator.first.dtype, _is_row_major(layout))
+        return _assign(PER_LANE, target, accumulator.at)
 
     def tvm_mma_sync(
         self, d: Expr, d_index: Expr, a: Expr, a_index: Expr, b: Expr, b_index: Expr, c: Expr, c_index: Expr

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tir.errors import TirError
 from tir.ir import (
-    Buffer, BufferLoad, DType, Evaluate, Expr, For, ForKind, PrimFunc, Stmt, ThreadAxis, Var, intrinsics,
-    new_buffer, ops, seq, tiles,
+    Buffer, BufferLoad, DType, Evaluate, Expr, For, ForKind, PrimFunc, Stmt, ThreadAxis, Var, intrinsics, new_buffer,
+    ops, seq, tiles,
 )  # fmt: skip
 from tir.ir.target import WARP_SIZE
 from tir.tvm_intrinsics.fragments import PER_LANE, SIDE
@@ -46,7 +46,7 @@ _WARP_LAYOUTS: dict[tuple[int, int], Layout] = {
 }
 
 
-class _Tile(NamedTuple):
+class _Parameter(NamedTuple):
     """A parameter of an intrinsic."""
 
     name: str
@@ -66,29 +66,26 @@ class _Tile(NamedTuple):
         return BufferLoad(buffer, _WARP_LAYOUTS[self.shape](i, j) if self.scope == "warp" else (i, j))
 
 
-def _operand(role: str, dtype: str, is_transposed: bool, is_wmma: bool) -> _Tile:
+def _operand(role: str, dtype: str, is_transposed: bool, is_wmma: bool) -> _Parameter:
     """The registers hold A by rows and B by columns, whichever way the tile lay in memory."""
-    depth = SIDE if is_wmma else 2 * SIDE // DType(dtype).bytes
-    shape = (SIDE, depth) if (role == "a") != is_transposed else (depth, SIDE)
+    size_k = SIDE if is_wmma else 2 * SIDE // DType(dtype).bytes
+    shape = (SIDE, size_k) if (role == "a") != is_transposed else (size_k, SIDE)
     order = f"{'the transpose of ' * is_transposed}operand {role.upper()}" if role == "b" or is_transposed else None
-    return _Tile(role.upper(), dtype, f"wmma.matrix_{role}" if is_wmma else "warp", shape, order)
+    return _Parameter(role.upper(), dtype, f"wmma.matrix_{role}" if is_wmma else "warp", shape, order)
 
 
-def _accumulator(dtype: str, is_wmma: bool) -> _Tile:
-    return _Tile("C", dtype, "wmma.accumulator" if is_wmma else "warp")
+def _accumulator(dtype: str, is_wmma: bool) -> _Parameter:
+    return _Parameter("C", dtype, "wmma.accumulator" if is_wmma else "warp")
 
 
-def _intrinsic(params: Sequence[_Tile], describe: Callable[..., Stmt], implement: Callable[..., Stmt]) -> Parts:
+def _intrinsic(params: Sequence[_Parameter], describe: Callable[..., Stmt], implement: Callable[..., Stmt]) -> Parts:
     def function(name: str, body: Callable[..., Stmt]) -> PrimFunc:
         buffers = tuple(tile.declared() for tile in params)
         sizes = tuple(size for buffer in buffers for size in buffer.layout if isinstance(size, Var))
         return PrimFunc(name, tuple(buffer.data for buffer in buffers), sizes, buffers, seq(body(*buffers)))
 
-    return (
-        function("description", describe),
-        function("implementation", implement),
-        tuple(tile.order for tile in params),
-    )
+    orders = tuple(tile.order for tile in params)
+    return function("description", describe), function("implementation", implement), orders
 
 
 def _call(name: str, *args: Any, dtype: str = "handle") -> Stmt:
@@ -116,14 +113,14 @@ def _registers(view: Buffer, lane: Expr, half: int = 0) -> tuple[Expr, Expr]:
     return view.data, view.elem_offset + lane * view.shape[1] + view.shape[1] // 2 * half
 
 
-def _copying(to: _Tile, target: Buffer, source: _Tile, origin: Buffer) -> Stmt:
+def _copying(to: _Parameter, target: Buffer, source: _Parameter, origin: Buffer) -> Stmt:
     def move(i: Expr, j: Expr) -> Stmt:
         return tiles.assign(to.element(target, i, j), source.element(origin, i, j))
 
     return tiles.loop_nest(to.shape, move, ForKind.SERIAL)
 
 
-def _fill(tile: _Tile) -> Parts:
+def _fill(tile: _Parameter) -> Parts:
     zero = ops.const(0, DType(tile.dtype))
 
     def describe(c: Buffer) -> Stmt:
@@ -139,7 +136,7 @@ def _fill(tile: _Tile) -> Parts:
 
 def _load(role: str, dtype: str, is_transposed: bool, is_wmma: bool, scope: str) -> Parts:
     tile = _operand(role, dtype, is_transposed, is_wmma)
-    memory = _Tile("Source", dtype, scope, tile.shape)
+    memory = _Parameter("Source", dtype, scope, tile.shape)
 
     def load_matrices(source: Buffer, target: Buffer, lane: Expr) -> Stmt:
         # Each group of eight lanes names the rows of one quarter. Those of a transposed tile go across, then down.
@@ -160,8 +157,8 @@ def _load(role: str, dtype: str, is_transposed: bool, is_wmma: bool, scope: str)
     return _intrinsic([memory, tile], lambda source, target: _copying(tile, target, memory, source), implement)
 
 
-def _store(tile: _Tile, scope: str) -> Parts:
-    memory = _Tile("Target", tile.dtype, scope)
+def _store(tile: _Parameter, scope: str) -> Parts:
+    memory = _Parameter("Target", tile.dtype, scope)
 
     def implement(c: Buffer, target: Buffer) -> Stmt:
         pointer, stride = target.access_ptr("w"), target.strides[0]
@@ -174,18 +171,18 @@ def _store(tile: _Tile, scope: str) -> Parts:
     return _intrinsic([tile, memory], lambda c, target: _copying(memory, target, tile, c), implement)
 
 
-def _multiply(dtype: str, sum_type: str, transposes_a: bool, transposes_b: bool, is_wmma: bool) -> Parts:
+def _multiply(dtype: str, acc_type: str, transposes_a: bool, transposes_b: bool, is_wmma: bool) -> Parts:
     left, right = _operand("a", dtype, transposes_a, is_wmma), _operand("b", dtype, transposes_b, is_wmma)
-    total, depth = _accumulator(sum_type, is_wmma), max(left.shape)
+    accumulator, size_k = _accumulator(acc_type, is_wmma), max(left.shape)
 
     def describe(a: Buffer, b: Buffer, c: Buffer) -> Stmt:
         def update(i: Expr, j: Expr, k: Expr) -> Stmt:
             x = left.element(a, k, i) if transposes_a else left.element(a, i, k)
             y = right.element(b, j, k) if transposes_b else right.element(b, k, j)
-            place = total.element(c, i, j)
-            return tiles.assign(place, place + ops.cast(sum_type, x) * ops.cast(sum_type, y))
+            place = accumulator.element(c, i, j)
+            return tiles.assign(place, place + ops.cast(acc_type, x) * ops.cast(acc_type, y))
 
-        return tiles.loop_nest((SIDE, SIDE, depth), update, ForKind.SERIAL)
+        return tiles.loop_nest((SIDE, SIDE, size_k), update, ForKind.SERIAL)
 
     def implement(a: Buffer, b: Buffer, c: Buffer) -> Stmt:
         if is_wmma:
@@ -194,15 +191,15 @@ def _multiply(dtype: str, sum_type: str, transposes_a: bool, transposes_b: bool,
         def eight_columns(lane: Expr, half: int) -> Stmt:
             operands = *_registers(a, lane), *_registers(b, lane, half), *_registers(c, lane, half)
             return _call(
-                "ptx_mma", f"m16n8k{depth}", "row", "col", dtype, dtype, sum_type, *operands, False, dtype=sum_type
+                "ptx_mma", f"m16n8k{size_k}", "row", "col", dtype, dtype, acc_type, *operands, False, dtype=acc_type
             )
 
         return _in_each_lane(lambda lane: seq(eight_columns(lane, 0), eight_columns(lane, 1)))
 
-    return _intrinsic([left, right, total], describe, implement)
+    return _intrinsic([left, right, accumulator], describe, implement)
 
 
-_PRODUCTS = [("float16", "float32"), ("float16", "float16"), ("bfloat16", "float32"), ("int8", "int32")]
+_GEMM_TYPES = [("float16", "float32"), ("float16", "float16"), ("bfloat16", "float32"), ("int8", "int32")]
 _SHARED = ("shared", "shared.dyn")
 
 
@@ -211,43 +208,34 @@ def _short(dtype: str, is_wmma: bool) -> str:
 
 
 def _group(
-    is_wmma: bool, load_scope: str, store_scope: str, dtype: str, sum_type: str, transposes_a: bool, transposes_b: bool
+    is_wmma: bool, load_scope: str, store_scope: str, dtype: str, acc_type: str, transposes_a: bool, transposes_b: bool
 ) -> Iterator[tuple[str, str, Callable[[], Parts]]]:
     """The role, the name and the maker of each of the five intrinsics that make up a GEMM."""
-    short, total = _short(dtype, is_wmma), _short(sum_type, is_wmma)
+    short, acc = _short(dtype, is_wmma), _short(acc_type, is_wmma)
     loaded, stored = load_scope.replace(".", "_"), store_scope.replace(".", "_")
-    accumulator = _accumulator(sum_type, is_wmma)
-    yield (
-        "init",
-        f"wmma_fill_16x16x16_{total}" if is_wmma else f"mma_fill_16x16_{total}",
-        functools.partial(_fill, accumulator),
-    )
+    accumulator = _accumulator(acc_type, is_wmma)
+    name = f"wmma_fill_16x16x16_{acc}" if is_wmma else f"mma_fill_16x16_{acc}"
+    yield "init", name, functools.partial(_fill, accumulator)
     for role, is_transposed in (("a", transposes_a), ("b", transposes_b)):
         operand = f"{short}_{role}{'_trans' * is_transposed}"
-        name = (
-            f"wmma_load_16x16x16_{operand}_{loaded}"
-            if is_wmma
-            else f"mma_ldmatrix_{operand}{loaded.removeprefix('shared')}"
-        )
+        dynamic = loaded.removeprefix("shared")
+        name = f"wmma_load_16x16x16_{operand}_{loaded}" if is_wmma else f"mma_ldmatrix_{operand}{dynamic}"
         yield f"load_{role}", name, functools.partial(_load, role, dtype, is_transposed, is_wmma, load_scope)
-    types, suffix = (
-        f"{short}{short}{total}",
-        "_trans_a" * transposes_a + ("_trans" if is_wmma else "_trans_b") * transposes_b,
-    )
+    types = f"{short}{short}{acc}"
+    suffix = "_trans_a" * transposes_a + ("_trans" if is_wmma else "_trans_b") * transposes_b
     name = f"wmma_sync_16x16x16_{types}{suffix}" if is_wmma else f"mma_{types}{suffix}"
-    yield "compute", name, functools.partial(_multiply, dtype, sum_type, transposes_a, transposes_b, is_wmma)
-    name = f"wmma_store_16x16x16_{total}_{stored}" if is_wmma else f"mma_store_16x16_{total}_{stored}_"
+    yield "compute", name, functools.partial(_multiply, dtype, acc_type, transposes_a, transposes_b, is_wmma)
+    name = f"wmma_store_16x16x16_{acc}_{stored}" if is_wmma else f"mma_store_16x16_{acc}_{stored}_"
     yield "store", name, functools.partial(_store, accumulator, store_scope)
 
 
 def _all() -> Iterator[tuple[str, Callable[[], Parts]]]:
     flags = (False, True)
-    choices = itertools.product(flags, _SHARED, ("global", *_SHARED), _PRODUCTS, flags, flags)
-    for is_wmma, load_scope, store_scope, (dtype, sum_type), transposes_a, transposes_b in choices:
+    choices = itertools.product(flags, _SHARED, ("global", *_SHARED), _GEMM_TYPES, flags, flags)
+    for is_wmma, load_scope, store_scope, (dtype, acc_type), transposes_a, transposes_b in choices:
         if is_wmma or dtype != "int8" or not transposes_a:  # No instruction transposes the bytes of A.
-            for role, name, make in _group(
-                is_wmma, load_scope, store_scope, dtype, sum_type, transposes_a, transposes_b
-            ):
+            group = _group(is_wmma, load_scope, store_scope, dtype, acc_type, transposes_a, transposes_b)
+            for role, name, make in group:
                 yield name, make
                 # TVM has a second store of each kind, in plain statements. Here they are one.
                 yield from [(f"{name}simple_", make)] * (role == "store" and not is_wmma)
@@ -260,8 +248,8 @@ def _names(is_wmma: bool, *choices: Any) -> dict[str, str]:
     names = {role: name for role, name, _ in _group(is_wmma, *choices)}
     for name in names.values():
         if name not in BUILT_IN:
-            products = ", ".join(f"{dtype} into {sum_type}" for dtype, sum_type in _PRODUCTS)
-            raise TirError(f"there is no intrinsic {name!r}", hint=f"they load from shared memory, and sum {products}")
+            known = ", ".join(f"{dtype} into {acc_type}" for dtype, acc_type in _GEMM_TYPES)
+            raise TirError(f"there is no intrinsic {name!r}", hint=f"they load from shared memory, and sum {known}")
     return names
 
 
