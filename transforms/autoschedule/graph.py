@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from tir.arith.polynomial import Polynomial
-from tir.ir import BufferLoad, Call, Division, Expr, Reducer, Var, walk
+from tir.ir import BufferLoad, Call, Division, Expr, Reducer, Var, ops, walk
 from tir.transforms.autoschedule.stages import TRUE, Axis, is_true
 
 
@@ -17,6 +17,11 @@ class Load:
     place: BufferLoad
     condition: Expr = TRUE
     strides: Mapping[Var, Polynomial] = field(default_factory=dict)  # Along the axes where they are known.
+
+    def value(self, element: Expr | None = None) -> Expr:
+        """As one expression, in which `element` may stand for the place."""
+        element = self.place if element is None else element
+        return ops.if_then_else(self.condition, element, ops.const(0, element.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +109,9 @@ class Graph:
     def reduced_bytes(self) -> int:
         """Of all the accumulators together."""
         return sum(var.dtype.bytes for each in self.reductions for var in each.results)
+
+    def has_iterations(self, reduction: Reduction) -> Expr:
+        return ops.all_of(axis.extent > 0 for axis in self.axes if axis.var in set(reduction.axes))
 
     def values_in(self, exprs: Iterable[Expr]) -> list[Var]:
         return list(dict.fromkeys(var for expr in exprs for var in walk(expr, Var) if var in self.definitions))

@@ -54,9 +54,9 @@ def dense_starts(graph: Graph, work: Workspace) -> dict[Access, Expr]:
 def flat_stride(strides: Mapping[Var, Polynomial], axes: Sequence[Axis], work: Workspace) -> Polynomial | None:
     """The stride along the axes taken as one, if they are evenly spaced."""
     own = [strides.get(axis.var) for axis in axes]
-    steps = zip(own, own[1:], axes[1:], strict=False)
+    neighbours = zip(own, own[1:], axes[1:], strict=False)
     is_even = all(own) and all(
-        inner and outer == inner * work.algebra.poly(axis.extent) for outer, inner, axis in steps
+        inner and outer == inner * work.algebra.poly(axis.extent) for outer, inner, axis in neighbours
     )
     return own[-1] if is_even else None
 
@@ -108,8 +108,8 @@ def period_of(graph: Graph, value: Expr, axis: Var, limit: int) -> int:
         analyzer.bind_range(member, ops.as_expr(0), ops.as_expr(size))
         for var in graph.needed([value]):
             match graph.definitions[var]:
-                case Load(place, condition):
-                    known[var] = substitute(ops.if_then_else(condition, place, ops.const(0, var.dtype)), known)
+                case Load() as load:
+                    known[var] = substitute(load.value(), known)
                 case Expr() as meaning:
                     known[var] = substitute(meaning, known)
         whole = rewrite(substitute(value, known), {Cast: functools.partial(_narrowed, wide, narrow)})
@@ -123,16 +123,16 @@ def _narrowed(wide: Expr, narrow: Expr, cast: Cast) -> Expr:
     return narrow if cast.value is wide and cast.dtype is narrow.dtype else cast
 
 
-def turned_loads(graph: Graph, work: Workspace) -> tuple[Axis | None, dict[Var, Load]]:
+def transposed_loads(graph: Graph, work: Workspace) -> tuple[Axis | None, dict[Var, Load]]:
     """An axis other than the last along which some of the widest loads run, and those loads."""
     if len(graph.axes) < 2:
         return None, {}
     main, written = widest(graph, accesses_of(graph), work), graph.axes[-1]
-    turned = {var: load for var, load in graph.loads.items() if load in main and not graph.inputs[var]}
-    turned = {var: load for var, load in turned.items() if load.strides.get(written.var, ONE) != ONE}
-    along = {var: innermost(graph, load, work) for var, load in turned.items()}
+    transposed = {var: load for var, load in graph.loads.items() if load in main and not graph.inputs[var]}
+    transposed = {var: load for var, load in transposed.items() if load.strides.get(written.var, ONE) != ONE}
+    along = {var: innermost(graph, load, work) for var, load in transposed.items()}
     read = next((axis for axis in graph.axes[:-1] if any(axis.var is each for each in along.values())), None)
-    return read, {var: load for var, load in turned.items() if read and along[var] is read.var}
+    return read, {var: load for var, load in transposed.items() if read and along[var] is read.var}
 
 
 def joined(graph: Graph, groups: Sequence[Sequence[Axis]], work: Workspace) -> tuple[Graph, list[list[Axis]]]:
@@ -180,6 +180,11 @@ def joined(graph: Graph, groups: Sequence[Sequence[Axis]], work: Workspace) -> t
         var: reductions[each] if isinstance(each, Reduction) else each for var, each in graph.definitions.items()
     }
     return Graph(axes, definitions, graph.stores), results
+
+
+def joined_in_store_order(graph: Graph, work: Workspace) -> Graph:
+    """For elementwise work."""
+    return joined(graph, [in_memory_order(graph.axes, widest(graph, graph.stores, work)[0], work)], work)[0]
 
 
 class Run(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, TypeGuard
 import numpy as np
 
 from tir.ir import (
-    FLOAT32, FLOAT64, Add, Call, Cast, Choice, DType, Div, Expr, FloatImm, Mul, Reducer, Select, Sub, Var, math_ops,
+    FLOAT32, FLOAT64, Add, Call, Cast, Choice, Div, DType, Expr, FloatImm, Mul, Reducer, Select, Sub, Var, math_ops,
     ops, ptx, structural_equal,
 )  # fmt: skip
 from tir.ir.equality import ValueNumbering
@@ -140,9 +140,8 @@ def with_online_reductions(graph: Graph) -> Graph:
             )
             definitions |= dict.fromkeys(summaries[key], merged)
         finish = summary.deviations if isinstance(summary, Squares) and form == "deviations" else summary.about
-        has_iterations = ops.all_of(axis.extent > 0 for axis in graph.axes if axis.var in set(definition.axes))
         result = finish(centre, scale, *summaries[key])
-        definitions[var] = ops.if_then_else(has_iterations, result, definition.starts[0])
+        definitions[var] = ops.if_then_else(graph.has_iterations(definition), result, definition.starts[0])
     return Graph(graph.axes, definitions, graph.stores).with_stores(graph.stores)
 
 

@@ -7,6 +7,7 @@ and runs one tile of rows of A at a time against all its panels. Operands are co
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from tir.arith.algebra import linearize
 from tir.ir import INT64, Buffer, Expr, ForKind, Var, indexing, ops, serial_loop
 from tir.runtime.processor import host_processor
 from tir.transforms.autoschedule.code import at_least_one, ceil_div, long
@@ -152,7 +153,7 @@ class _Matmul:
     ) -> None:
         code, b, contraction = self._code, self._product.b, self._contraction
         if not _runs_along(self._graph, b, contraction.columns, self._work):
-            self._pack_turned(origin, right, columns, depth, panels)
+            self._pack_transposed(origin, right, columns, depth, panels)
             return
         # By way of this line, a panel need not start where a run of B does.
         staged = code.buffer("B_line", b.dtype, [self._width], "global")
@@ -167,7 +168,7 @@ class _Matmul:
                     value = element(staged, panel * self._panel + lane)
                     code.store(element(right, panel, deep * self._panel + lane), value)
 
-    def _pack_turned(
+    def _pack_transposed(
         self, origin: Point, right: Buffer, columns: IterationRange, depth: IterationRange, panels: Expr
     ) -> None:
         """B runs along the depth, so it is read in runs into a tile, which is transposed in the first cache.
@@ -241,9 +242,7 @@ class _Matmul:
 
     def _finish(self, origin: Point, totals: Buffer, slot: Expr, rows: IterationRange, columns: IterationRange) -> None:
         code, axes, stores = self._code, self._contraction.columns, self._graph.stores
-        position = long(0)
-        for axis in axes:
-            position = position * axis.extent + axis.var
+        position = linearize([axis.var for axis in axes], [axis.extent for axis in axes])
         with rolled(code, "row", rows.length) as row:
             total = element(totals, slot, row, position - columns.first)
             line = origin.moved(self._contraction.rows, rows.first + row).reading({self._result: total}, axes[-1])

@@ -10,7 +10,7 @@ from tir.transforms.autoschedule.code import Code, at_least_one, ceil_div, long,
 from tir.transforms.autoschedule.cpu.tasks import IterationRange, rolled
 from tir.transforms.autoschedule.graph import Graph, Load, Store, parts_of
 from tir.transforms.autoschedule.layout import ONE, Access
-from tir.transforms.autoschedule.stages import Axis, is_true
+from tir.transforms.autoschedule.stages import Axis
 
 Wanted = Sequence[Expr | Store]
 
@@ -39,8 +39,7 @@ class Point:
         for var in self.graph.needed(exprs, self.known):
             value = self.graph.definitions[var]
             if isinstance(value, Load):
-                place, condition = value.place, value.condition
-                value = place if is_true(condition) else ops.if_then_else(condition, place, ops.const(0, var.dtype))
+                value = value.value()
             assert isinstance(value, Expr), "a reduction is finished before it is used"
             self.known[var] = self.code.let(var.name, substitute(value, self.known))
         return [substitute(expr, self.known) for expr in exprs]

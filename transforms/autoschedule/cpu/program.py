@@ -18,7 +18,7 @@ from tir.transforms.autoschedule.cpu.reduction import write_reduction
 from tir.transforms.autoschedule.cpu.tasks import is_small, iterations_of, per_task, tasks
 from tir.transforms.autoschedule.graph import Graph
 from tir.transforms.autoschedule.independence import Independence
-from tir.transforms.autoschedule.layout import in_memory_order, joined, widest, with_strides
+from tir.transforms.autoschedule.layout import joined_in_store_order, with_strides
 from tir.transforms.autoschedule.program import ProgramScheduler
 from tir.transforms.autoschedule.splitting import by_stored_axes
 from tir.transforms.autoschedule.stages import Split
@@ -141,8 +141,7 @@ def write_graph(whole: Graph, work: Workspace) -> None:
     for part in by_stored_axes(whole):
         graph = with_strides(part, work)
         if not graph.reductions:
-            reference = next(iter(widest(graph, graph.stores, work)))
-            graph, _ = joined(graph, [in_memory_order(graph.axes, reference, work)], work)
+            graph = joined_in_store_order(graph, work)
             if not write_transpose(graph, work):
                 write_pointwise(graph, work)
         elif not ((contraction := find_contraction(graph)) and write_matmul(graph, contraction, work)):

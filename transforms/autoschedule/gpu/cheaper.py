@@ -12,7 +12,6 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.tiles import make_reducer
 from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
-from tir.transforms.autoschedule.stages import Axis
 
 # A minimax polynomial for log2(erfc(x)) / x, the highest power first. That is negative, so large x need no clamp.
 _LOG_ERFC = (
@@ -53,7 +52,7 @@ def with_cheaper_forms(graph: Graph) -> Graph:
     stores_halves = all(store.value.dtype.is_half for store in graph.stores)
     for var, definition in graph.definitions.items():
         if isinstance(definition, Reduction) and len(definition.results) == 1 and not definition.is_ordered:
-            definition = _with_native_extremum(definition, graph.axes, definitions)
+            definition = _with_native_extremum(definition, graph, definitions)
         elif isinstance(definition, Expr):
             definition = rewrite(definition, {Cast: cheaper} | ({Add: shifted, Div: logistic} if stores_halves else {}))
         definitions[var] = definition
@@ -110,9 +109,7 @@ def _one_plus_erf(x: Var, definitions: dict[Var, Definition]) -> Expr:
 _ONE_PLUS: dict[str, Callable[[Var, dict[Var, Definition]], Expr]] = {"tanh": _one_plus_tanh, "erf": _one_plus_erf}
 
 
-def _with_native_extremum(
-    reduction: Reduction, axes: tuple[Axis, ...], definitions: dict[Var, Definition]
-) -> Definition:
+def _with_native_extremum(reduction: Reduction, graph: Graph, definitions: dict[Var, Definition]) -> Definition:
     """`fmax` is one instruction, and skips a NaN. So does `T.max`, if the NaNs come first, as they may."""
     (result,), (combined,) = reduction.results, reduction.reducer.results
     if not (isinstance(combined, Max | Min) and result.dtype.is_float):
@@ -120,8 +117,7 @@ def _with_native_extremum(
     name, nan = "fmax" if isinstance(combined, Max) else "fmin", ops.const(math.nan, result.dtype)
     reducer, native = make_reducer((nan,), lambda a, b: (ops.elementwise(name, a, b),)), result.copy()
     definitions[native] = replace(reduction, results=(native,), reducer=reducer, starts=(nan,))
-    has_steps = ops.all_of(axis.extent > 0 for axis in axes if axis.var in set(reduction.axes))
-    return ops.if_then_else(has_steps, native, reduction.reducer.identities[0])
+    return ops.if_then_else(graph.has_iterations(reduction), native, reduction.reducer.identities[0])
 
 
 def _quotient_for_half(a: Expr, b: Expr, definitions: dict[Var, Definition]) -> Expr:

@@ -1,21 +1,26 @@
-"""The term of a sum as the two narrow factors that the tensor cores take, however it is spelt."""
+"""The term of a sum as the two narrow factors that the tensor cores take, however it is spelt, and packing them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tir.arith.algebra import linearize
 from tir.ir import (
-    FLOAT16, FLOAT32, INT32, Add, Call, Cast, Choice, DType, Expr, FloatImm, IntImm, Mul, Var, math_ops, ops,
-    rewrite,
+    FLOAT16, FLOAT32, INT32, Add, BufferLoad, Call, Cast, Choice, DType, Expr, FloatImm, IntImm, Mul, Var, math_ops,
+    ops, rewrite,
 )  # fmt: skip
 from tir.ir.target import Gpu
 from tir.ir.tiles import make_reducer
+from tir.transforms.autoschedule.code import ceil_div
 from tir.transforms.autoschedule.contraction import Contraction, Product, contraction_of, find_contraction
-from tir.transforms.autoschedule.graph import Definition, Graph, Reduction
+from tir.transforms.autoschedule.gpu.machine import VECTOR_BYTES
+from tir.transforms.autoschedule.graph import Definition, Graph, Load, Reduction, Store
 from tir.transforms.autoschedule.layout import period_of
-
+from tir.transforms.autoschedule.stages import Axis
+from tir.transforms.autoschedule.workspace import Workspace
 
 _MIN_SCALE_BLOCK = 32  # Along k. The tensor cores take no less at a time.
+ALIGNED_ELEMENTS = VECTOR_BYTES // 2  # Of half floats.
 
 
 def _narrowed(graph: Graph, value: Expr) -> Expr:
@@ -144,3 +149,35 @@ def with_accumulator(graph: Graph, reduction: Reduction, dtype: DType, scales: l
             definition = rewrite(definition, {Add: without_zero})
         definitions[var] = definition
     return Graph(graph.axes, definitions, ()).with_stores(graph.stores)
+
+
+def with_packed_factors(
+    graph: Graph, contraction: Contraction, factors: Sequence[Expr], are_packed: Sequence[bool], work: Workspace
+) -> list[Graph]:
+    """The graphs that store each chosen factor as a matrix that runs along k, and then the GEMM of those."""
+
+    def position(axes: Sequence[Axis]) -> Expr:
+        return linearize([axis.var for axis in axes], [axis.extent for axis in axes])
+
+    graphs, loads, operands = [], {}, []
+    sides = contraction, contraction.transposed()
+    for factor, side, is_packed in zip(factors, sides, are_packed, strict=True):
+        own, is_narrowed = side.rows, factor is not side.product.a
+        if is_packed:
+            rows = [*(axis for axis in contraction.batch if axis.var in graph.axes_of(factor)), *own]
+            unit = max(ALIGNED_ELEMENTS, VECTOR_BYTES // factor.dtype.bytes)
+            pitch = ceil_div(work.count(contraction.depth), unit) * unit
+            matrix = work.code.buffer("packed", factor.dtype, (work.count(rows), pitch), "global")
+            place, value = (
+                BufferLoad(matrix, (position(rows), position(contraction.depth))),
+                Var("factor", factor.dtype),
+            )
+            store = Store(place, value, tuple(axis.var for axis in (*rows, *contraction.depth)))
+            graphs.append(graph.with_stores([store], {value: factor}))
+            loads[factor := value.copy()] = Load(place)
+        operands.append(widened(factor, side.product.a.dtype) if is_narrowed else factor)
+    reduction = contraction.product.reduction
+    changed: dict[Var, Definition] = {
+        reduction.results[0]: replace(reduction, operands=(contraction.product.term(*operands),))
+    }
+    return [*graphs, Graph(graph.axes, {**loads, **graph.definitions}, ()).with_stores(graph.stores, changed)]

@@ -1,4 +1,4 @@
-"""Any nest with independent loops: one thread for each of their steps runs the rest as it is written."""
+"""Any nest with independent loops: one thread for each of their iterations runs the rest as it is written."""
 
 from collections.abc import Sequence
 
@@ -15,21 +15,21 @@ _THREADS = 128
 _LARGEST_LOCAL = 4096  # In bytes.
 
 
-def one_thread_per_step(nest: Stmt, loops: Sequence[For]) -> Seq:
+def one_thread_per_iteration(nest: Stmt, loops: Sequence[For]) -> Seq:
     """Without `loops`, a single thread runs the whole nest."""
     code = Code()
     extents = [long(as_size(loop.extent)) for loop in loops]
     count = ops.product(extents, long(0).dtype)
-    step = Var("step", count.dtype)
-    body = _with_global_scratch(_without(nest, loops), defined_symbols(nest), step, count, code)
+    iteration = Var("iteration", count.dtype)
+    body = _with_global_scratch(_without(nest, loops), defined_symbols(nest), iteration, count, code)
     with (
         code.kernel("fallback"),
         code.threads("block", ThreadAxis.BLOCK_X, ceil_div(count, _THREADS)) as block,
         code.threads("thread", ThreadAxis.THREAD_X, _THREADS if loops else 1) as thread,
     ):
-        code.emit(Bind(step, long(block) * _THREADS + long(thread)))
-        with code.when(step < count):
-            for loop, index in zip(loops, safe_delinearize(step, extents), strict=True):
+        code.emit(Bind(iteration, long(block) * _THREADS + long(thread)))
+        with code.when(iteration < count):
+            for loop, index in zip(loops, safe_delinearize(iteration, extents), strict=True):
                 code.emit(Bind(loop.var, loop.start + ops.cast(loop.var.dtype, index)).at(loop))
             code.emit(body)
     return code.result()
@@ -47,8 +47,8 @@ def _without(nest: Stmt, loops: Sequence[For]) -> Stmt:
     return rewrite(nest, {For: open_up})
 
 
-def _with_global_scratch(body: Stmt, inner: dict[Var | Buffer, Node], step: Expr, count: Expr, code: Code) -> Stmt:
-    """Give each step a slice of one global buffer for what is too large, or too uncertain, for a thread to hold."""
+def _with_global_scratch(body: Stmt, inner: dict[Var | Buffer, Node], iteration: Expr, count: Expr, code: Code) -> Stmt:
+    """Give each iteration a slice of a global buffer for what is too large, or too uncertain, for a thread."""
     pointers = {var for var in walk(body, Var) if var.dtype.is_handle}
     slices: dict[Buffer, Buffer] = {}
     for buffer in (each.buffer for each in walk(body, Allocate)):
@@ -60,13 +60,13 @@ def _with_global_scratch(body: Stmt, inner: dict[Var | Buffer, Node], step: Expr
             and variables(*buffer.shape).isdisjoint(inner)
         )
         if is_large and is_plain and buffer.data not in pointers:
-            # With the step as the last axis, neighbouring threads touch neighbouring elements.
+            # With the iteration as the last axis, neighbouring threads touch neighbouring elements.
             slices[buffer] = code.buffer(buffer.name, buffer.dtype, (*map(as_size, buffer.shape), count), "global")
 
     def own_slice(access: BufferLoad | BufferStore) -> Node:
         if access.buffer not in slices:
             return access
-        return access.replace(buffer=slices[access.buffer], indices=(*access.indices, step))
+        return access.replace(buffer=slices[access.buffer], indices=(*access.indices, iteration))
 
     handlers = {
         BufferLoad: own_slice,

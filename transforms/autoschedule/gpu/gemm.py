@@ -1,7 +1,7 @@
 """A reduction whose operands have reuse, as a tile program.
 
 An operand that is only moved goes straight to shared memory. One that is computed, as by a mask or a dequantisation,
-has its loads staged there, and is computed in registers. With factors that the tensor cores take, the inner step is a
+has its loads staged there, and is computed in registers. With factors that the tensor cores take, an iteration is a
 `T.gemm`, and otherwise the reduction's own update.
 """
 
@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from tir.arith import Analyzer, simplify
 from tir.ir import (
-    FLOAT32, INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, For, ForKind, If,
-    Stmt, ThreadAxis, Var, indexing, ops, ptx, seq, serial_loop, substitute, tiles,
+    FLOAT32, INT32, Bind, Buffer, BufferLoad, BufferRegion, Choice, Expr, For, ForKind, If, Stmt, ThreadAxis, Var,
+    indexing, ops, ptx, seq, serial_loop, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.function import CLUSTER
@@ -56,7 +56,7 @@ def with_needless_guards_after_loads(graph: Graph) -> Graph:
             pairs = zip(each.place.indices, each.place.buffer.shape, strict=True)
             if analyzer.can_prove(ops.all_of(test for at, size in pairs for test in (at >= 0, long(at) < long(size)))):
                 definitions[whole := var.copy()] = replace(each, condition=TRUE)
-                each = ops.if_then_else(each.condition, whole, ops.const(0, var.dtype))
+                each = each.value(whole)
         definitions[var] = each
     return replace(graph, definitions=definitions)
 

@@ -6,13 +6,14 @@ from tir.ir import FLOAT32, INT32, Call, DType, Expr, Var, ops, structural_equal
 from tir.ir.target import gpu_of
 from tir.transforms.autoschedule.choices import Candidate
 from tir.transforms.autoschedule.contraction import Contraction, find_pair, laid_out
-from tir.transforms.autoschedule.gpu.factors import narrow_factors, scalar_factors, with_accumulator
+from tir.transforms.autoschedule.gpu.factors import (
+    narrow_factors, scalar_factors, with_accumulator, with_packed_factors,
+)  # fmt: skip
 from tir.transforms.autoschedule.gpu.gemm import moved_load, with_needless_guards_after_loads, write_gemm
 from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR, UNALIGNED, GemmConfig, GemmShape, best_configs
 from tir.transforms.autoschedule.gpu.gemm_epilogue import Epilogue
 from tir.transforms.autoschedule.gpu.machine import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
-from tir.transforms.autoschedule.gpu.packing import with_packed_factors
-from tir.transforms.autoschedule.gpu.thin_products import find_thin
+from tir.transforms.autoschedule.gpu.skinny_gemms import find_skinny
 from tir.transforms.autoschedule.graph import Graph, calls_function, parts_of
 from tir.transforms.autoschedule.layout import ONE, accesses_of, flat_stride, innermost, period_of, widest
 from tir.transforms.autoschedule.stages import is_true
@@ -55,7 +56,7 @@ def write_gemm_pair(graph: Graph, pair: tuple[Contraction, Contraction], work: W
     sides = [{frozenset(axis.var for axis in axes) for axes in (each.rows, each.columns)} for each in pair]
     if sides[0] != sides[1] or not all(narrow_factors(graph, each, gpu) for each in pair):
         return None
-    if find_thin(graph, pair[0], work):
+    if find_skinny(graph, pair[0], work):
         return None
     graph, contraction = laid_out(graph, pair[0], work)
     graph, rows = with_needless_guards_after_loads(graph), contraction.rows[0].var
@@ -95,13 +96,13 @@ def _gains_from_packing(graph: Graph, factor: Expr, side: Contraction, work: Wor
         return False
     load = moved_load(graph, factor, work)
     if load is None:
-        steps = [factor, *parts_of(*(graph.definitions[var] for var in graph.needed([factor])))]
-        return any(call.dtype.is_float and calls_function(call) for each in steps for call in walk(each, Call))
+        parts = [factor, *parts_of(*(graph.definitions[var] for var in graph.needed([factor])))]
+        return any(call.dtype.is_float and calls_function(call) for each in parts for call in walk(each, Call))
     along = innermost(graph, load, work)
     extent = next(axis.extent for axis in graph.axes if axis.var is along)
     # Only 16-bit operands can be transposed on their way to the tensor cores.
-    is_turned = along is side.rows[-1].var and factor.dtype.bytes == 2
-    if load.strides.get(along, ONE) != ONE or not (is_turned or along is side.depth[-1].var):  # type: ignore[arg-type]
+    is_transposed = along is side.rows[-1].var and factor.dtype.bytes == 2
+    if load.strides.get(along, ONE) != ONE or not (is_transposed or along is side.depth[-1].var):  # type: ignore[arg-type]
         return True
     count, multiples = VECTOR_BYTES // factor.dtype.bytes, _matrix_offsets(graph, factor, side, work) or [extent]
     return work.sizes.is_known_to_hold(ops.logical_not(ops.all_of(each % count == 0 for each in multiples)))
@@ -157,9 +158,9 @@ def _planned_sizes(contraction: Contraction, is_aligned: bool, work: Workspace) 
     """m, n, k and the batch. A size that is only expected is rounded up, so that those near it share its kernel."""
     sizes = [*contraction.sizes(work), work.count(contraction.batch)]
 
-    def bound(size: Expr, steps: tuple[int, ...]) -> int:
+    def bound(size: Expr, bounds: tuple[int, ...]) -> int:
         constant = ops.constant_value(size)
-        return (work.sizes.round_up(size, steps, ()) if constant is None else constant) or 1
+        return (work.sizes.round_up(size, bounds, ()) if constant is None else constant) or 1
 
     if all(map(work.sizes.is_known, sizes)):
         m, n, k, batch = map(bound, sizes, (_SIDES, _SIDES, _DEPTHS, _BATCHES))

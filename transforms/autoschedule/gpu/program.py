@@ -10,7 +10,7 @@ from tir.ir import (
     Rewriter, Seq, Stmt, Target, Var, While, allocate, new_buffer, ops, seq, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.transforms.autoschedule.gpu.cheaper import with_cheaper_forms
-from tir.transforms.autoschedule.gpu.fallback import one_thread_per_step
+from tir.transforms.autoschedule.gpu.fallback import one_thread_per_iteration
 from tir.transforms.autoschedule.gpu.rules import write_graph
 from tir.transforms.autoschedule.gpu.scatter import grouped, write_scatter
 from tir.transforms.autoschedule.gpu.serial_nests import marked_if_dependent, marked_if_ordered
@@ -118,7 +118,7 @@ class GpuScheduler(ProgramScheduler):
     def _kernel(self, nest: Stmt, loops: list[For]) -> Stmt:
         if loops:
             self.note_overlaps(nest, loops)
-        return marked_if_dependent(one_thread_per_step(nest, loops), nest, loops)
+        return marked_if_dependent(one_thread_per_iteration(nest, loops), nest, loops)
 
 
 def _refuse_dependence(nest: Stmt) -> None:

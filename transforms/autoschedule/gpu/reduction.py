@@ -76,9 +76,10 @@ def _write_combining(
 ) -> None:
     """It has little to read, and so it takes threads enough to read all of a row's partial results at once."""
     items, known = 4, work.sizes.value(count)
-    team = min(power_of_two_above(-(-known // items)), MIN_THREADS) if known else 2 * WARP_SIZE
-    team = min(team, WARP_SIZE) if graph.reduced_bytes > VECTOR_BYTES else team  # Their totals take shared memory.
-    threads, groups = (team, max(MIN_THREADS // team, 8 * is_outer)) if rows else (2 * MIN_THREADS, 1)
+    threads = min(power_of_two_above(-(-known // items)), MIN_THREADS) if known else 2 * WARP_SIZE
+    if graph.reduced_bytes > VECTOR_BYTES:  # The totals of several warps would take shared memory.
+        threads = min(threads, WARP_SIZE)
+    threads, groups = (threads, max(MIN_THREADS // threads, 8 * is_outer)) if rows else (2 * MIN_THREADS, 1)
     config = RowConfig(Home.MEMORY, threads, items, groups)
     _Rows(graph, rows, [share], is_outer, work).kernel(graph, config).write(rule)
 
@@ -99,7 +100,7 @@ class _Rows:
         first = {var for var in graph.needed(parts_of(*graph.reductions)) if loads.get(var) in main}
         column_bytes = sum(var.dtype.bytes for var in results if graph.axes_of(var) & along)
         passes = max(graph.phases[var] for var in results) + (graph.phase_of(*parts_of(*stores)) > 0)
-        steps = [each for var, each in graph.definitions.items() if graph.axes_of(var) & along]
+        values = [each for var, each in graph.definitions.items() if graph.axes_of(var) & along]
         self.shape = RowShape(
             rows=max(count, 1) if (count := ops.constant_value(self._count)) is not None else _MANY,
             length=_MANY,
@@ -113,7 +114,7 @@ class _Rows:
             total_bytes=graph.reduced_bytes - column_bytes,
             column_bytes=column_bytes,
             passes=passes,
-            operations=len(results) + sum(_SLOW_OPERATIONS if is_slow(each) else 1 for each in steps),
+            operations=len(results) + sum(_SLOW_OPERATIONS if is_slow(each) else 1 for each in values),
             has_word_totals=all(var.dtype.bits >= 32 for var in results),
         )
 
@@ -197,10 +198,10 @@ class _Rows:
     def _symbolic(self) -> tuple[RowConfig, None] | None:
         """Each config costs a kernel: for tiny rows, short ones, those that it fits its threads to, and long ones."""
         shape = self.shape
-        team, items = (4, min(shape.vectors, 4)) if shape.lanes > 1 else (8, shape.vectors)
+        threads, items = (4, min(shape.vectors, 4)) if shape.lanes > 1 else (8, shape.vectors)
         tiny = RowConfig(Home.REGISTERS, 2, 2, MIN_THREADS // 2, row_items=2)
-        short = RowConfig(Home.REGISTERS, team, items, MIN_THREADS // team)
-        in_parts = RowConfig(Home.REGISTERS, 2 * team, items, MAX_THREADS // 2 // team, has_parts=True)
+        short = RowConfig(Home.REGISTERS, threads, items, MIN_THREADS // threads)
+        in_parts = RowConfig(Home.REGISTERS, 2 * threads, items, MAX_THREADS // 2 // threads, has_parts=True)
         most = min(math.prod(shape.tile(in_parts)), _LONG_ROW // 2)
         options = [(short, shape.tile(short)[1], 1), (in_parts, most, 1)]  # With the blocks that have to be resident.
         if shape.lanes == 1:
@@ -258,9 +259,9 @@ def _write_both_ways(graph: Graph, rows: list[Axis], columns: list[Axis], work: 
         return [first, rest] if rest else [first]
     resident = long(resident_blocks(config, rules.shape, gpu) * gpu.multiprocessors)
     blocks = at_least_one(ops.minimum(ceil_div(work.count(rows), rules.shape.tile(config)[0]), resident))
-    team = Axis(Var("team", INT64), work.code.let("blocks", blocks))
-    saves, combining = partials(graph, across, [team, *columns], team, work)
+    share = Axis(Var("team", INT64), work.code.let("blocks", blocks))
+    saves, combining = partials(graph, across, [share, *columns], share, work)
     kernel = rules.kernel(Graph(graph.axes, graph.definitions, tuple(other_stores)), config)
-    kernel.write_with_column_totals(rule, across, saves, team)
-    _write_combining(combining.with_stores(column_stores), columns, team, blocks, True, rule, work)
+    kernel.write_with_column_totals(rule, across, saves, share)
+    _write_combining(combining.with_stores(column_stores), columns, share, blocks, True, rule, work)
     return []

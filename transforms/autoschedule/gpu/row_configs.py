@@ -95,12 +95,19 @@ def _in_registers(shape: RowShape, cluster: int) -> Iterator[RowConfig]:
     for most, least in itertools.product((shape.vectors, shape.vectors * (1 + bool(shape.kept_bytes))), narrowest):
         needed = math.ceil(vectors / most)
         if needed <= WARP_SIZE and cluster == 1:
-            team = power_of_two_above(max(needed, min(vectors, least)))
-            items = math.ceil(vectors / team)
+            threads_per_row = power_of_two_above(max(needed, min(vectors, least)))
+            items = math.ceil(vectors / threads_per_row)
             row_items = min(power_of_two_below(shape.vectors // items), 4)
-            yield RowConfig(Home.REGISTERS, team, items, MIN_THREADS // team, row_items)
-        elif (team := needed + -needed % WARP_SIZE) >= MIN_THREADS or cluster == 1:
-            yield RowConfig(Home.REGISTERS, team, math.ceil(vectors / team), max(MIN_THREADS // team, 1), 1, cluster)
+            yield RowConfig(Home.REGISTERS, threads_per_row, items, MIN_THREADS // threads_per_row, row_items)
+        elif (threads_per_row := needed + -needed % WARP_SIZE) >= MIN_THREADS or cluster == 1:
+            yield RowConfig(
+                Home.REGISTERS,
+                threads_per_row,
+                math.ceil(vectors / threads_per_row),
+                max(MIN_THREADS // threads_per_row, 1),
+                1,
+                cluster,
+            )
 
 
 def in_shared_memory(shape: RowShape, length: int, cluster: int = 1) -> RowConfig:
@@ -113,9 +120,11 @@ def _staged(shape: RowShape) -> Iterator[RowConfig]:
     vectors = math.ceil(shape.length / shape.lanes)
     for size in (3 * LOADED_BYTES // 2, 3 * LOADED_BYTES // 4):
         most = max(size // max(shape.read_bytes, 2) // shape.lanes, 1)
-        if (team := power_of_two_above(math.ceil(vectors / most))) <= WARP_SIZE // 4:
-            items = math.ceil(vectors / team)
-            yield RowConfig(Home.STAGED, team, items, MIN_THREADS // team, 1 + (items * 4 <= most))
+        if (threads_per_row := power_of_two_above(math.ceil(vectors / most))) <= WARP_SIZE // 4:
+            items = math.ceil(vectors / threads_per_row)
+            yield RowConfig(
+                Home.STAGED, threads_per_row, items, MIN_THREADS // threads_per_row, 1 + (items * 4 <= most)
+            )
 
 
 def _streamed(shape: RowShape) -> Iterator[RowConfig]:
@@ -130,8 +139,14 @@ def streamed_across(shape: RowShape, width: int, has_many_rows: bool = True) -> 
     """For rows that lie across memory, with `width` threads side by side."""
     # With small vectors a thread takes several, or a warp would read too little of each line.
     is_narrow, most = has_many_rows and shape.lanes * shape.element_bytes <= REGISTER_BYTES, 2 * shape.vectors
-    team, row_items = 2 * MIN_THREADS // width, min(4 if is_narrow else 1, most)
-    return RowConfig(Home.MEMORY, team, min(most // row_items, math.ceil(shape.length / team)), width, row_items)
+    threads_per_row, row_items = 2 * MIN_THREADS // width, min(4 if is_narrow else 1, most)
+    return RowConfig(
+        Home.MEMORY,
+        threads_per_row,
+        min(most // row_items, math.ceil(shape.length / threads_per_row)),
+        width,
+        row_items,
+    )
 
 
 def _outer(shape: RowShape) -> Iterator[RowConfig]:

@@ -61,14 +61,14 @@ class RowKernel:
             with rows.placed(block // config.cluster) as tile:
                 self._passes(tile.moved({split.var: long(rows.rank)} if split else {}))
 
-    def write_with_column_totals(self, rule: str, across: list[Reduction], saves: list[Store], team: Axis) -> None:
-        """Each block of `team` goes through many rows, and also reduces `across` them, for `saves` to store."""
-        rows, code, blocks = self._rows, self._code, team.extent
+    def write_with_column_totals(self, rule: str, across: list[Reduction], saves: list[Store], share: Axis) -> None:
+        """Each block of `share` goes through many rows, and also reduces `across` them, for `saves` to store."""
+        rows, code, blocks = self._rows, self._code, share.extent
         with tile_kernel(rule, [blocks], self._config.threads, self._work, {MIN_BLOCKS: self._resident}) as (block, _):
-            outside = rows.along_rows(rows.unplaced()).moved({team.var: long(block)})
+            outside = rows.along_rows(rows.unplaced()).moved({share.var: long(block)})
             totals = self._totals(outside, across, self._across, is_cleared=True)
-            with code.loop("round", ceil_div(rows.launch()[0] - long(block), at_least_one(blocks))) as step:
-                own = code.let("own", step * blocks + long(block))
+            with code.loop("round", ceil_div(rows.launch()[0] - long(block), at_least_one(blocks))) as iteration:
+                own = code.let("own", iteration * blocks + long(block))
                 tile = outside.spanning(self._down, rows.rows, own)
                 self._passes(tile, across, totals, lambda: self._prefetch(outside, own + blocks))
             outside.held |= totals
@@ -281,8 +281,8 @@ def _worth_keeping(tile: Tile, now: Sequence[Expr], later: Sequence[Expr]) -> li
     used = [*graph.values_in(later), *(var for user in users for var in graph.inputs[user])]
 
     def is_cheap(var: Var) -> bool:
-        steps = [each for each in graph.needed([var]) if tile.sides_of(each) == whole]
-        has_slow_step = any(is_slow(graph.definitions[each]) for each in steps if each in computed)
-        return not has_slow_step and sum(each in graph.loads for each in steps) <= 1
+        values = [each for each in graph.needed([var]) if tile.sides_of(each) == whole]
+        is_costly = any(is_slow(graph.definitions[each]) for each in values if each in computed)
+        return not is_costly and sum(each in graph.loads for each in values) <= 1
 
     return [var for var in dict.fromkeys(used) if var in computed and not is_cheap(var)]

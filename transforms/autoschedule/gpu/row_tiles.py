@@ -89,8 +89,8 @@ class _Streamed(RowTiles):
     def chunks(self, tile: Tile, now: Sequence[Expr], later: Sequence[Expr], backwards: bool) -> Iterator[Tile]:
         total = ceil_div(self.length, self.parts * self.across.size)
         count = ceil_div(total - long(self.rank), at_least_one(self.splits))
-        with self.code.rolled("chunk", count) as step:  # Unrolled, it would take registers from other blocks.
-            yield self._chunk(tile, (count - 1 - step if backwards else step) * self.splits + long(self.rank))
+        with self.code.rolled("chunk", count) as iteration:  # Unrolled, it would take registers from other blocks.
+            yield self._chunk(tile, (count - 1 - iteration if backwards else iteration) * self.splits + long(self.rank))
 
     def _chunk(self, tile: Tile, number: Expr) -> Tile:
         return tile.spanning(self.across, self.columns, number)

@@ -10,11 +10,11 @@ from tir.transforms.autoschedule.gpu.gemm_configs import SCALAR
 from tir.transforms.autoschedule.gpu.matmul import write_block_scaled_gemm, write_gemm_pair, write_matmul
 from tir.transforms.autoschedule.gpu.pointwise import write_pointwise
 from tir.transforms.autoschedule.gpu.reduction import write_reduction
+from tir.transforms.autoschedule.gpu.skinny_gemms import as_gemvs, fills_a_tile, find_skinny, is_tiny, with_unit_row
 from tir.transforms.autoschedule.gpu.sliding_windows import write_sliding_windows
-from tir.transforms.autoschedule.gpu.thin_products import as_gemvs, fills_a_tile, find_thin, is_tiny, with_unit_row
 from tir.transforms.autoschedule.gpu.transpose import write_transpose
 from tir.transforms.autoschedule.graph import Graph
-from tir.transforms.autoschedule.layout import in_memory_order, joined, widest, with_strides
+from tir.transforms.autoschedule.layout import joined_in_store_order, with_strides
 from tir.transforms.autoschedule.splitting import by_stored_axes, cut_after
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -32,8 +32,7 @@ def write_graph(whole: Graph, work: Workspace) -> None:
 def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
     """The result is the graphs of what is left to do."""
     if not graph.reductions:
-        reference = next(iter(widest(graph, graph.stores, work)))
-        graph, _ = joined(graph, [in_memory_order(graph.axes, reference, work)], work)
+        graph = joined_in_store_order(graph, work)
         if not write_transpose(graph, work):
             write_pointwise(graph, work)
         return []
@@ -47,10 +46,10 @@ def _write_first_kernels(graph: Graph, work: Workspace) -> list[Graph]:
     if scaled and (rest := write_block_scaled_gemm(graph, *scaled, work)) is not None:
         return rest
     if contraction := find_contraction(graph):
-        if thin := find_thin(graph, contraction, work):
+        if skinny := find_skinny(graph, contraction, work):
             if (rest := write_sliding_windows(graph, work)) is not None:
                 return rest
-            return as_gemvs(graph, thin, work) or write_reduction(graph, work)
+            return as_gemvs(graph, skinny, work) or write_reduction(graph, work)
         if narrow_factors(graph, contraction, gpu) or not is_tiny(contraction, work):
             return write_matmul(graph, contraction, work)
     elif (tiled := find_reuse(graph)) and fills_a_tile(tiled, work):

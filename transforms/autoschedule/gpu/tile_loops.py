@@ -8,20 +8,8 @@ from typing import NamedTuple
 
 from tir.analysis.symbols import variables
 from tir.ir import (
-    INT32,
-    INT64,
-    BufferLoad,
-    Expr,
-    ForKind,
-    If,
-    ThreadAxis,
-    Var,
-    ops,
-    seq,
-    serial_loop,
-    substitute,
-    tiles,
-)
+    INT32, INT64, BufferLoad, Expr, ForKind, If, ThreadAxis, Var, ops, seq, serial_loop, substitute, tiles,
+)  # fmt: skip
 from tir.ir.node import Attribute
 from tir.transforms.autoschedule.code import long, safe_delinearize, without_round_trips
 from tir.transforms.autoschedule.graph import Graph, Load, Store, parts_of
@@ -135,7 +123,7 @@ class Tile:
         for var in self.graph.needed(exprs, known):
             meaning = self.graph.definitions[var]
             if isinstance(meaning, Load):
-                meaning = ops.if_then_else(meaning.condition, self._place(meaning), ops.const(0, var.dtype))
+                meaning = meaning.value(self._place(meaning))
             assert isinstance(meaning, Expr), "a reduction is held before it is used"
             known[var] = self.work.code.let(var.name, without_round_trips(substitute(meaning, known)))
         return [without_round_trips(substitute(each, known)) for each in exprs]

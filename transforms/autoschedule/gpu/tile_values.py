@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tir.analysis.dependence import without_casts
 from tir.analysis.symbols import variables
 from tir.ir import (
-    INT32, INT64, Bind, Buffer, BufferLoad, BufferRegion, DeclBuffer, Expr, If, Let, Range, Stmt, Var, indexing,
-    ops, seq, substitute, tiles,
+    INT32, INT64, Bind, Buffer, BufferLoad, BufferRegion, DeclBuffer, Expr, If, Let, Range, Stmt, Var, indexing, ops,
+    seq, substitute, tiles,
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.tiles import Copy, Fill, assign
@@ -87,14 +87,14 @@ class TileValues:
                 extents, strides = {**extents, position: self._work.count(axes)}, {**strides, position: stride}
                 strides = {var: each for var, each in strides.items() if all(var is not axis.var for axis in axes)}
         order = sorted((var for var in strides if strides[var]), key=lambda var: -self._work.estimate(strides[var]))
-        steps = tuple(algebra.expr(strides[var]) for var in order)
+        distances = tuple(algebra.expr(strides[var]) for var in order)
         if not (is_linear and order and extents.keys() >= set(order)) or not all(
-            self._work.sizes.is_sure(each >= 0) for each in steps
+            self._work.sizes.is_sure(each >= 0) for each in distances
         ):
             return None
         shape = tuple(extents[var] for var in order)
         view = place.buffer.copy(
-            shape=shape, strides=steps, elem_offset=algebra.expr(base), shape_before_flattening=None
+            shape=shape, strides=distances, elem_offset=algebra.expr(base), shape_before_flattening=None
         )
         self._code.emit(DeclBuffer(view).at(place))
         return BufferLoad(view, tuple(order)).at(place)

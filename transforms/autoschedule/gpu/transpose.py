@@ -1,4 +1,4 @@
-"""Elementwise work whose inputs run along another axis than its output: they turn round in shared memory."""
+"""Elementwise work whose inputs run along another axis than its output: they are transposed in shared memory."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from tir.transforms.autoschedule.code import block_indices, ceil_div, long
 from tir.transforms.autoschedule.gpu.machine import REGISTER_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from tir.transforms.autoschedule.gpu.tile_loops import Assignment, Side, Tile, tile_kernel
 from tir.transforms.autoschedule.graph import Graph
-from tir.transforms.autoschedule.layout import Run, accesses_of, turned_loads, vector_lanes, widest
+from tir.transforms.autoschedule.layout import Run, accesses_of, transposed_loads, vector_lanes, widest
 from tir.transforms.autoschedule.stages import Axis
 from tir.transforms.autoschedule.workspace import Workspace
 
@@ -18,11 +18,14 @@ _MAX_SHARED_BYTES = 44 * 1024
 
 def write_transpose(graph: Graph, work: Workspace) -> bool:
     """Say whether the rule applies, and if so write the kernel."""
-    (read, turned), code = turned_loads(graph, work), work.code
-    if read is None or not (shape := _shape(graph, read, [var.dtype for var in turned], work)):
+    (read, transposed), code = transposed_loads(graph, work), work.code
+    if read is None or not (shape := _shape(graph, read, [var.dtype for var in transposed], work)):
         return False
     main, axes = widest(graph, accesses_of(graph), work), (read, graph.axes[-1])
-    runs = [Run(list(turned.values()), read), Run([each for each in main if each not in turned.values()], axes[1])]
+    runs = [
+        Run(list(transposed.values()), read),
+        Run([each for each in main if each not in transposed.values()], axes[1]),
+    ]
     if (widths := vector_lanes(graph, runs, VECTOR_BYTES, work)) == [1, 1]:
         widths = vector_lanes(graph, runs, REGISTER_BYTES, work)  # Symbolic sizes may still allow pairs of half floats.
     batch, names = [axis for axis in graph.axes if all(axis is not each for each in axes)], (Var("i"), Var("j"))
@@ -43,11 +46,13 @@ def write_transpose(graph: Graph, work: Workspace) -> bool:
 
         reader, writer = tile_along(0), tile_along(1)
         # Under the mask of its load, each store to the tile would wait for that load before the next one starts.
-        held = {var: reader.fragment(var, reader.sides) for var in turned}
+        held = {var: reader.fragment(var, reader.sides) for var in transposed}
         reader.compute(reader.sides, [Assignment(place, var, ops.const(0, var.dtype)) for var, place in held.items()])
-        sizes = {var: (shape[1], shape[0] + _padding(var.dtype)) for var in turned}
-        shared = {var: BufferLoad(code.buffer("tile", var.dtype, sizes[var], "shared"), names[::-1]) for var in turned}
-        replace(reader, masks=[]).compute(reader.sides, [Assignment(shared[var], held[var]) for var in turned])
+        sizes = {var: (shape[1], shape[0] + _padding(var.dtype)) for var in transposed}
+        shared = {
+            var: BufferLoad(code.buffer("tile", var.dtype, sizes[var], "shared"), names[::-1]) for var in transposed
+        }
+        replace(reader, masks=[]).compute(reader.sides, [Assignment(shared[var], held[var]) for var in transposed])
         writer.held |= shared
         writer.store(graph.stores)
     return True
