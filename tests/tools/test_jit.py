@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -269,3 +270,24 @@ def test_gpu_arrays_choose_cuda_and_the_library_of_the_outputs(library):
     for _ in range(2):
         y = jitted(x)
         assert (type(y), y.device, y.tolist()) == (type(x), x.device, [0, -1, -2])
+
+
+def test_a_changed_attribute_of_an_object_builds_again():
+    class Config:
+        def __init__(self):
+            self.inner, self.weight, self.itself = types.SimpleNamespace(scale=2), np.zeros(10_000), self
+
+    @tir.jit
+    def scaled(A, config):
+        A: T.Tensor((4,), "float32")
+        Out = T.empty((4,), "float32")
+        for i in range(4):
+            Out[i] = A[i] * config.inner.scale
+        return Out
+
+    a, config = np.ones(4, "float32"), Config()
+    assert scaled(a, config).tolist() == [2] * 4
+    first, config.inner.scale = scaled.compile(a, config), 3
+    assert scaled(a, config).tolist() == [3] * 4
+    config.inner.scale = 2
+    assert scaled.compile(a, config) is first

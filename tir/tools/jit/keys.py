@@ -5,13 +5,14 @@ import functools
 import math
 import operator
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from tir.errors import TirError
-from tir.ir import Expr
+from tir.ir import Expr, Node
 from tir.runtime import torch_tensors
 from tir.runtime.arguments import cupy_type
 
@@ -75,7 +76,9 @@ class Readers(dict[type, Reader]):
         if issubclass(kind, Expr):
             return lambda expr: (kind, expr.dtype, repr(expr))
         is_compared_by_fields = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
-        return _by_fields if kind.__hash__ is None or is_compared_by_fields else lambda value: (kind, value)
+        if kind.__hash__ is None or is_compared_by_fields:
+            return _by_fields
+        return (lambda value: (kind, value, _state(value, set()))) if _is_mutable(kind) else lambda value: (kind, value)
 
 
 _BUILT_IN: dict[type, Reader] = {int: operator.pos, bool: repr, float: float.hex, str: repr}
@@ -98,6 +101,28 @@ def _by_elements(array: Any) -> Any:
         message = f"an array that specialises a function counts by its elements, and so can have up to {_MAX_ELEMENTS}"
         raise TirError(message, hint="pass a factory the sizes, and its kernel the arrays")
     return type(array), str(array.dtype), tuple(array.shape), key_of_value(array.tolist())
+
+
+def _is_mutable(kind: Any) -> bool:
+    """Whether its instances have attributes that their hash does not follow, as a configuration's class may."""
+    is_code = issubclass(kind, type | types.ModuleType | types.FunctionType | Node)
+    return kind.__hash__ is object.__hash__ and kind.__dictoffset__ != 0 and not is_code
+
+
+def _state(value: Any, seen: set[int]) -> Any:
+    """All that a build could read through it. An array counts by its shape, since it may be a model's weight."""
+    if hasattr(value, "__dlpack__"):
+        return tuple(value.shape), str(value.dtype)
+    parts = vars(value) if _is_mutable(type(value)) or isinstance(value, types.SimpleNamespace) else value
+    if not isinstance(parts, dict | list | tuple):
+        return (
+            id(value) if type(value).__hash__ is None and not dataclasses.is_dataclass(value) else key_of_value(value)
+        )
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    items = parts.items() if isinstance(parts, dict) else enumerate(parts)
+    return tuple((key, _state(each, seen)) for key, each in items)
 
 
 def _by_fields(value: Any) -> Any:
