@@ -6,7 +6,7 @@ from typing import TypeAlias
 from tir.analysis.launch import starts_kernel
 from tir.analysis.symbols import variables
 from tir.arith.affine import signed
-from tir.arith.polynomial import Atom, Polynomial
+from tir.arith.polynomial import Atom, Polynomial, multiplied_out
 from tir.ir import (
     Add, Bind, Block, Call, Cast, Expr, FloatImm, For, IntImm, Let, Mul, Node, PrimFunc, Reducer, Rewriter, Seq, Stmt,
     Sub, Var, Visitor, intrinsics, seq, substitute, walk,
@@ -18,8 +18,6 @@ from tir.transforms.base import prim_func_pass
 Place: TypeAlias = tuple[int, int]
 Path: TypeAlias = tuple[Place, ...]
 Key: TypeAlias = tuple[int, Place | None]  # A value number, and the kernel that the expression may not leave.
-
-_MAX_TERMS = 64  # A product with more is not multiplied out.
 
 
 @prim_func_pass
@@ -74,14 +72,8 @@ class _Respeller(Rewriter):
 
     def _polynomial(self, expr: Expr) -> Polynomial:
         if expr not in self._polynomials:
-            found = Polynomial(expr.value) if isinstance(expr, IntImm) else Polynomial.of(Atom(self._numbers(expr)))
-            if isinstance(expr, Add | Sub | Mul) and expr.dtype.is_integer:
-                a, b = self._polynomial(expr.a), self._polynomial(expr.b)
-                if not isinstance(expr, Mul):
-                    found = a + b if isinstance(expr, Add) else a - b
-                elif len(a.terms) * len(b.terms) <= _MAX_TERMS:
-                    found = a * b
-            self._polynomials[expr] = found
+            found = multiplied_out(expr, self._polynomial)
+            self._polynomials[expr] = Polynomial.of(Atom(self._numbers(expr))) if found is None else found
         return self._polynomials[expr]
 
     def _meaning(self, expr: Expr) -> object:

@@ -5,27 +5,21 @@ lose too much on such indices, and a tile is small enough to count.
 """
 
 import math
-import operator
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tir.analysis.accesses import Context, Loop, conditions_of
 from tir.analysis.symbols import variables
 from tir.arith import Affine, Analyzer, is_index, simplify
+from tir.arith.tabulate import Table, tabulate
 from tir.ir import (
-    EQ, GE, GT, INT32, LE, LT, NE, Add, And, Binary, Cast, Expr, FloorDiv, FloorMod, IntImm, Mul, Not, Or, Ramp, Sub,
+    INT32, Add, And, Cast, Compare, Expr, FloorDiv, FloorMod, IntImm, Mul, Not, Or, Ramp, Sub,
     Var, ops, walk,
 )  # fmt: skip
 
 _MAX_ITERATIONS = 1 << 17
-
-_OPERATIONS: dict[type[Expr], Callable[..., Any]] = {
-    Add: operator.add, Sub: operator.sub, Mul: operator.mul, FloorDiv: operator.floordiv, FloorMod: operator.mod,
-    LT: operator.lt, LE: operator.le, GT: operator.gt, GE: operator.ge, EQ: operator.eq, NE: operator.ne,
-    And: np.logical_and, Or: np.logical_or,
-}  # fmt: skip
 
 
 class Footprint(NamedTuple):
@@ -104,12 +98,14 @@ class _Iterations:
                 return part in self._ranges
             case FloorDiv(_, divisor) | FloorMod(_, divisor):
                 return isinstance(divisor, IntImm) and divisor.value > 0
+            case Cast(dtype) if dtype.bits < 32:
+                return False
             case Add() | Sub() | Mul() | Cast():
                 is_exact = is_index(part) and not self._analyzer.may_wrap(part)
                 return is_exact and self._analyzer.bounds(part).fits(INT32)
             case IntImm(_, value):
                 return abs(value) <= INT32.highest
-        return isinstance(part, Not) or type(part) in _OPERATIONS
+        return isinstance(part, Compare | And | Or | Not)
 
     def split(self, index: Expr) -> tuple[Affine, Affine] | None:
         """The part of an index that stays, and the part that moves."""
@@ -131,7 +127,7 @@ class _Iterations:
                 fixed.terms[atom] = scale
         return fixed, moving
 
-    def grid(self, wanted: Container[Var]) -> dict[Var, Any] | None:
+    def grid(self, wanted: Container[Var]) -> dict[Var, Table] | None:
         """The values of each variable, along an axis of its own."""
         ranges = {var: iterations for var, iterations in self._ranges.items() if var in wanted}
         if not 0 < math.prod(map(len, ranges.values())) <= _MAX_ITERATIONS or len(ranges) > 16:
@@ -143,15 +139,7 @@ class _Iterations:
         return grid is not None and bool(np.any(_evaluate(ops.all_of(conditions), grid)))
 
 
-def _evaluate(expr: Expr, grid: Mapping[Var, Any]) -> Any:
-    match expr:
-        case Var():
-            return grid[expr]
-        case IntImm(dtype, value):
-            return np.int64(value) if dtype.is_integer else np.bool_(value)
-        case Cast(_, operand):
-            return np.asarray(_evaluate(operand, grid), np.int64)
-        case Not(operand):
-            return np.logical_not(_evaluate(operand, grid))
-    assert isinstance(expr, Binary)
-    return _OPERATIONS[type(expr)](_evaluate(expr.a, grid), _evaluate(expr.b, grid))
+def _evaluate(expr: Expr, grid: Mapping[Var, Table]) -> Table:
+    table = tabulate(expr, grid)
+    assert table is not None
+    return table

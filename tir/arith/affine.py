@@ -1,6 +1,7 @@
 """Affine forms: a constant plus whole multiples of atoms, which are the expressions that are not sums."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tir.ir import Add, DType, Expr, IntImm, Mul, Sub, ops
@@ -14,11 +15,16 @@ class Affine:
     terms: dict[int, int] = field(default_factory=dict)
     constant: int = 0
 
-    def plus(self, other: "Affine", scale: int = 1) -> "Affine":
-        terms = self.terms.copy()
+    def add(self, other: "Affine", scale: int) -> None:
+        """In place, which is only for a form that is still being made."""
         for atom, coefficient in other.terms.items():
-            add_term(terms, atom, coefficient * scale)
-        return Affine(terms, self.constant + other.constant * scale)
+            _add_term(self.terms, atom, coefficient * scale)
+        self.constant += other.constant * scale
+
+    def plus(self, other: "Affine", scale: int = 1) -> "Affine":
+        result = Affine(self.terms.copy(), self.constant)
+        result.add(other, scale)
+        return result
 
     def __add__(self, other: "Affine | int") -> "Affine":
         return Affine(self.terms, self.constant + other) if isinstance(other, int) else self.plus(other)
@@ -33,6 +39,13 @@ class Affine:
         """This form divided by a number that divides all its coefficients."""
         return Affine({atom: value // divisor for atom, value in self.terms.items()}, self.constant // divisor)
 
+    def substituted(self, form_of: Callable[[int], "Affine"]) -> "Affine":
+        """With a form in place of each atom."""
+        result = Affine({}, self.constant)
+        for atom, scale in self.terms.items():
+            result.add(form_of(atom), scale)
+        return result
+
     def gcd(self) -> int:
         return math.gcd(*self.terms.values())
 
@@ -43,7 +56,7 @@ class Affine:
         return Affine(multiples), Affine(rest, self.constant)
 
 
-def add_term(terms: dict[int, int], atom: int, coefficient: int) -> None:
+def _add_term(terms: dict[int, int], atom: int, coefficient: int) -> None:
     if total := terms.get(atom, 0) + coefficient:
         terms[atom] = total
     else:
@@ -78,7 +91,7 @@ def collect(expr: Expr, numbers: ValueNumbering) -> Affine:
         elif type(part) is Mul and type(part.a) is IntImm:
             pending.append((part.b, signed(scale * part.a.value, expr.dtype)))
         else:
-            add_term(form.terms, numbers(part), scale)
+            _add_term(form.terms, numbers(part), scale)
     return form
 
 

@@ -12,9 +12,10 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tir.arith.analyzer import NEGATED, Analyzer, without_hint
-from tir.arith.bounds import Interval
-from tir.arith.elimination import AnyOf, Formula, Inequality, atoms_of, refute
-from tir.arith.polynomial import Atom, Polynomial, is_meant_to_wrap
+from tir.arith.bounds import RULES, Interval
+from tir.arith.constraints import Term, definition, with_definitions
+from tir.arith.elimination import Formula, Inequality, refute
+from tir.arith.polynomial import Atom, Polynomial, is_meant_to_wrap, multiplied_out
 from tir.ir import (
     GE, GT, INT32, INT64, LE, LT, Add, Binary, Cast, Compare, DType, Expr, FloorDiv, FloorMod, For, IntImm, Max, Min,
     Mul, Not, Sub, Var, ops, walk,
@@ -23,7 +24,6 @@ from tir.ir.equality import ValueNumbering
 
 INDEX_TYPES = (INT32, INT64)
 
-_MAX_TERMS = 64
 _HUGE = 1 << 256  # It stands for no bound. What is left of it after some divisions is still beyond any type.
 _atom_numbers = itertools.count(1)  # One count for all, so that no atom of one algebra equals one of another.
 
@@ -90,19 +90,16 @@ class IndexAlgebra:
                     return self._as_written(expr, self.div if isinstance(expr, FloorDiv) else self.mod)
                 case Min() | Max():
                     return self._as_written(expr, functools.partial(self.extremum, type(expr)))
-        return self._opaque(expr, self._numbers(expr) if expr.is_pure else object())
+        return self._opaque(expr)
 
     def _exact(self, expr: Expr) -> Polynomial:
         """For an operand of which more than the low bits matter."""
         poly = self.poly(expr)
-        if is_meant_to_wrap(poly, self.bounds, expr.dtype) and not self.interval(poly, within_types=True).fits(
-            expr.dtype
-        ):
-            return self._opaque(expr, self._numbers(expr) if expr.is_pure else object())
-        return poly
+        wraps = is_meant_to_wrap(poly, self.bounds, expr.dtype)
+        return self._opaque(expr) if wraps and not self.interval(poly, within_types=True).fits(expr.dtype) else poly
 
-    def _opaque(self, expr: Expr, key: object) -> Polynomial:
-        if key not in self._atoms:
+    def _opaque(self, expr: Expr, is_repeatable: bool = False) -> Polynomial:
+        if (key := self._numbers(expr) if is_repeatable or expr.is_pure else object()) not in self._atoms:
             atom = self._atoms[key] = Atom(next(_atom_numbers))
             atom.expr, atom.variables = expr, frozenset(walk(expr, Var))
         return Polynomial.of(self._atoms[key])
@@ -314,17 +311,14 @@ class IndexAlgebra:
                 return Interval(start.low, max(start.low, stop.high - 1))
             is_size = isinstance(atom.expr, Var) and (atom.expr.is_size or atom.expr in self._sizes)
             return Interval(0 if is_size else -_HUGE, _HUGE)
-        (low, high), (least, most) = interval(atom.a), interval(atom.b)
-        if atom.operation is FloorMod:
-            return Interval(0, most - 1)
-        if atom.operation is not FloorDiv:
-            pick = min if atom.operation is Min else max
-            return Interval(pick(low, least), pick(high, most))
-        if least == most != 0:
-            return Interval(low // least, high // least)
-        if within_types:
-            high = min(high, interval(atom.a - atom.b + 1).high)  # The quotient is also that of this, rounded up.
-        return Interval(min(low, 0), max(high, 0))
+        a, b = interval(atom.a), interval(atom.b)
+        if atom.operation in (FloorDiv, FloorMod):
+            b = b.intersect(Interval(0, b.magnitude))
+        low, high = RULES[atom.operation](a, b)
+        if atom.operation is FloorDiv and within_types and b.low < b.high:
+            # The quotient is also that of this, rounded up.
+            high = min(high, max(interval(atom.a - atom.b + 1).high, low, 0))
+        return Interval(low, high)
 
     # Proofs.
 
@@ -341,26 +335,17 @@ class IndexAlgebra:
             return True
         if poly.constant is not None:
             return False
-        formula: list[Inequality | AnyOf] = [Inequality(each) for each in (-poly - 1, *facts)]
-        pending = list(atoms_of(formula))
-        for atom in pending:
-            formula += (definition := self._definition(atom))
-            pending += [each for each in atoms_of(definition) if each not in pending]
-        return refute(formula, self) is not None
+        formula = [Inequality(each) for each in (-poly - 1, *facts)]
+        return refute(with_definitions(formula, self._definition), self) is not None
 
     def is_parameter(self, atom: Atom) -> bool:
         return not self.is_moving(atom)
 
     def _definition(self, atom: Atom) -> Formula:
-        own = Polynomial.of(atom)
-        if atom.operation is None:
-            bounds = self._range_of(atom)
-            return [Inequality(own - bounds[0]), Inequality(bounds[1] - own - 1)] if bounds else []
-        if atom.operation in (FloorDiv, FloorMod):
-            remainder = own if atom.operation is FloorMod else atom.a - own * atom.b
-            return [Inequality(remainder), Inequality(atom.b - remainder - 1)]
-        gaps = [own - side if atom.operation is Max else side - own for side in (atom.a, atom.b)]
-        return [*map(Inequality, gaps), AnyOf(tuple([Inequality(-gap)] for gap in gaps))]
+        own = Term(Polynomial.of(atom))
+        if atom.operation is not None:
+            return definition(atom.operation, own, Term(atom.a), Term(atom.b))
+        return own.is_in(*map(Term, bounds)) if (bounds := self._range_of(atom)) else []
 
 
 class OffsetAlgebra(IndexAlgebra):
@@ -371,22 +356,18 @@ class OffsetAlgebra(IndexAlgebra):
 
     def _convert(self, expr: Expr) -> Polynomial:
         match expr:
-            case IntImm(_, value):
-                return Polynomial(value)
-            case _ if expr.dtype not in INDEX_TYPES:
+            case _ if expr.dtype not in INDEX_TYPES and not isinstance(expr, IntImm):
                 pass
+            case _ if (found := multiplied_out(expr, self.poly)) is not None:
+                return found
             case Cast(_, operand) if operand.dtype in INDEX_TYPES:
                 return self.poly(operand)
-            case Add(a, b) | Sub(a, b):
-                return self.poly(a).plus(self.poly(b), 1 if isinstance(expr, Add) else -1)
-            case Mul(a, b) if len(self.poly(a).terms) * len(self.poly(b).terms) <= _MAX_TERMS:
-                return self.poly(a) * self.poly(b)
             case FloorDiv(a, b) | FloorMod(a, b):
                 # A symbolic divisor of an index is taken to be a size.
                 if (divisor := self.poly(b)) and min(divisor.terms.values()) > 0:
                     quotient = self.div(self.poly(a), divisor)
                     return quotient if isinstance(expr, FloorDiv) else self.poly(a) - quotient * divisor
-        return self._opaque(expr, self._numbers(expr))
+        return self._opaque(expr, is_repeatable=True)
 
     def type_of(self, *polys: Polynomial) -> DType:
         return INT64

@@ -329,24 +329,20 @@ class Analyzer:
         """The form of an index, whose sums may be taken not to overflow unless they are narrower than 32 bits."""
         if index.dtype.bits < 32:
             return self.form(index)
-        collected = collect(index, self.numbers)
-        form = Affine({}, collected.constant)
-        for atom, coefficient in collected.terms.items():
+
+        def form_of(atom: int) -> Affine:
             expr = self.numbers.exprs[atom]
             if isinstance(expr, Cast) and expr.dtype is INT64 and expr.value.dtype in (INT32, INT64):
-                form = form.plus(self.index_form(expr.value), coefficient)
-            else:
-                form = form.plus(self.form(expr), coefficient)
-        return form
+                return self.index_form(expr.value)
+            return self.form(expr)
+
+        return collect(index, self.numbers).substituted(form_of)
 
     def expand(self, collected: Affine) -> Affine:
         """A form with each atom replaced by the atom's own form."""
         if len(collected.terms) > _MAX_TERMS:
             return collected
-        form = Affine({}, collected.constant)
-        for atom, coefficient in collected.terms.items():
-            form = form.plus(self.form(self.numbers.exprs[atom]), coefficient)
-        return form
+        return collected.substituted(lambda atom: self.form(self.numbers.exprs[atom]))
 
     def interval(self, form: Affine) -> Interval:
         if self._pending:
@@ -442,7 +438,7 @@ class Analyzer:
         return self.is_not_negative(self.form(large) - self.form(small) - gap)
 
     def is_not_negative(self, form: Affine) -> bool:
-        """Try to prove `form >= 0`, by cancelling its atoms against known inequalities one at a time."""
+        """Try to prove `form >= 0` by a short Fourier-Motzkin search, which cancels one atom at a time."""
         left_before, self._cancellations_left = self._cancellations_left, _MAX_CANCELLATIONS
         try:
             return self._search(form, _MAX_DEPTH)
@@ -483,10 +479,7 @@ class Analyzer:
     def _cheap_form(self, expr: Expr) -> Affine:
         """`form`, but by intervals alone, so that one proof does not start another."""
         if is_sum(expr):
-            collected = collect(expr, self.numbers)
-            form = Affine({}, collected.constant)
-            for atom, coefficient in collected.terms.items():
-                form = form.plus(self._cheap_form(self.numbers.exprs[atom]), coefficient)
+            form = collect(expr, self.numbers).substituted(lambda atom: self._cheap_form(self.numbers.exprs[atom]))
             if self.interval(form).fits(expr.dtype):
                 return form
         elif isinstance(expr, Cast) and is_index(expr.value) and not self.may_wrap(expr):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tir.ir import (
-    Add, Broadcast, Call, Cast, Choice, DType, Div, Expr, FloorDiv, FloorMod, IntImm, Max, Min, Mod, Mul, Ramp, Sub,
-    Var, checks,
+    Add, Binary, Broadcast, Call, Cast, Choice, DType, Div, Expr, FloorDiv, FloorMod, IntImm, Max, Min, Mod, Mul, Ramp,
+    Sub, Var, checks,
 )  # fmt: skip
 
 
@@ -39,6 +39,9 @@ class Interval(NamedTuple):
         low, high = max(self.low, other.low), min(self.high, other.high)
         return Interval(low, high) if low <= high else self
 
+    def plus(self, other: "Interval") -> "Interval":
+        return Interval(self.low + other.low, self.high + other.high)
+
     def times(self, other: "Interval") -> "Interval":
         (a, b), (c, d) = self, other
         return Interval(a * c, b * d) if a >= 0 and c >= 0 else Interval.around((a * c, a * d, b * c, b * d))
@@ -50,27 +53,14 @@ class Interval(NamedTuple):
 
 def unwrapped_bounds(expr: Expr, bounds: Callable[[Expr], Interval]) -> Interval | None:
     """Bounds on the result before it wraps, from the `bounds` of its operands. They hold for every lane."""
+    if isinstance(expr, Binary):
+        rule = RULES.get(type(expr))
+        return rule(bounds(expr.a), bounds(expr.b)) if rule else None
     match expr:
-        case Var():
-            return Interval(0, expr.dtype.highest) if expr.is_size else None
-        case Add():
-            x, y = bounds(expr.a), bounds(expr.b)
-            return Interval(x.low + y.low, x.high + y.high)
-        case Mul():
-            return bounds(expr.a).times(bounds(expr.b))
-        case Sub():
-            x, y = bounds(expr.a), bounds(expr.b)
-            return Interval(x.low - y.high, x.high - y.low)
         case IntImm():
             return Interval(expr.value, expr.value)
-        case FloorDiv(a, b) | Div(a, b):
-            return _quotient(bounds(a), bounds(b), rounds_down=isinstance(expr, FloorDiv))
-        case FloorMod(a, b) | Mod(a, b):
-            return _remainder(bounds(a), bounds(b), rounds_down=isinstance(expr, FloorMod))
-        case Min(a, b):
-            return Interval(min(bounds(a).low, bounds(b).low), min(bounds(a).high, bounds(b).high))
-        case Max(a, b):
-            return Interval(max(bounds(a).low, bounds(b).low), max(bounds(a).high, bounds(b).high))
+        case Var():
+            return Interval(0, expr.dtype.highest) if expr.is_size else None
         case Choice(_, a, b):
             return Interval.around((*bounds(a), *bounds(b)))
         case Cast(dtype, operand) if not (operand.dtype.is_float or dtype.is_bool):
@@ -78,8 +68,7 @@ def unwrapped_bounds(expr: Expr, bounds: Callable[[Expr], Interval]) -> Interval
         case Broadcast(operand):
             return bounds(operand)
         case Ramp(base, stride, lanes):
-            offsets = bounds(stride).times(Interval(0, lanes - 1))
-            return Interval(bounds(base).low + offsets.low, bounds(base).high + offsets.high)
+            return bounds(base).plus(bounds(stride).times(Interval(0, lanes - 1)))
         case Call(_, checks.CHECK_INDEX, (index, extent) | (index, extent, _)):
             return bounds(index).intersect(Interval(0, bounds(extent).high - 1))
         case Call(_, checks.CHECK_INDEX | checks.CHECK_DIVISOR, (value, *_)):
@@ -95,6 +84,8 @@ def unwrapped_bounds(expr: Expr, bounds: Callable[[Expr], Interval]) -> Interval
 def _quotient(a: Interval, b: Interval, rounds_down: bool) -> Interval:
     if b.low < 0 or b.high == 0:
         return Interval(-a.magnitude, a.magnitude)
+    if a.low >= 0:
+        return Interval(a.low // b.high, a.high // max(b.low, 1))
     corners = [(x, y) for x in a for y in (max(b.low, 1), b.high)]
     return Interval.around(x // y if rounds_down or x >= 0 else -(-x // y) for x, y in corners)
 
@@ -104,6 +95,20 @@ def _remainder(a: Interval, b: Interval, rounds_down: bool) -> Interval:
     if a.low >= 0 and (b.low >= 0 or not rounds_down):
         return a if a.high < b.low else Interval(0, min(a.high, most))
     return Interval(0 if rounds_down and b.low >= 0 else -most, most)
+
+
+# The bounds of each operation on unbounded integers, from those of its operands.
+RULES: dict[type[Binary], Callable[[Interval, Interval], Interval]] = {
+    Add: Interval.plus,
+    Sub: lambda a, b: Interval(a.low - b.high, a.high - b.low),
+    Mul: Interval.times,
+    FloorDiv: functools.partial(_quotient, rounds_down=True),
+    Div: functools.partial(_quotient, rounds_down=False),
+    FloorMod: functools.partial(_remainder, rounds_down=True),
+    Mod: functools.partial(_remainder, rounds_down=False),
+    Min: lambda a, b: Interval(*map(min, a, b)),
+    Max: lambda a, b: Interval(*map(max, a, b)),
+}
 
 
 def _intrinsic(name: str, dtype: DType, args: list[Interval]) -> Interval | None:

@@ -6,14 +6,13 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from tir.arith.analyzer import NEGATED, Analyzer, is_index, without_hint
 from tir.arith.bounds import Interval
 from tir.arith.elimination import AnyOf, Formula, Inequality, Premises, atoms_of
-from tir.arith.polynomial import Atom, Polynomial
+from tir.arith.polynomial import MAX_TERMS, Atom, Polynomial
 from tir.ir import (
-    EQ, GT, LE, LT, NE, Add, And, Call, Cast, Choice, Compare, Div, Division, DType, Expr, FloorDiv, FloorMod,
+    EQ, GT, LE, LT, NE, Add, And, Binary, Call, Cast, Choice, Compare, Div, Division, DType, Expr, FloorDiv, FloorMod,
     IntImm, Max, Min, Mul, Not, Or, Sub, Var, ops,
 )  # fmt: skip
 from tir.ir.checks import CHECK_INDEX
 
-_MAX_TERMS = 64
 _MAX_EXPRESSIONS = 400
 
 
@@ -43,8 +42,28 @@ class Term:
     def equals(self, other: "Term") -> list[Inequality]:
         return [self.at_most(other), other.at_most(self)]
 
+    def is_in(self, start: "Term", stop: "Term") -> list[Inequality]:
+        return [start.at_most(self), self.at_most(stop, 1)]
+
 
 ZERO = Term.number(0)
+
+
+def definition(operation: type[Binary], own: Term, a: Term, b: Term) -> Formula:
+    """What holds of `own` if it is this quotient, remainder or extremum. A divisor must be positive."""
+    if operation in (Min, Max):
+        sure = [own.at_most(each) if operation is Min else each.at_most(own) for each in (a, b)]
+        return [*sure, AnyOf((own.equals(a), own.equals(b)))]
+    return (own if operation is FloorMod else a - own * b).is_in(ZERO, b)
+
+
+def with_definitions(formula: Formula, definition_of: Callable[[Atom], Formula]) -> Formula:
+    """`formula` with the definitions of its atoms, and of theirs."""
+    result, pending = list(formula), list(atoms_of(formula))
+    for atom in pending:
+        result += (own := definition_of(atom))
+        pending += [each for each in atoms_of(own) if each not in pending]
+    return result
 
 
 class Constraints:
@@ -83,13 +102,7 @@ class Constraints:
         return self._analyzer.bounds(self.expr(atom))
 
     def defined(self, formula: Formula, is_wanted: Callable[[Atom], bool] = lambda atom: True) -> Formula:
-        """`formula` with the definitions of its atoms, and of theirs."""
-        result, pending = list(formula), list(atoms_of(formula))
-        for atom in pending:
-            if atom in self.definitions and is_wanted(atom):
-                result += self.definitions[atom]
-                pending += [each for each in atoms_of(self.definitions[atom]) if each not in pending]
-        return result
+        return with_definitions(formula, lambda atom: self.definitions.get(atom, ()) if is_wanted(atom) else ())
 
     @contextlib.contextmanager
     def _perhaps_skipped(self) -> Iterator[None]:
@@ -123,8 +136,7 @@ class Constraints:
 
     def in_range(self, var: Var, start: Expr, stop: Expr) -> Formula:
         own = self._rings[self._analyzer.numbers(var)] = self._atom(var)
-        first, end = (self.term(bound if bound.is_pure else Var("unknown", var.dtype)) for bound in (start, stop))
-        return [first.at_most(own), own.at_most(end, 1)]
+        return own.is_in(*(self.term(each if each.is_pure else Var("unknown", var.dtype)) for each in (start, stop)))
 
     # Values.
 
@@ -164,7 +176,7 @@ class Constraints:
                 return ring(a) + ring(b)
             case Sub(a, b):
                 return ring(a) - ring(b)
-            case Mul(a, b) if len(ring(a).polynomial.terms) * len(ring(b).polynomial.terms) <= _MAX_TERMS:
+            case Mul(a, b) if len(ring(a).polynomial.terms) * len(ring(b).polynomial.terms) <= MAX_TERMS:
                 return ring(a) * ring(b)
             case Cast(dtype, value) if is_index(value):
                 return ring(value) if dtype.bits <= value.dtype.bits else self.term(value)
@@ -172,17 +184,14 @@ class Constraints:
                 if isinstance(expr, FloorDiv | FloorMod) or self._analyzer.bounds(a).low >= 0:
                     return self._divided(expr, a, b, is_quotient=isinstance(expr, FloorDiv | Div))
             case Min(a, b) | Max(a, b):
-                own, x, y = self._atom(expr), self.term(a), self.term(b)
-                sure = [own.at_most(each) if isinstance(expr, Min) else each.at_most(own) for each in (x, y)]
-                return self._defined_as(expr, [*sure, AnyOf((own.equals(x), own.equals(y)))])
+                return self._defined_as(expr, definition(type(expr), self._atom(expr), self.term(a), self.term(b)))
             case Choice(condition, a, b):
                 own, tests = self._atom(expr), [self.condition(condition, is_true) for is_true in (True, False)]
                 with self._perhaps_skipped():
                     cases = [[*test, *own.equals(self.term(side))] for test, side in zip(tests, (a, b), strict=True)]
                 return self._defined_as(expr, [AnyOf(tuple(cases))])
             case Call(_, op, (_, extent) | (_, extent, _)) if op is CHECK_INDEX and self._is_evaluated:
-                own = self._opaque(expr)
-                return self._defined_as(expr, [ZERO.at_most(own), own.at_most(self.term(extent), 1)])
+                return self._defined_as(expr, self._opaque(expr).is_in(ZERO, self.term(extent)))
             case Call(dtype, op, (value, IntImm(_, bits))) if (
                 op.name.startswith("shift") and 0 <= bits < dtype.bits - 1
             ):
@@ -194,15 +203,13 @@ class Constraints:
         """The divisor is not zero, or else the program would have stopped."""
         divisor = self.term(b)
         if is_quotient:
-            own, dividend = self._atom(expr), self.term(a)
-            whole = own * divisor
-            return self._defined_as(expr, [whole.at_most(dividend), dividend.at_most(whole + divisor, 1)])
+            return self._defined_as(expr, definition(FloorDiv, self._atom(expr), self.term(a), divisor))
         # The dividend of a remainder, as of a hash or a ring buffer's position, may be meant to overflow.
         dividend = self.low_bits(a)
         is_exact = dividend.polynomial.interval(self.bounds).fits(a.dtype)
         own = self._atom(expr) if is_exact else self._opaque(expr)
         parts = own.equals(dividend - self.low_bits(FloorDiv(a, b)) * divisor) if is_exact else []
-        return self._defined_as(expr, [ZERO.at_most(own), own.at_most(divisor, 1), *parts])
+        return self._defined_as(expr, [*definition(FloorMod, own, dividend, divisor), *parts])
 
     def _atom(self, expr: Expr) -> Term:
         return Term(Polynomial.of(Atom(self._analyzer.numbers(expr))))

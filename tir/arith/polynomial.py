@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from tir.arith.bounds import Interval
-from tir.ir import Binary, DType, Expr, Var, ops
+from tir.ir import Add, Binary, DType, Expr, IntImm, Mul, Sub, Var, ops
+
+MAX_TERMS = 64  # A product with more is not multiplied out.
 
 
 class Atom(int):
@@ -165,8 +167,12 @@ class Polynomial:
 
     def interval(self, bounds: Callable[[Atom], Interval]) -> Interval:
         """Bounds on its value, from the `bounds` of its atoms."""
-        parts = [functools.reduce(Interval.times, map(bounds, key), Interval(k, k)) for key, k in self.terms.items()]
-        return Interval(sum(part.low for part in parts), sum(part.high for part in parts))
+        low = high = 0
+        for monomial, value in self.terms.items():
+            least, most = functools.reduce(Interval.times, map(bounds, monomial)) if monomial else (1, 1)
+            low += value * (least if value > 0 else most)
+            high += value * (most if value > 0 else least)
+        return Interval(low, high)
 
     def to_expr(self, expr_of: Callable[[Atom], Expr], dtype: DType) -> Expr:
         """What it adds, then what it subtracts, with the constant last in either."""
@@ -178,6 +184,18 @@ class Polynomial:
         return total
 
 
+def multiplied_out(expr: Expr, of: Callable[[Expr], Polynomial]) -> Polynomial | None:
+    """An integer constant, sum, difference or product, in terms `of` its operands. These hold where integers wrap."""
+    if isinstance(expr, IntImm):
+        return Polynomial(expr.value)
+    if not (isinstance(expr, Add | Sub | Mul) and expr.dtype.is_integer):
+        return None
+    a, b = of(expr.a), of(expr.b)
+    if isinstance(expr, Mul):
+        return a * b if len(a.terms) * len(b.terms) <= MAX_TERMS else None
+    return a + b if isinstance(expr, Add) else a - b
+
+
 def is_meant_to_wrap(poly: Polynomial, bounds: Callable[[Atom], Interval], dtype: DType) -> bool:
     """Whether it overflows even at modest sizes, as a hash does. It must not be taken for an index that never would."""
 
@@ -187,4 +205,4 @@ def is_meant_to_wrap(poly: Polynomial, bounds: Callable[[Atom], Interval], dtype
 
     parts = [poly.select(lambda key: len(key) <= 1), poly.select(lambda key: len(key) > 1)]
     linear, others = (part.interval(functools.partial(modest, degree=at + 1)) for at, part in enumerate(parts))
-    return not Interval(linear.low + others.low, linear.high + others.high).fits(dtype)
+    return not linear.plus(others).fits(dtype)

@@ -1,6 +1,6 @@
 """Simplifying expressions. Each rule holds for integers that wrap, or is applied only on proved bounds."""
 
-from tir.arith.affine import Affine, add_term, build, collect, is_sum, least_operations
+from tir.arith.affine import Affine, build, collect, is_sum, least_operations
 from tir.arith.analyzer import NEGATED, Analyzer, is_index
 from tir.arith.facts import FactRewriter
 from tir.ir import (
@@ -118,9 +118,7 @@ class ExprSimplifier(FactRewriter):
                 needed = multiple * scale
                 if needed.terms and needed.terms.items() <= form.terms.items():
                     joined = collect(whole, numbers) - multiple - Affine({atom: 1})
-                    for key, value in joined.terms.items():
-                        add_term(form.terms, key, value * scale)
-                    form.constant += joined.constant * scale
+                    form.add(joined, scale)
                     pending += joined.terms
                     was_joined = True
                     break
