@@ -3,6 +3,7 @@
 docs/deployment.md describes the format of an exported file.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tir.errors import Span, TirError, entry_point
-from tir.ir import IRModule, Target
+from tir.ir import IRModule, PrimFunc, Target
 from tir.ir.serialization import Positions, flatten, flatten_spans, restore, restore_spans
 from tir.runtime.abi import ResultKind
 from tir.runtime.cache import OFF, write_atomically
@@ -28,6 +29,30 @@ MAGIC = b"\x89TIRMOD\n"
 _HEAD = struct.Struct("<8sIQ32s")  # The magic, the format, and the size and SHA-256 of the rest.
 EXPORT_AGAIN = "copy it again, or export it again"
 _SECTION_HEAD = struct.Struct("<16sQ")  # The name, padded with zeros, and the size.
+
+
+class FlatModule(IRModule):
+    """A program as the table that the cache knows it by. A build that is cached never has to make its nodes."""
+
+    def __init__(self, program: IRModule) -> None:
+        positions = Positions()
+        self.table, self.attrs = json.dumps(flatten(program, positions), check_circular=False), program.attrs
+        self.spans, self.functions = positions.spans, program.functions
+
+    @staticmethod
+    def of(program: IRModule) -> "FlatModule":
+        return program if isinstance(program, FlatModule) else FlatModule(program)
+
+    @functools.cached_property
+    def functions(self) -> dict[str, PrimFunc]:  # type: ignore[override]
+        program: IRModule = restore(json.loads(self.table), self.spans)
+        return program.functions
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.table, flatten_spans(self.spans), self.attrs
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.table, self.spans, self.attrs = state[0], restore_spans(state[1]), state[2]
 
 
 class Recipe(NamedTuple):

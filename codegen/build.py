@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tir.codegen.artefact import Artefact, EntryPoint, Recipe, pack, spans_in, unpack
+from tir.codegen.artefact import Artefact, EntryPoint, FlatModule, Recipe, pack, spans_in, unpack
 from tir.codegen.module import Module
 from tir.errors import PerformanceWarning, TirError, entry_point
 from tir.ir import IRModule, PrimFunc, Target
-from tir.ir.serialization import Positions, UnstorableError, flatten
+from tir.ir.serialization import Positions, UnstorableError
 from tir.ir.function import IS_SCHEDULED, as_module
 from tir.runtime import jit, nvrtc
 from tir.runtime.cache import key_of, open_cache
@@ -58,22 +58,23 @@ def artefact_for(recipe: Recipe, cubins: Mapping[str, bytes]) -> Artefact:
     # The key has the program's names, which reach the generated code, but not where its text is. An entry refers to
     # the positions by number, so its errors show the lines of whichever program finds it. Only a cubin with
     # line information is tied to them.
-    positions = Positions()
     try:
-        program = flatten(recipe.program, positions)
+        flat = FlatModule.of(recipe.program)
     except UnstorableError:
         return _generate(recipe, cubins)
     tools = nvrtc.version() if recipe.target.device == "cuda" else None
-    lines = [(span.source.name, span.line) for span in positions.spans] if recipe.line_info else None
-    inputs = (program, recipe.target.to_dict(), recipe.fast_math, tools, lines)
+    lines = [(span.source.name, span.line) for span in flat.spans] if recipe.line_info else None
+    inputs = (flat.table, recipe.target.to_dict(), recipe.fast_math, tools, lines)
     if entry := cache.get(key_of(inputs)):
         sections = unpack(entry)
-        return Artefact.from_sections(sections, positions.spans + spans_in(sections))
-    known, artefact = len(positions.spans), _generate(recipe, cubins)
+        return Artefact.from_sections(sections, flat.spans + spans_in(sections))
+    artefact, positions = _generate(recipe, cubins), Positions()
+    for span in flat.spans:
+        positions.number(span)
     if not (artefact.cubin and artefact.device_source in cubins):  # A cubin that was handed in is another NVRTC's.
         with contextlib.suppress(UnstorableError):
             # The key is made again, since the build may have imported a file that has been edited meanwhile.
-            cache.put(key_of(inputs), pack(artefact.to_sections(positions, known)))
+            cache.put(key_of(inputs), pack(artefact.to_sections(positions, len(flat.spans))))
     return artefact
 
 

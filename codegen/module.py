@@ -64,6 +64,10 @@ class Module:
         return f"<tir module for {self.target}: {', '.join(self._functions)}>"
 
 
+def recipe_of(module: Module) -> Recipe:
+    return module._recipe
+
+
 def written_by(module: Module) -> tuple[int, ...]:
     """The positions of the arrays that a call of `module` may write."""
     entries = module._artefact.entries

@@ -16,7 +16,7 @@ from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, counted, d
 from tests.fusion.test_random_graphs import Builder
 from tir.fusion import DataType, FusionDefinition, executor, kernels, lowering, plan
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
-from tir.fusion.symints import Guards
+from tir.fusion.symints import Guards, function_of
 
 
 def chain(length):
@@ -69,7 +69,7 @@ def test_arrays_that_are_live_together_lie_apart_at_any_sizes():
     firsts = [dice.randrange(20) for _ in range(40)]
     lifetimes = [Lifetime(at, at + dice.randrange(5), dice.choice([n * 4, m * 64, n * m, 1000])) for at in firsts]
     offsets, whole = workspace_offsets(dict(enumerate(lifetimes)))
-    evaluate = guards.evaluator([whole, *((offsets[at], each.size) for at, each in enumerate(lifetimes))])
+    evaluate = function_of(guards.evaluator([whole, *((offsets[at], x.size) for at, x in enumerate(lifetimes))]))
     for sizes in ((100, 7), (2, 5000), (9000, 3)):
         total, *places = evaluate(*sizes)
         for launch in range(25):
@@ -90,7 +90,8 @@ def test_stages_are_planned_again_once_the_donated_inputs_are_worth_freeing():
     guards = Guards()
     saved = [Lifetime(-1, at, guards.size("inputs[0]", 2) * 1024) for at in range(8)]
     assert list(stages(8, [*saved, *(Lifetime(at, 8, 1 << 30) for at in range(8))])) == [range(8)]
-    assert guards.evaluator([])(100) == () and guards.evaluator([])(1 << 20) is None
+    evaluate = function_of(guards.evaluator([]))
+    assert evaluate(100) == () and evaluate(1 << 20) is None
 
 
 def test_sizes_that_pass_the_guards_give_what_plain_integers_give():
@@ -106,7 +107,7 @@ def test_sizes_that_pass_the_guards_give_what_plain_integers_give():
 
     for seed in range(300):
         guards = Guards()
-        evaluate = guards.evaluator(program(seed, guards.size("n", 12), guards.size("m", 5)))
+        evaluate = function_of(guards.evaluator(program(seed, guards.size("n", 12), guards.size("m", 5))))
         assert evaluate(12, 5) == program(seed, 12, 5)
         for sizes in ((13, 5), (2, 2), (8, 3), (4, 40), (1, 5)):
             if results := evaluate(*sizes):

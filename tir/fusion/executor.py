@@ -41,7 +41,7 @@ class LaunchError(FusionError):
 class ExecutorCache:
     def __init__(self, graph: FusionGraph, lines: Sequence[str]) -> None:
         reject_cpu_outputs(graph)
-        self._graph, self._count = graph, len(graph.inputs)
+        self._graph, self._lines, self._count = graph, lines, len(graph.inputs)
         nodes, declared = graph.nodes(), [node.detail for node in graph.inputs if node.op == "input"]
         self._first_array = next((each.position for each in declared if not each.is_cpu), None)
         self._on_cpu = [each.position for each in declared if each.is_cpu]
@@ -57,9 +57,7 @@ class ExecutorCache:
         key: tuple[Any, ...] = device, target, options, pass_context(), place, type(inputs) is DonatedInputs
         for position in self._on_cpu:
             key += type(scalar := inputs[position]), scalar.shape, scalar.dtype
-        if self._may_be_unordered and "torch" in sys.modules:
-            return *key, sys.modules["torch"].are_deterministic_algorithms_enabled()
-        return key
+        return (*key, _is_deterministic()) if self._may_be_unordered else key
 
     def run(
         self, inputs: Sequence[Any], device: Any, target: TargetLike | None, options: tuple[str, ...]
@@ -104,7 +102,9 @@ class ExecutorCache:
         plans = self._plans(tuple(map(_hashable, self._key(inputs, device, target, options))))
         if found := self._run_any(plans, inputs):
             return found
-        plan = make_plan(self._graph, given, placement, BuildOptions.named(options), type(inputs) is DonatedInputs)
+        lines = [(each.op, each.span.excerpt()) for each in self._fallible]
+        identity, is_donated = (self._lines, lines, _is_deterministic()), type(inputs) is DonatedInputs
+        plan = make_plan(self._graph, identity, given, placement, BuildOptions.named(options), is_donated)
         plans[:] = [plan, *plans[: _MAX_PLANS - 1]]
         found = self._run_any([plan], inputs)
         assert found, "a plan does not fit the inputs that it was made for"
@@ -126,6 +126,10 @@ class ExecutorCache:
         if ops := dict.fromkeys(each.op for each in self._fallible if (each.file, each.line) == location):
             return DataError(f"{' or '.join(ops)}: {error.message}", error.span, error.hint)
         return LaunchError(error.message, error.span, error.hint)
+
+
+def _is_deterministic() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].are_deterministic_algorithms_enabled()
 
 
 def flattened(inputs: Any, count: int) -> list[Any]:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tir.arith import simplify
+from tir.codegen.artefact import FlatModule
 from tir.codegen.build import build
-from tir.codegen.module import Module
+from tir.codegen.module import Module, recipe_of
 from tir.collection import fewer_collections
 from tir.errors import TirError
 from tir.fusion.errors import Origin
@@ -20,9 +21,9 @@ from tir.fusion.symints import hint
 from tir.fusion.values import Value
 from tir.ir import (
     EQ, GE, GT, LE, LT, NE, Add, And, Assert, Binary, Choice, Expr, FloorDiv, FloorMod, IntImm, Max, Min, Mul, Not, Or,
-    PrimFunc, Sub, Target, Var, ops, seq, substitute, walk,
+    IRModule, PrimFunc, Sub, Target, Var, ops, seq, substitute, walk,
 )  # fmt: skip
-from tir.ir.function import READS_UNALIGNED
+from tir.ir.function import READS_UNALIGNED, as_module
 from tir.runtime import driver
 from tir.runtime.cache import DiskCache, key_of, open_cache
 from tir.runtime.workers import in_workers, worker_count
@@ -94,7 +95,7 @@ def pass_context() -> PassContext | None:
 
 class _BuildJob(NamedTuple):
     func: PrimFunc
-    script: str  # Of that function. Printing it is much of the cost of a plan whose kernels are cached.
+    script: str  # Of that function.
     values: dict[str, int]  # The expected sizes and addresses by name, which is the same in any process.
     sizes: list[str]  # The names of the symbols, expected or not.
     target: Target
@@ -106,7 +107,7 @@ class _BuildJob(NamedTuple):
         return key_of("schedule", self.script, str(self.target), self.values, lines)
 
     def cache_entry(self) -> bytes | None:
-        cache = _disk_cache()
+        cache = disk_cache()
         return cache.get(self.cache_key()) if cache else None
 
 
@@ -143,8 +144,7 @@ class _Request:
             self._found = found if found.matches(self._hints) else None
         return self._found
 
-    def add(self, scheduled: PrimFunc, module: Module) -> _Specialization:
-        asserted = [stmt.condition for stmt in scheduled.body if isinstance(stmt, Assert)]
+    def add(self, asserted: Sequence[Expr], module: Module) -> _Specialization:
         guards = [each for each in asserted if all(var.name in self._sizes for var in walk(each, Var))]
         self._found = _Specialization(guards, module)
         self._specializations.append(self._found)
@@ -185,11 +185,12 @@ def _build_in_parallel(requests: Sequence[_Request]) -> None:
 
 
 @fewer_collections()
-def _build(job: _BuildJob) -> tuple[PrimFunc, Module]:
+def _build(job: _BuildJob) -> tuple[list[Expr], Module]:
+    """The module, after the conditions that its schedule asserts."""
     scheduled = _scheduled(job) if is_unscheduled(job.func) else job.func
     ready = _with_size_assumptions(scheduled, [var for var in _variables(scheduled) if var.name in job.sizes])
-    identity = (ready.script(), str(job.target), pass_context(), job.origins)
-    return scheduled, _module(_ModuleKey(identity, ready, job.target))
+    asserted = [stmt.condition for stmt in scheduled.body if isinstance(stmt, Assert)]
+    return asserted, _module(_ModuleKey.of(as_module(ready), job.target, job.origins))
 
 
 def _variables(func: PrimFunc) -> tuple[Var, ...]:
@@ -205,12 +206,12 @@ def _scheduled(job: _BuildJob) -> PrimFunc:
         stored: PrimFunc = pickle.loads(entry)
         return stored
     scheduled = schedule_function(job.func, job.target, expected)
-    if cache := _disk_cache():
+    if cache := disk_cache():
         cache.put(job.cache_key(), pickle.dumps(scheduled))
     return scheduled
 
 
-def _disk_cache() -> DiskCache | None:
+def disk_cache() -> DiskCache | None:
     return open_cache() if pass_context() is None else None
 
 
@@ -226,13 +227,24 @@ def _tuned_schedule(func: PrimFunc, target: Target, expected: Mapping[Var, int])
 @dataclass(frozen=True)
 class _ModuleKey:
     identity: Hashable
-    func: PrimFunc = field(compare=False)
+    program: FlatModule = field(compare=False)
     target: Target = field(compare=False)
+
+    @staticmethod
+    def of(program: IRModule, target: Target, origins: tuple[Origin, ...]) -> "_ModuleKey":
+        flat = FlatModule.of(program)
+        return _ModuleKey((flat.table, str(target), pass_context(), origins), flat, target)
 
 
 @functools.lru_cache(maxsize=1024)
 def _module(key: _ModuleKey) -> Module:
-    return build(key.func, key.target)
+    return build(key.program, key.target)
+
+
+def loader_of(module: Module, origins: tuple[Origin, ...]) -> Callable[[], Module]:
+    """A function that gives it again in any process. Its pickle leaves the compiled code to the disk cache."""
+    recipe = recipe_of(module)
+    return functools.partial(_module, _ModuleKey.of(recipe.program, recipe.target, origins))
 
 
 def _with_size_assumptions(func: PrimFunc, sizes: list[Var]) -> PrimFunc:

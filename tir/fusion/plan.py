@@ -2,11 +2,18 @@
 
 A run fills a list of slots, which starts with the inputs. The kernels are launched by as few launch lists as the peak
 of memory allows, mostly one. What depends on the sizes is worked out once for each of them, as a binding.
+
+A plan is linked from a draft, which holds no address. The disk cache keeps that, so that a later process with the same
+inputs need not concretize, segment or lower anything.
 """
 
 import array
+import dataclasses
 import functools
+import itertools
 import operator
+import pickle
+import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,19 +27,20 @@ from tir.fusion.graph import FusionGraph
 from tir.fusion.in_place import updated_in_place
 from tir.fusion.inputs import symbolic_inputs
 from tir.fusion.kernel_calls import lowered_call
-from tir.fusion.kernels import BuildOptions, compiled
+from tir.fusion.kernels import BuildOptions, compiled, disk_cache, loader_of
 from tir.fusion.lowering import Lowerer
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.outputs import GeneratorState, GivenInput, Outputs, Result, StoredOutput
 from tir.fusion.parameters import ALIGNMENT, Lowered
 from tir.fusion.records import Records
 from tir.fusion.segmenter import SegmentedGroup, segment
-from tir.fusion.symints import Guards, source_of
+from tir.fusion.symints import Guards, function_of, source_of
 from tir.fusion.values import Value, guard_failures, numel, view_base
 from tir.ir import INT64, UINT8, PrimFunc
 from tir.ir.target import Gpu
 from tir.runtime.abi import ArgumentWord
 from tir.runtime.arguments import Array, describe_all
+from tir.runtime.cache import key_of
 from tir.runtime.launch_list import Check, Launch, LaunchList, Move
 
 Instruction = Callable[[list[Any]], bool | None]  # It gives True if it finds that the inputs do not fit.
@@ -53,13 +61,17 @@ class Segment(NamedTuple):
 
 
 class ExecutionPlan(NamedTuple):
-    segments: list[Segment]
+    describe: Callable[[], list[Segment]]
     read_sizes: Callable[[Sequence[Any]], tuple[int, ...]]
     bind: Callable[..., list[Any] | None]  # From those sizes to the slots after the inputs, as they are at the start.
     bindings: dict[tuple[int, ...], list[Any]]
     check: Instruction
     instructions: list[Instruction]
     results: list[int]
+
+    @property
+    def segments(self) -> list[Segment]:
+        return self.describe()
 
     def run(self, slots: list[Any]) -> list[Any] | None:
         """`slots` has the inputs. If they do not fit, it is left as it was, nothing is written, and this gives None."""
@@ -92,6 +104,65 @@ class ExecutionPlan(NamedTuple):
         return binding
 
 
+class _Call(NamedTuple):
+    """A launch list that is yet to be linked."""
+
+    program: int  # The slot for its address.
+    slots: Sequence[int]
+    checks: Sequence[Check]
+    apart: Sequence[int]
+    written: Sequence[int]
+    launches: Sequence[tuple[int, int, Sequence[Move]]]  # As a `Launch`, with its segment in place of its function.
+
+
+class _Draft(NamedTuple):
+    """`constants` and the slots of `bound` count from the end of the inputs."""
+
+    schedulers: list[str]  # Of the segments. One that only makes aliases comes last, and has no module.
+    input_count: int
+    reader: str
+    evaluator: str  # It gives the values of the launch lists, and then the arguments for each of `bound`.
+    constants: list[Any]  # The first two are left for the address of those values, and for the array itself.
+    bound: list[tuple[int, Callable[..., Any]]]
+    check: _Call
+    instructions: list[Instruction | _Call]
+    results: list[int]
+
+    def linked(
+        self, modules: Sequence[Module], functions: Callable[[], list[PrimFunc]], placement: Placement
+    ) -> ExecutionPlan:
+        (like,) = describe_all([placement.allocator(UINT8, (0,), (1,))()])
+        constants, first, bound, evaluate = (
+            list(self.constants),
+            self.input_count,
+            self.bound,
+            function_of(self.evaluator),
+        )
+
+        def native(call: _Call) -> Instruction:
+            assert isinstance(like, Array)
+            launches = [Launch(modules[at]["main"], count, moves) for at, count, moves in call.launches]
+            launch_list = LaunchList(len(call.slots), call.checks, call.apart, call.written, launches, like)
+            constants[call.program - first] = launch_list.program
+            return _native_call(launch_list, [call.program, first, *call.slots])
+
+        def bind(*sizes: int) -> list[Any] | None:
+            if (results := evaluate(*sizes)) is None:
+                return None
+            binding, values = constants.copy(), array.array("q", results[0])
+            binding[:2] = values.buffer_info()[0], values
+            for (slot, function), arguments in zip(bound, results[1:], strict=True):
+                binding[slot] = function(*arguments)
+            return binding
+
+        schedulers, check = self.schedulers, native(self.check)
+        describe = functools.cache(
+            lambda: [Segment(*x) for x in itertools.zip_longest(schedulers, functions(), modules)]
+        )
+        steps = [check if x is self.check else native(x) if isinstance(x, _Call) else x for x in self.instructions]
+        return ExecutionPlan(describe, function_of(self.reader), bind, {}, check, steps, self.results)
+
+
 def segmented(
     graph: FusionGraph, given: Sequence[Any], gpu: Gpu | None = None, is_for_all_sizes: bool = False
 ) -> tuple[Concretizer, Outputs, list[SegmentedGroup]]:
@@ -108,11 +179,33 @@ def segmented(
 @entry_point
 @fewer_collections()
 def make_plan(
-    graph: FusionGraph, given: Sequence[Any], placement: Placement, options: BuildOptions, is_donated: bool
+    graph: FusionGraph,
+    identity: Any,
+    given: Sequence[Any],
+    placement: Placement,
+    options: BuildOptions,
+    is_donated: bool,
 ) -> ExecutionPlan:
-    """`given` is as `read_inputs` gives it. A plan for donated inputs drops each after the stage that last reads it."""
-    guards = Guards()
-    return _PlanBuilder(graph, symbolic_inputs(graph, given, guards), guards, placement, options).plan(is_donated)
+    """`given` is as `read_inputs` gives it. A plan for donated inputs drops each after the stage that last reads it.
+
+    `identity` is a JSON value that stands for the graph and for all else that a plan depends on.
+    """
+    given = symbolic_inputs(graph, given, guards := Guards())
+    # The tuner has entries of its own, which know the device that they were timed on.
+    cache = None if options.is_tuned else disk_cache()
+    inputs = [dataclasses.replace(x, address=x.address % ALIGNMENT) if isinstance(x, TensorMeta) else x for x in given]
+    parts = "plan", identity, repr((inputs, placement[:2], options, is_donated)), placement.target.to_dict()
+    if cache and (entry := cache.get(key_of(*parts))):
+        draft, loaders, functions = pickle.loads(zlib.decompress(entry))
+        modules, read_functions = [load() for load in loaders], functools.partial(pickle.loads, functions)
+        return _Draft.linked(draft, modules, read_functions, placement)
+    draft, lowered, modules = _PlanBuilder(graph, given, guards, placement, options).draft(is_donated)
+    functions = [each.func for each in lowered]
+    if cache:
+        loaders = list(map(functools.cache(loader_of), modules, (each.origins for each in lowered)))
+        # The functions are slow to read, and few callers ask for them.
+        cache.put(key_of(*parts), zlib.compress(pickle.dumps((draft, loaders, pickle.dumps(functions))), level=1))
+    return draft.linked(modules, lambda: functions, placement)
 
 
 class _PlanBuilder:
@@ -127,15 +220,11 @@ class _PlanBuilder:
         self._written = {node.detail.position for node in graph.updates}
         self._on_cpu = {at for at, node in enumerate(graph.inputs) if node.op == "input" and node.detail.is_cpu}
         self._slots: dict[Hashable, int] = {}
-        self._constants: list[Any] = []
+        self._constants: list[Any] = [None, None]
         self._bound: list[tuple[int, Callable[..., Any], tuple[Any, ...]]] = []
-        self._instructions: list[Instruction] = []
-        self._values_address = self._new_slot()
-        (like,) = describe_all([placement.allocator(UINT8, (0,), (1,))()])
-        assert isinstance(like, Array)
-        self._like = like
+        self._instructions: list[Instruction | _Call] = []
 
-    def plan(self, is_donated: bool) -> ExecutionPlan:
+    def draft(self, is_donated: bool) -> tuple[_Draft, list[Lowered], list[Module]]:
         values, lower = self._concretizer, Lowerer(self._concretizer.symbols, self._placement.target.is_gpu)
         lowered = [lowered_call(values, x.members[0]) if x.is_kernel_call else lower(x) for x in self._groups]
         modules = compiled(lowered, self._placement.target, self._options)
@@ -152,15 +241,16 @@ class _PlanBuilder:
                 self._slot(argument)
         lifetimes = self._lifetimes(lowered, is_donated)
         for stage in list(stages(len(lowered), lifetimes.values())) or [range(0)]:
-            self._add_stage(stage, lowered, modules, lifetimes, {} if stage.start else inputs)
+            self._add_stage(stage, lowered, lifetimes, {} if stage.start else inputs)
         results = [self._result(result) for result in self._outputs.results]
-        segments = [
-            Segment(_scheduler(group, module), function.func, module)
-            for group, function, module in zip(self._groups, lowered, modules, strict=True)
-        ]
-        if not segments or any(isinstance(result, StoredOutput) and result.layout for result in self._outputs.results):
-            segments.append(Segment("alias"))
-        return ExecutionPlan(segments, self._guards.reader(), self._binder(), {}, check, self._instructions, results)
+        schedulers = list(map(_scheduler, self._groups, modules))
+        if not lowered or any(isinstance(result, StoredOutput) and result.layout for result in self._outputs.results):
+            schedulers.append("alias")
+        first, reader = len(self._given), self._guards.reader()
+        evaluator = self._guards.evaluator([tuple(self._records.values), *(sizes for _, _, sizes in self._bound)])
+        bound = [(slot - first, function) for slot, function, _ in self._bound]
+        draft = _Draft(schedulers, first, reader, evaluator, self._constants, bound, check, self._instructions, results)
+        return draft, lowered, modules
 
     def _lifetimes(self, lowered: Sequence[Lowered], is_donated: bool) -> dict[Value, Lifetime]:
         results = self._outputs.results
@@ -179,12 +269,7 @@ class _PlanBuilder:
         return lifetimes
 
     def _add_stage(
-        self,
-        stage: range,
-        lowered: Sequence[Lowered],
-        modules: Sequence[Module],
-        lifetimes: dict[Value, Lifetime],
-        checked: dict[int, None],
+        self, stage: range, lowered: Sequence[Lowered], lifetimes: dict[Value, Lifetime], checked: dict[int, None]
     ) -> None:
         """The slots `checked` are the inputs, which the first stage checks before it launches anything."""
         inner = {value: each for value, each in lifetimes.items() if each.first in stage and each.last in stage}
@@ -213,11 +298,11 @@ class _PlanBuilder:
                 for number, record in enumerate(records)
                 for word, origin, value in record
             ]
-            launches.append(Launch(modules[at]["main"], len(records), moves))
+            launches.append((at, len(records), moves))
         self._instructions.append(self._call(list(arguments), launches, is_checked=not stage.start))
         if stage.stop < len(lowered):  # The last stage's arrays go with the slots.
             dead = [self._slot(x) for x, each in lifetimes.items() if each.last in stage and x not in inner]
-            self._instructions.append(_release([*dead, *[workspace] * bool(inner)]))
+            self._instructions.append(functools.partial(_release, [*dead, *[workspace] * bool(inner)]))
 
     def _described(self, value: Value, start: int) -> Array:
         """A kernel's argument, whose holder's first element is `start` bytes into an argument of the launch list."""
@@ -228,7 +313,7 @@ class _PlanBuilder:
         shape = self._concretizer.symbols.extents(viewed.detail.shape) if viewed.op == "input" else viewed.extents
         return Array(start + layout.offset * width, value.dtype, width, shape, tuple(x * width for x in layout.strides))
 
-    def _call(self, slots: Sequence[int], launches: Sequence[Launch], is_checked: bool) -> Instruction:
+    def _call(self, slots: Sequence[int], launches: Sequence[Any], is_checked: bool) -> _Call:
         inputs = {position: slot for position, slot in enumerate(slots) if slot < len(self._given)}
         written = [position for position, slot in inputs.items() if slot in self._written]
         checks = [each for position, slot in inputs.items() if is_checked for each in self._checks(position, slot)]
@@ -237,8 +322,7 @@ class _PlanBuilder:
             for position, slot in (inputs.items() if is_checked and written else ())
             if isinstance(self._given[slot], TensorMeta) and 0 not in self._given[slot].shape
         ]
-        launch_list = LaunchList(len(slots), checks, apart, written, launches, self._like)
-        return _native_call(launch_list, [self._new_slot(launch_list.program), self._values_address, *slots])
+        return _Call(self._new_slot(), slots, checks, apart, written, launches)
 
     def _checks(self, position: int, slot: int) -> list[Check]:
         node, given, is_written = self._graph.inputs[slot], self._given[slot], slot in self._written
@@ -246,23 +330,6 @@ class _PlanBuilder:
             return list(self._records.scalar_checks(position, node.dtype, given))
         alignment = ALIGNMENT if self._placement.target.is_gpu else node.dtype.bytes if is_written else 1
         return list(self._records.array_checks(position, given, alignment, is_written))
-
-    def _binder(self) -> Callable[..., list[Any] | None]:
-        constants, first = self._constants, len(self._given)
-        address, keeper = self._values_address - first, self._new_slot() - first
-        bound = [(slot - first, function) for slot, function, _ in self._bound]
-        evaluate = self._guards.evaluator([tuple(self._records.values), *(sizes for _, _, sizes in self._bound)])
-
-        def bind(*sizes: int) -> list[Any] | None:
-            if (results := evaluate(*sizes)) is None:
-                return None
-            binding, values = constants.copy(), array.array("q", results[0])
-            binding[keeper], binding[address] = values, values.buffer_info()[0]
-            for (slot, function), arguments in zip(bound, results[1:], strict=True):
-                binding[slot] = function(*arguments)
-            return binding
-
-        return bind
 
     def _new_slot(self, constant: Any = None) -> int:
         self._constants.append(constant)
@@ -276,17 +343,11 @@ class _PlanBuilder:
             self._bound.append((self._slots[key], functools.partial(function, fixed), sizes))
         return self._slots[key]
 
-    def _made(self, maker: int, *sources: int) -> int:
-        """A slot that an instruction fills, by calling the slot `maker` on the slots `sources`."""
+    def _made(self, maker: int, source: int | None = None) -> int:
+        """A slot that an instruction fills, by calling the slot `maker` on the slot `source`, if any."""
         slot = self._new_slot()
-
-        def make(slots: list[Any]) -> None:
-            slots[slot] = slots[maker]()
-
-        def derive(slots: list[Any]) -> None:
-            slots[slot] = slots[maker](slots[sources[0]])
-
-        self._instructions.append(derive if sources else make)
+        fill = _make if source is None else functools.partial(_derive, source)
+        self._instructions.append(functools.partial(fill, slot, maker))
         return slot
 
     def _slot(self, value: Value) -> int:
@@ -311,9 +372,9 @@ class _PlanBuilder:
         if isinstance(result, GivenInput):
             return result.position
         if isinstance(result, GeneratorState):
-            make, factor = self._placement.cpu_scalar, result.factor
+            make = functools.partial(_scaled_scalar, self._placement, result.factor)
             argument = self._slot(result.argument)
-            return self._made(self._new_slot(lambda value: make(INT64.wrap(value * factor))), argument)
+            return self._made(self._new_slot(make), argument)
         base, extents, layout = result
         if layout is None:
             return self._slot(base)
@@ -334,6 +395,10 @@ def _offset_after(earlier: int, state: tuple[int, int]) -> int:
     return state[1] + earlier
 
 
+def _scaled_scalar(placement: Placement, factor: int, value: int) -> Any:
+    return placement.cpu_scalar(INT64.wrap(value * factor))
+
+
 def _scheduler(group: SegmentedGroup, module: Module) -> str:
     return "transpose" if group.scheduler == "pointwise" and "transpose" in module.rules.values() else group.scheduler
 
@@ -343,9 +408,14 @@ def _native_call(launch_list: LaunchList, arguments: Sequence[int]) -> Instructi
     return lambda slots: launch_list.call(*pick(slots))
 
 
-def _release(dead: Sequence[int]) -> Instruction:
-    def release(slots: list[Any]) -> None:
-        for slot in dead:
-            slots[slot] = None
+def _make(slot: int, maker: int, slots: list[Any]) -> None:
+    slots[slot] = slots[maker]()
 
-    return release
+
+def _derive(source: int, slot: int, maker: int, slots: list[Any]) -> None:
+    slots[slot] = slots[maker](slots[source])
+
+
+def _release(dead: Sequence[int], slots: list[Any]) -> None:
+    for slot in dead:
+        slots[slot] = None

@@ -61,18 +61,21 @@ class Guards:
         """Record that `poly` stands in this relation to zero."""
         self._lines[f"if not {_spelled(poly)} {relation} 0: return None"] = None
 
-    def reader(self) -> Callable[[Sequence[Any]], tuple[int, ...]]:
-        """A function from the inputs to the values of the symbols."""
-        read: Callable[..., Any] = eval(f"lambda inputs: ({''.join(f'{each}, ' for each in self._sources)})")
-        return read
+    def reader(self) -> str:
+        """The source of a `function` from the inputs to the values of the symbols."""
+        return f"def function(inputs): return ({''.join(f'{each}, ' for each in self._sources)})"
 
-    def evaluator(self, results: Sequence[Any]) -> Callable[..., tuple[Any, ...] | None]:
-        """A function from what `reader` gives to these results, which may be nested tuples. None if a guard fails."""
-        header = f"def evaluate({', '.join(f's{atom}' for atom in self._sources.values())}):"
-        names: dict[str, Any] = {}
-        exec("\n    ".join([header, *self._lines, f"return {source_of(tuple(results))}"]), names)
-        evaluate: Callable[..., Any] = names["evaluate"]
-        return evaluate
+    def evaluator(self, results: Sequence[Any]) -> str:
+        """That of one from those values to these results, which may be nested tuples. None if a guard fails."""
+        header = f"def function({', '.join(f's{atom}' for atom in self._sources.values())}):"
+        return "\n    ".join([header, *self._lines, f"return {source_of(tuple(results))}"])
+
+
+def function_of(source: str) -> Callable[..., Any]:
+    names: dict[str, Any] = {}
+    exec(source, names)
+    function: Callable[..., Any] = names["function"]
+    return function
 
 
 def _spelled(poly: Polynomial) -> str:
