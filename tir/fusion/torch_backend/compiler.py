@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
 from torch.fx import Graph, GraphModule, Node
 
 from tir.collection import fewer_collections
@@ -25,6 +26,7 @@ from tir.fusion.torch_backend.overlaps import guarded_against_overlaps
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
 from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
 from tir.fusion.torch_backend.timing import TimedRun
+from tir.fusion.torch_backend.trace_cache import arithmetic_settings, traces_cached
 from tir.fusion.torch_backend.translation import IS_RECOMPUTED, Fusion
 from tir.transforms.targets import TargetLike, resolve_target
 
@@ -32,6 +34,13 @@ from tir.transforms.targets import TargetLike, resolve_target
 class _Mode(NamedTuple):
     is_tuned: bool
     is_replayed: bool
+
+
+class _Options(NamedTuple):
+    report: Report
+    is_timed: bool
+    target: TargetLike | None
+    mode: _Mode
 
 
 _MODES = {
@@ -59,10 +68,15 @@ def backend(
     require(isinstance(report, Report), f"the option `report` must be a Report, not a {type(report).__name__}")
     if target is not None:
         resolve_target(target)
-    compiler = functools.partial(_compile, report, "report" in options, target, _MODES[mode])
+    chosen = _Options(report, "report" in options, target, _MODES[mode])
+    compiler = functools.partial(_TracedGraph, chosen)
     keep_resizing_of_bytes_whole(module.graph)
     try:
-        with sizes_from_data_allowed(), writes_of_doubles_kept(module.graph):
+        with (
+            sizes_from_data_allowed(),
+            writes_of_doubles_kept(module.graph),
+            traces_cached(module, example_inputs, chosen),
+        ):
             compiled = aot_autograd(
                 inference_compiler=functools.partial(compiler, "inference"),
                 fw_compiler=functools.partial(compiler, "forward"),
@@ -117,46 +131,68 @@ def _fall_back_entirely(entry: GraphReport, graph: Graph, reason: str) -> None:
     entry.record_failure([str(each) for each in calls if each is not operator.getitem], reason)
 
 
-@fewer_collections()
-def _compile(
-    report: Report, is_timed: bool, target: TargetLike | None, mode: _Mode, kind: str, module: GraphModule, inputs: Any
-) -> Any:
-    report.graphs.append(entry := GraphReport(kind, [], [], []))
-    if kind == "forward" and (context := TracingContext.try_get()) and context.fw_metadata.bw_donated_idxs:
-        # No saved tensor is ever overwritten. Unless it is told so, AOTAutograd may refuse `retain_graph`.
-        context.fw_metadata.bw_donated_idxs.clear()
-    # A size varies from call to call in serving, where a build would stall a request.
-    options = ("all_sizes",) * (kind == "inference") + ("autotune",) * mode.is_tuned
-    run = _CompiledGraph(module, entry, target, options, is_timed)
-    # In training, copying out the saved activations would cost more than the launches. A fusion replays itself.
-    if mode.is_replayed and kind == "inference" and entry.fallbacks and can_replay(module.graph):
-        return Replayer(run, module.graph, entry)
-    return run
+def _partition_of(graph: Graph, prepare: Callable[[Graph], None] = lambda graph: None) -> Partition | Exception:
+    try:
+        prepare(graph)
+        return Partition(graph)
+    except Exception as error:
+        return error
+
+
+class _TracedGraph(OutputCode):  # type: ignore[misc]
+    """What AOTAutograd is given for a graph. Until its first call it holds only what the cache can store."""
+
+    @fewer_collections()
+    def __init__(self, options: _Options, kind: str, module: GraphModule, inputs: Any) -> None:
+        if kind == "forward" and (context := TracingContext.try_get()) and context.fw_metadata.bw_donated_idxs:
+            # No saved tensor is ever overwritten. Unless it is told so, AOTAutograd may refuse `retain_graph`.
+            context.fw_metadata.bw_donated_idxs.clear()
+        self._options, self._kind, self._module, self._settings = options, kind, module, arithmetic_settings()
+        self._partition = _partition_of(module.graph, hoist_writes)
+        self._boxed_call = True  # On the instance, from which Dynamo's wrapper copies it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        require(isinstance(self._partition, Partition), "a graph that has failed may not fail in another process")
+        return self.__dict__
+
+    def post_compile(self, *_: Any) -> None:
+        """AOTAutograd calls this on one that comes from the cache."""
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        return self._run(arguments)
+
+    @functools.cached_property
+    def _run(self) -> Callable[[list[Any]], Any]:
+        options, graph = self._options, self._module.graph
+        options.report.graphs.append(entry := GraphReport(self._kind, [], [], []))
+        # The backward pass may run under other settings than the forward pass, with which it was partitioned.
+        partition = self._partition if self._settings == arithmetic_settings() else _partition_of(graph)
+        run = _CompiledGraph(self._module, partition, entry, options)
+        # In training, copying out the saved activations would cost more than the launches. A fusion replays itself.
+        if options.mode.is_replayed and self._kind == "inference" and entry.fallbacks and can_replay(graph):
+            return Replayer(run, graph, entry)
+        return run
 
 
 class _CompiledGraph:
     """A function that empties its list of arguments, so that each saved tensor can be freed after its last use."""
 
     def __init__(
-        self,
-        module: GraphModule,
-        entry: GraphReport,
-        target: TargetLike | None,
-        options: tuple[str, ...],
-        is_timed: bool,
+        self, module: GraphModule, partition: Partition | Exception, entry: GraphReport, options: _Options
     ) -> None:
-        self._module, self._entry, self._target, self._options = module, entry, target, options
-        self._boxed_call = True  # On the instance, from which Dynamo's wrapper copies it.
+        self._module, self._entry, self._target = module, entry, options.target
+        # A size varies from call to call in serving, where a build would stall a request.
+        self._options = ("all_sizes",) * (entry.kind == "inference") + ("autotune",) * options.mode.is_tuned
         self._refusals_left, self._is_stale = _MAX_REFUSALS, False
-        self._run = self._partitioned(hoist_writes)
-        self._is_timed, self._has_run = is_timed, False
+        self._run = self._program(partition)
+        self._is_timed, self._has_run = options.is_timed, False
 
     def __call__(self, arguments: list[Any]) -> Any:
         # The first run builds the kernels, so its times say nothing.
         results = self._timed(arguments) if self._is_timed and self._has_run else self._run.forward(arguments)
         self._has_run = True
         if self._is_stale:
-            self._run, self._is_stale = self._partitioned(), False
+            self._run, self._is_stale = self._program(_partition_of(self._module.graph)), False
         return results
 
     def _timed(self, arguments: list[Any]) -> Any:
@@ -176,13 +212,10 @@ class _CompiledGraph:
         self._refusals_left, self._is_stale = self._refusals_left - 1, True
         self._entry.record_failure([], reason)
 
-    def _partitioned(self, prepare: Callable[[Graph], None] = lambda graph: None) -> GraphModule:
+    def _program(self, partition: Partition | Exception) -> GraphModule:
         graph, entry = self._module.graph, self._entry
-        try:
-            prepare(graph)
-            partition = Partition(graph)
-        except Exception as error:
-            _fall_back_entirely(entry, graph, failure_reason(error))
+        if isinstance(partition, Exception):
+            _fall_back_entirely(entry, graph, failure_reason(partition))
             return self._boxed(list(graph.nodes), {})
         fusions = [item for item in partition.order if isinstance(item, Fusion)]
         entry.compiled = [str(node.target) for node in partition.compiled]

@@ -53,7 +53,6 @@ class Replayer:
         self._run, self._device, self._written = run, main_device(graph), written_positions(graph)
         self._report = report
         self._numbers = [at for at, each in enumerate(graph.find_nodes(op="placeholder")) if not is_tensor(each)]
-        self._boxed_call = True
         self._first_calls: dict[Hashable, Addresses] = {}
         self._captures: dict[Hashable, _Capture] = {}
         self._captures_left, self._lock = _MAX_CAPTURES, forks.Lock()
