@@ -10,6 +10,7 @@ from tir.analysis.blocks import ALIGNMENTS
 from tir.analysis.dataflow import carrying_loops, index_limits
 from tir.analysis.dependence import may_depend_quickly
 from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, starts_kernel
+from tir.analysis.pointers import is_compact
 from tir.analysis.symbols import defined_symbols, variables
 from tir.arith import Affine, Analyzer, is_index, simplify
 from tir.arith.affine import build, collect
@@ -47,9 +48,8 @@ def CompactBufferAllocation(func: PrimFunc) -> PrimFunc:
     fixed = _fixed_buffers(func)
 
     def is_candidate(buffer: Buffer) -> bool:
-        is_plain = not buffer.strides and ops.constant_value(buffer.elem_offset) == 0
         is_scalar = all(ops.constant_value(size) == 1 for size in buffer.shape)
-        return is_plain and buffer not in fixed and (has_parallel_loop or not is_scalar)
+        return is_compact(buffer) and buffer not in fixed and (has_parallel_loop or not is_scalar)
 
     if not any(is_candidate(each.buffer) for each in walk(func, Allocate)):
         return func

@@ -5,10 +5,11 @@ import math
 from tir.analysis.pointers import is_compact
 from tir.arith import Analyzer, FactRewriter
 from tir.ir import (
-    FLOAT64, INT32, INT64, AddressOf, Allocate, Bind, Block, Buffer, BufferLoad, BufferRegion, BufferStore, DType,
-    DeclBuffer, Expr, IntImm, MatchBuffer, PrimFunc, Ramp, Select, Stmt, Storage, Var, indexing, ops, seq,
+    FLOAT64, INT32, INT64, AddressOf, Allocate, Block, Buffer, BufferLoad, BufferRegion, BufferStore, DType,
+    DeclBuffer, Expr, IntImm, MatchBuffer, PrimFunc, Ramp, Select, Stmt, Storage, indexing, ops, seq,
 )  # fmt: skip
 from tir.ir.node import Attribute
+from tir.ir.stmt import fixed
 from tir.transforms.base import prim_func_pass
 from tir.transforms.lower_blocks import lower_blocks
 
@@ -63,16 +64,12 @@ class _Flattener(FactRewriter):
     visit_decl_buffer = visit_storage
 
     def _flatten(self, buffer: Buffer, lets: list[Stmt], is_allocated: bool = False) -> Buffer:
-        def fixed(size: Expr) -> Expr:
-            """A layout is evaluated where the buffer is defined, and memory may change before it is used."""
-            if size.is_pure:
-                return size
-            var = Var("size", size.dtype)
-            lets.append(Bind(var, self.visit(size)))
-            return var
-
-        shape, strides = (tuple(map(fixed, sizes)) for sizes in (buffer.shape, buffer.strides))
-        layout = buffer.replace(shape=shape, strides=strides, elem_offset=fixed(buffer.elem_offset))
+        # A layout is evaluated where the buffer is defined, and memory may change before it is used.
+        shape, strides, (offset,) = (
+            tuple(fixed(self.visit(size), "size", lets) for size in sizes)
+            for sizes in (buffer.shape, buffer.strides, [buffer.elem_offset])
+        )
+        layout = buffer.replace(shape=shape, strides=strides, elem_offset=offset)
         size = indexing.flat_size(layout) * buffer.dtype.lanes
         is_static = all(isinstance(each, IntImm) and each.value >= 0 for each in layout.layout)
         if (is_static or not strides) and self.analyzer.bounds(size).fits(INT32):

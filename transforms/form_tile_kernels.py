@@ -8,7 +8,7 @@ from typing import Any
 from tir.analysis.accesses import conditions_of, find_accesses
 from tir.analysis.calls import callees, is_only_called_from_python
 from tir.analysis.dependence import dependent_loops
-from tir.analysis.launch import SHARED_SCOPES, starts_kernel
+from tir.analysis.launch import SHARED_SCOPES, split_launches, starts_kernel
 from tir.analysis.symbols import defined_symbols, variables
 from tir.analysis.tile_kernels import TileKernel
 from tir.analysis.tile_patterns import TILE_OP, as_tile_op
@@ -26,7 +26,6 @@ from tir.schedule.dependences import hidden_effect
 from tir.transforms.base import PassContext, PassFactory, prim_func_pass
 from tir.transforms.compact_buffers import CompactBufferAllocation
 from tir.transforms.insert_checks import with_checks
-from tir.transforms.kernels import split_launches
 from tir.transforms.lower_blocks import LowerOpaqueBlock
 from tir.transforms.lower_cross_thread_reduction import LowerCrossThreadReduction
 from tir.transforms.place_allocations import PlanAndUpdateBufferAllocationLocation

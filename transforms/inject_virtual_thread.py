@@ -7,7 +7,7 @@ from tir.ir import (
     rewrite, seq, serial_loop, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import is_check
-from tir.ir.traversal import N
+from tir.ir.node import N
 from tir.transforms.base import prim_func_pass
 from tir.transforms.flatten_buffer import is_flat
 

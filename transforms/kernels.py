@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 
-from tir.analysis.launch import starts_kernel
+from tir.analysis.launch import split_launches, starts_kernel
 from tir.arith import Analyzer, FactRewriter
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, DeviceRegion, For, LaunchThread, PrimFunc, Rewriter, Seq, Stmt, ThreadAxis, ops, seq,
@@ -43,24 +43,9 @@ def rewrite_kernels(func: PrimFunc, transform: Callable[[Seq], Stmt], unless: st
     return _EachKernel(transform, unless).visit(func)
 
 
-def split_launches(kernel: Seq) -> tuple[list[LaunchThread], Seq]:
-    """The launches that stand directly around a kernel's code, outermost first, and that code."""
-    launches: list[LaunchThread] = []
-    while len(kernel) == 1 and isinstance(launch := kernel.stmts[0], LaunchThread):
-        launches.append(launch)
-        kernel = launch.body
-    return launches, kernel
-
-
 def launches_of_several(kernel: Seq, axes: Container[ThreadAxis]) -> list[LaunchThread]:
     """Those of a kernel's launches along `axes` that may have more than one thread."""
     return [each for each in split_launches(kernel)[0] if each.axis in axes and ops.constant_value(each.extent) != 1]
-
-
-def join_launches(launches: list[LaunchThread], body: Seq) -> Seq:
-    for launch in reversed(launches):
-        body = seq(launch.replace(body=body))
-    return body
 
 
 def enter_launch(analyzer: Analyzer, launch: LaunchThread, gpu: Gpu) -> None:

@@ -8,6 +8,7 @@ from tir.ir import (
     BOOL, HANDLE, UINT64, AllReduce, Bind, Break, Buffer, BufferLoad, BufferStore, Continue, DeclBuffer, Evaluate, Expr,
     For, If, Seq, Stmt, Storage, Var, While, allocate, intrinsics, new_buffer, ops, seq, walk,
 )  # fmt: skip
+from tir.ir.stmt import heads_of
 
 _ALWAYS = ops.as_expr(True)
 
@@ -76,8 +77,7 @@ class _Lifter:
             return stmt if guard is _ALWAYS else self._when_guarded(stmt, guard)
         if not isinstance(stmt, If | For | While):
             return stmt.replace(body=self.sequence(stmt.body, guard))  # type: ignore[attr-defined]
-        heads = (stmt.start, stmt.stop) if isinstance(stmt, For) else (stmt.condition,)
-        is_shared = guard is _ALWAYS or all(map(self._is_known_to_all, heads))
+        is_shared = guard is _ALWAYS or all(map(self._is_known_to_all, heads_of(stmt)))
         is_uniform = is_shared and not self._uniformity.diverges(stmt)
         if isinstance(stmt, If):
             return self._branch(stmt, guard, is_uniform)

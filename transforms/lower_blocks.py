@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tir.analysis.blocks import ALIGNMENTS, init_condition, outer_predicate, paddings_of
-from tir.analysis.empty_reductions import N, with_empty_inits
+from tir.analysis.empty_reductions import with_empty_inits
 from tir.analysis.jumps import loop_jumps
 from tir.arith import FactRewriter
 from tir.errors import TirError
@@ -12,7 +12,8 @@ from tir.ir import (
     LaunchThread, MatchBuffer, PrimFunc, Range, Rewriter, Stmt, Var, indexing, intrinsics, ops, rewrite, seq,
     serial_loop, walk,
 )  # fmt: skip
-from tir.ir.node import Attributes, nodes_in
+from tir.ir.node import Attributes, N, nodes_in
+from tir.ir.stmt import fixed
 from tir.ir.tiles import COLLECTIVE, THREAD_GROUP
 from tir.transforms.base import prim_func_pass
 
@@ -95,7 +96,8 @@ class _Views(FactRewriter):
     def visit_match_buffer(self, match: MatchBuffer) -> Stmt:
         view, region = match.buffer, self.visit(match.source)
         stmts: list[Stmt] = []
-        starts = [self._fixed(axis.start, stmts) for axis in region.ranges]
+        # A view stays where it was made, even if the memory that its position came from changes.
+        starts = [fixed(axis.start, "start", stmts) for axis in region.ranges]
         source = region.buffer
         self._sources[view] = source, starts
         facts = _layout_facts(view, region)
@@ -114,14 +116,6 @@ class _Views(FactRewriter):
         if not has_offset and ops.constant_value(view.elem_offset) != 0:
             pointer = ops.call(intrinsics.POINTER_ADD, first, ops.cast(INT64, view.elem_offset) * -view.dtype.bytes)
         return seq(stmts, Bind(match.data, pointer))
-
-    def _fixed(self, start: Expr, stmts: list[Stmt]) -> Expr:
-        """A view stays where it was made, even if the memory that its position came from changes."""
-        if start.is_pure:
-            return start
-        var = Var("start", start.dtype)
-        stmts.append(Bind(var, start))
-        return var
 
     def _in_source(self, view: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
         source, starts = self._sources[view]

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from tir.analysis.accesses import find_accesses, note_let
+from tir.analysis.accesses import find_accesses, loop_of, note_let
 from tir.analysis.blocks import axis_values, init_condition, outer_predicate, refuse_reduction_across_blocks
 from tir.analysis.empty_reductions import with_empty_inits
 from tir.analysis.launch import has_threads
@@ -13,7 +13,7 @@ from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, INT64, AddressOf, AllReduce, Attr, AxisKind, Bind, Block, BufferLoad, BufferStore, Expr, For,
     ForKind, If, LaunchThread, PrimFunc, Reducer, Rewriter, Seq, Stmt, Var, allocate, new_buffer, ops, seq, serial_loop,
-    structural_equal, substitute, walk, with_fresh_symbols,
+    structural_equal, substitute, tiles, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.transforms.base import prim_func_pass
 from tir.transforms.lower_blocks import ORDERED, lower_blocks
@@ -43,10 +43,6 @@ def LowerCrossThreadReduction(func: PrimFunc) -> PrimFunc:
 
 def _is_thread_loop(loop: ThreadLoop) -> bool:
     return loop.axis in BLOCK_AXES
-
-
-def _start(loop: ThreadLoop) -> Expr:
-    return loop.start if isinstance(loop, For) else ops.const(0, loop.var.dtype)
 
 
 class _Finder(Rewriter):
@@ -96,10 +92,14 @@ class _Finder(Rewriter):
             return None
         serial = [loop for loop in nest if not _is_thread_loop(loop)]
         is_plain = all(isinstance(loop, For) and loop.axis is None and loop.var not in spatial for loop in serial)
-        if not is_plain or variables(*(loop.extent for loop in nest), *map(_start, nest)) & {loop.var for loop in nest}:
+        if not is_plain or variables(*(loop.extent for loop in nest), *(loop_of(loop).start for loop in nest)) & {
+            loop.var for loop in nest
+        }:
             return None
         reduction = match_reduction(block)
-        is_first = substitute(substitute(init_condition(block), values), {loop.var: _start(loop) for loop in loops})
+        is_first = substitute(
+            substitute(init_condition(block), values), {loop.var: loop_of(loop).start for loop in loops}
+        )
         starts_first = block.init is None or Analyzer().can_prove(is_first)
         if reduction and starts_first and not spatial & {loop.var for loop in threads}:
             position = variables(*(substitute(output, values) for output in reduction.places))
@@ -135,7 +135,7 @@ def _all_reduce(
         assert isinstance(loop, For)
         kind = ForKind.SERIAL if loop.kind is ForKind.VECTORIZED else loop.kind
         accumulate = loop.replace(body=seq(accumulate), kind=kind)
-    starts = {loop.var: _start(loop) for loop in (*threads, *serial)}
+    starts = {loop.var: loop_of(loop).start for loop in (*threads, *serial)}
     at_first = {var: substitute(value, starts) for var, value in values.items()}
     exists = ops.all_of(loop.extent > 0 for loop in serial)
     is_first = ops.all_of((exists, substitute(predicate, starts), substitute(init_condition(block), at_first)))
@@ -144,7 +144,7 @@ def _all_reduce(
     # A result in local memory goes to every thread, and any other is written by one.
     are_local = [output.buffer.scope() == "local" for output in reduction.places]
     if not any(are_local):
-        guards += [loop.var == _start(loop) for loop in threads]
+        guards += [loop.var == loop_of(loop).start for loop in threads]
     elif not all(are_local):
         raise TirError(f"the results of `{block.name}` must all be in local memory, or none of them", at=block)
     addresses = tuple(AddressOf(buffer, ()) for buffer in buffers)
@@ -163,17 +163,10 @@ def _all_reduce(
 
 def _update(reducer: Reducer, outputs: Sequence[BufferLoad], left: Sequence[Expr], right: Sequence[Expr]) -> Seq:
     """`outputs = reducer(left, right)`."""
-    operands = dict(zip(reducer.left + reducer.right, (*left, *right), strict=True))
-    lets: list[Stmt] = []
+    operands, lets = [*left, *right], list[Bind]()
     if len(outputs) > 1:  # All are read before any is written.
-        for var, value in operands.items():
-            operands[var] = name = var.copy()
-            lets.append(Bind(name, value))
-    results = [substitute(result, operands) for result in reducer.results]
-    stores = [
-        BufferStore(output.buffer, result, output.indices) for output, result in zip(outputs, results, strict=True)
-    ]
-    return seq(lets, stores)
+        lets = [Bind(var.copy(), value) for var, value in zip(reducer.left + reducer.right, operands, strict=True)]
+    return seq(lets, map(tiles.assign, outputs, tiles.applied(reducer, [let.var for let in lets] or operands)))
 
 
 def _finish(block: Block, reduction: ReductionPattern, partials: Sequence[Expr], is_first: Expr) -> Seq:
@@ -221,7 +214,8 @@ def _serialized(block: Block, threads: Sequence[ThreadLoop]) -> Stmt:
             )
     turns = [Var("turn", loop.var.dtype) for loop in threads]
     body: Stmt = If(
-        ops.all_of(loop.var - _start(loop) == turn for loop, turn in zip(threads, turns, strict=True)), seq(block)
+        ops.all_of(loop.var - loop_of(loop).start == turn for loop, turn in zip(threads, turns, strict=True)),
+        seq(block),
     ).at(block)
     for loop, turn in reversed(list(zip(threads, turns, strict=True))):
         body = serial_loop(turn, loop.extent, body).at(block)

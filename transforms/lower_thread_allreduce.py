@@ -7,8 +7,7 @@ from tir.arith import Analyzer
 from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, INT32, UINT32, AddressOf, AllReduce, Bind, Buffer, BufferLoad, BufferStore, Call, Expr, If, IntImm,
-    IRModule, LaunchThread, PrimFunc, Seq, Stmt, Var, allocate, new_buffer, ops, rewrite, seq, walk,
-    with_fresh_symbols,
+    IRModule, LaunchThread, PrimFunc, Seq, Stmt, Var, allocate, new_buffer, ops, rewrite, seq, tiles, walk,
 )  # fmt: skip
 from tir.ir.intrinsics import INTRINSICS
 from tir.ir.target import Gpu, gpu_of
@@ -122,8 +121,7 @@ class _AllReduceWriter:
         return [let.var for let in lets]
 
     def _combined(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
-        operands = dict(zip(self._reducer.left + self._reducer.right, (*left, *right), strict=True))
-        return [with_fresh_symbols(result, operands) for result in self._reducer.results]
+        return tiles.applied(self._reducer, [*left, *right])
 
     def _shuffled(self, kind: str, values: Sequence[Expr], operand: int, width: Expr | int) -> list[Expr]:
         everyone = ops.const(UINT32.highest, UINT32)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 
-from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, LaunchShape
+from tir.analysis.launch import SHARED_SCOPES, WARP_SCOPE, LaunchShape, join_launches, split_launches
 from tir.arith import simplify
 from tir.errors import TirError
 from tir.ir import (
@@ -14,7 +14,7 @@ from tir.ir.buffer import DEFAULT_ALIGNMENT
 from tir.ir.target import Gpu, gpu_of
 from tir.ir.tiles import SHARED_OFFSET
 from tir.transforms.base import prim_func_pass
-from tir.transforms.kernels import join_launches, launches_of_several, rewrite_kernels, split_launches
+from tir.transforms.kernels import launches_of_several, rewrite_kernels
 from tir.transforms.unify_thread_binding import unify_threads
 
 

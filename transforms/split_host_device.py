@@ -15,6 +15,7 @@ from tir.ir.function import (
 )  # fmt: skip
 from tir.ir.print_expr import NameTable
 from tir.ir.node import nodes_in
+from tir.ir.stmt import fixed
 from tir.ir.traversal import Renamer
 from tir.transforms.base import module_pass, prim_func_pass
 from tir.transforms.lower_blocks import plain_attributes
@@ -201,13 +202,10 @@ class _Launcher(Rewriter):
             raise TirError(f"the kernel `{kernel.name}` can be launched only from the host", call)
         if len(call.args) != len(kernel.params):
             raise TirError(f"`{kernel.name}` takes {len(kernel.params)} arguments, but is given {len(call.args)}", call)
-        lets: list[Bind] = []
-        values: dict[Var, Expr] = {}
-        for param, arg in zip(kernel.params, call.args, strict=True):
-            if not arg.is_pure:  # It may size the grid too, and must be evaluated once.
-                lets.append(Bind(Var(param.name, arg.dtype), self.visit(arg)))
-                arg = lets[-1].var
-            values[param] = arg
+        lets: list[Stmt] = []
+        # An argument may size the grid too, and must be evaluated once.
+        args = zip(kernel.params, call.args, strict=True)
+        values = {param: fixed(self.visit(arg), param.name, lets) for param, arg in args}
         shape = LaunchShape(kernel.body)
         extents = shape.extents()
         sizes = [extents.get(axis, ops.as_expr(1)) for axis in GRID_AXES + BLOCK_AXES] + [_dynamic_shared_bytes(shape)]

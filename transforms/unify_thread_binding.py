@@ -4,7 +4,9 @@ from collections.abc import Hashable, Iterable
 
 from tir.analysis.accesses import Access, AccessFinder, Loop
 from tir.analysis.calls import only_stores
-from tir.analysis.launch import LaunchShape, axes_that_share, has_threads, scope_in_kernel
+from tir.analysis.launch import (
+    LaunchShape, axes_that_share, has_threads, join_launches, scope_in_kernel, split_launches,
+)  # fmt: skip
 from tir.analysis.symbols import defined_symbols, variables
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, Allocate, Attr, BufferLoad, BufferStore, Evaluate, For, If, IRModule, LaunchThread, PrimFunc,
@@ -12,7 +14,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.function import OWN_BARRIERS
 from tir.transforms.base import prim_func_pass
-from tir.transforms.kernels import join_launches, launches_of_several, rewrite_kernels, split_launches
+from tir.transforms.kernels import launches_of_several, rewrite_kernels
 from tir.transforms.lower_blocks import ORDERED, lower_blocks
 
 

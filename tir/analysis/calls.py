@@ -1,5 +1,6 @@
 """Which functions of a module call which, and on which side each runs."""
 
+import graphlib
 from collections.abc import Iterable
 
 from tir.analysis.launch import starts_kernel
@@ -20,20 +21,13 @@ def callees(node: Node) -> dict[str, Node]:
 def callees_first(module: IRModule) -> list[str]:
     """The names of the functions, each after all that it calls. Recursion is refused."""
     calls = {name: callees(func) for name, func in module.items()}
-    if not any(calls.values()):
-        return list(module)
-    import networkx  # Slow to import, and most modules have no calls.
-
-    graph = networkx.DiGraph()
-    graph.add_nodes_from(module)
-    graph.add_edges_from((callee, name) for name in module for callee in calls[name] if callee in module)
+    graph = {name: [callee for callee in calls[name] if callee in module] for name in module}
     try:
-        return list(networkx.topological_sort(graph))
-    except networkx.NetworkXUnfeasible:
-        cycle = networkx.find_cycle(graph)
-    callee, caller = cycle[0]
-    chain = " -> ".join([callee, *(edge[0] for edge in reversed(cycle))])
-    raise TirError(f"functions cannot be recursive: {chain}", at=calls[caller][callee], hint="write a loop instead")
+        return list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+    message = f"functions cannot be recursive: {' -> '.join(cycle)}"
+    raise TirError(message, at=calls[cycle[-2]][cycle[-1]], hint="write a loop instead")
 
 
 def reachable(module: IRModule, roots: Iterable[str], through_kernels: bool = True) -> list[str]:

@@ -1,7 +1,7 @@
 """An init runs in the first iteration of its block's reduce loops. Where they have none, it runs alone."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from tir.analysis.accesses import loop_of
 from tir.analysis.blocks import axis_sources, axis_values, outer_predicate
@@ -10,8 +10,8 @@ from tir.ir import (
     Assert, AxisKind, Bind, Block, BufferStore, DeclBuffer, Expr, For, If, LaunchThread, MatchBuffer, Node, Rewriter,
     Seq, Stmt, Storage, Visitor, ops, seq, substitute, walk, with_fresh_symbols,
 )  # fmt: skip
+from tir.ir.node import N
 
-N = TypeVar("N", bound=Node)
 Loop: TypeAlias = For | LaunchThread
 # What a block depends on, from the outside in: loops, definitions, and conditions.
 Context: TypeAlias = Sequence[Stmt | Expr]

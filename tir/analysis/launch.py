@@ -8,7 +8,7 @@ from tir.arith import Analyzer
 from tir.errors import TirError
 from tir.ir import (
     BLOCK_AXES, GRID_AXES, INT64, Allocate, Bind, Block, Buffer, DeviceRegion, Expr, For, If, IntImm, LaunchThread,
-    Node, Seq, Stmt, ThreadAxis, Var, Visitor, indexing, ops, structural_equal, substitute, walk,
+    Node, Seq, Stmt, ThreadAxis, Var, Visitor, indexing, ops, seq, structural_equal, substitute, walk,
 )  # fmt: skip
 from tir.ir.function import CLUSTER
 from tir.ir.node import Attributes
@@ -35,6 +35,21 @@ def starts_kernel(stmt: Node) -> bool:
 
 def has_threads(node: Node) -> bool:
     return any(binds_thread(stmt) and stmt.axis and not stmt.axis.is_virtual for stmt in walk(node, For, LaunchThread))
+
+
+def split_launches(kernel: Seq) -> tuple[list[LaunchThread], Seq]:
+    """The launches that stand directly around a kernel's code, outermost first, and that code."""
+    launches: list[LaunchThread] = []
+    while len(kernel) == 1 and isinstance(launch := kernel.stmts[0], LaunchThread):
+        launches.append(launch)
+        kernel = launch.body
+    return launches, kernel
+
+
+def join_launches(launches: list[LaunchThread], body: Seq) -> Seq:
+    for launch in reversed(launches):
+        body = seq(launch.replace(body=body))
+    return body
 
 
 def axes_that_share(scopes: Set[str]) -> tuple[ThreadAxis, ...]:

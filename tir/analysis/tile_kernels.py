@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tir.analysis.accesses import Access, AccessFinder, note_let
-from tir.analysis.launch import binds_thread
+from tir.analysis.launch import binds_thread, join_launches, split_launches
 from tir.analysis.symbols import variables
 from tir.analysis.uniformity import Uniformity, is_barrier
 from tir.arith import Analyzer, FactRewriter
@@ -33,10 +33,7 @@ class TileKernel(NamedTuple):
 
     @staticmethod
     def of(region: DeviceRegion) -> "TileKernel":
-        launches, body = list[LaunchThread](), region.body
-        while len(body) == 1 and isinstance(launch := body.stmts[0], LaunchThread):
-            launches.append(launch)
-            body = launch.body
+        launches, body = split_launches(region.body)
         blocks, threads = ([each for each in launches if each.axis in axes] for axes in (GRID_AXES, BLOCK_AXES))
         for inner in filter(binds_thread, walk(body, For, LaunchThread)):
             raise TirError("a tile kernel binds its own threads", inner, "use T.get_thread_binding()")
@@ -91,10 +88,7 @@ class TileKernel(NamedTuple):
         return self._replace(body=seq(body))
 
     def joined(self) -> DeviceRegion:
-        body = self.body
-        for launch in reversed(self.blocks + self.threads):
-            body = seq(launch.replace(body=body))
-        return self.region.replace(body=body)
+        return self.region.replace(body=join_launches(self.blocks + self.threads, self.body))
 
 
 def has_tile_kernel(func: PrimFunc) -> bool:

@@ -1,7 +1,7 @@
 """What a tile kernel's statements mean, made explicit in the IR. The interpreter and the lowering start here."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tir.analysis.accesses import find_accesses
 from tir.analysis.jumps import loop_jumps
@@ -17,9 +17,10 @@ from tir.ir import (
     tiles, walk,
 )  # fmt: skip
 from tir.ir.checks import has_checks, without_checks
+from tir.ir.node import N
+from tir.ir.stmt import heads_of
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
 
-N = TypeVar("N", bound=Node)
 _PARTIAL_TOTALS = 64
 # These make the lanes of a warp agree. Around a tile operation, the warps are then taken to agree too.
 _BROADCASTS = (intrinsics.INTRINSICS["tvm_warp_shuffle"], *intrinsics.WARP_VOTES)
@@ -117,7 +118,6 @@ class _Canonicalizer(GroupRewriter):
     def __init__(self, kernel: TileKernel, knows_groups: bool) -> None:
         super().__init__(kernel)
         self._uniformity = Uniformity(kernel.joined(), within_groups=True) if knows_groups else None
-        self._is_loaded: set[Var] = set()
 
     def visit_tile_op(self, op: TileOp) -> Stmt:
         scopes = [[region.buffer.scope() for region in regions] for regions in (op.reads, op.writes)]
@@ -153,7 +153,7 @@ class _Canonicalizer(GroupRewriter):
         return self._if_uniform(loop, super().visit_while(loop))
 
     def _if_uniform(self, old: If | For | While, new: Stmt) -> Stmt:
-        heads = (old.start, old.stop) if isinstance(old, For) else (old.condition,)
+        heads = heads_of(old)
         if not (self._uniformity and self._uniformity.diverges(old) and has_tile_work(new)):
             return new
         inlined = [substitute(head, self.lets) for head in heads]

@@ -8,6 +8,7 @@ from tir.ir import (
     LaunchThread, Node, Return, Seq, Stmt, StringImm, Var, Visitor, While, intrinsics, ops, ptx, walk,
 )  # fmt: skip
 from tir.ir.checks import is_check
+from tir.ir.stmt import heads_of
 from tir.ir.tiles import COLLECTIVE, THREAD_GROUP, is_parallel
 
 
@@ -68,8 +69,7 @@ class Uniformity(Visitor):
 
     def diverges(self, stmt: If | For | While) -> bool:
         """Whether threads that reach `stmt` together may go different ways in it."""
-        heads = (stmt.start, stmt.stop) if isinstance(stmt, For) else (stmt.condition,)
-        if stmt not in self._varying and all(self.is_uniform(head) for head in heads):
+        if stmt not in self._varying and all(map(self.is_uniform, heads_of(stmt))):
             return False
         if isinstance(stmt, If) and any(is_group(each) for each in (*stmt.then_body, *stmt.else_body)):
             return not self._within_groups

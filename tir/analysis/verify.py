@@ -4,8 +4,8 @@ from tir.analysis.symbols import stepped_variable
 from tir.errors import TirError, entry_point
 from tir.ir import (
     VOID, AddressOf, Block, Break, Buffer, BufferStore, Call, Constant, Continue, DeviceRegion, Expr, For, ForKind,
-    FunctionCall, IRModule, LaunchKernel, LaunchThread, Node, PrimFunc, Return, ScopeVisitor, Stmt, Symbol, Var, While,
-    intrinsics,
+    FunctionCall, IRModule, LaunchKernel, LaunchThread, Node, PrimFunc, Return, ScopeVisitor, Seq, Stmt, Symbol, Var,
+    While, intrinsics,
 )  # fmt: skip
 from tir.ir.function import as_module
 
@@ -147,16 +147,13 @@ class _Verifier(ScopeVisitor):
         self.visit_children(block)
         self._blocks.pop()
 
-    def visit(self, node: Node) -> None:
+    def visit_seq(self, body: Seq) -> None:
         # The axes and the predicate of a block are the parts of it that stand outside.
-        block = self._blocks[-1] if self._blocks else None
-        if block and block.axes and (node is block.body or node is block.init):
-            outer = self._hidden_loops
+        block, outer = self._blocks[-1] if self._blocks else None, self._hidden_loops
+        if block and block.axes and (body is block.body or body is block.init):
             self._hidden_loops = {loop.var: block for loop in self._nest if isinstance(loop, For)}
-            super().visit(node)
-            self._hidden_loops = outer
-        else:
-            super().visit(node)
+        self.visit_children(body)
+        self._hidden_loops = outer
 
     def visit_break(self, jump: Break | Continue) -> None:
         word = type(jump).__name__.lower()

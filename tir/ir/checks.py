@@ -1,15 +1,12 @@
 """The intrinsics that give their first operand, unless it is an index out of bounds or a divisor of zero."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from tir.ir.dtype import HANDLE, DType
 from tir.ir.expr import Call, Expr
 from tir.ir.intrinsics import Intrinsic
-from tir.ir.node import MAY_TRAP, Node
+from tir.ir.node import MAY_TRAP, N, Node
 from tir.ir.traversal import rewrite, walk
-
-N = TypeVar("N", bound=Node)
 
 
 def _are_integers(types: Sequence[DType]) -> bool:

@@ -8,9 +8,9 @@ from tir.ir import ops
 from tir.ir.buffer import Buffer, BufferLoad, BufferRegion, Range, accessed_type
 from tir.ir.dtype import BOOL, INT32, INT64, DType
 from tir.ir.equality import structural_equal
-from tir.ir.expr import Add, Expr, IntImm, Ramp, Sub, Var
+from tir.ir.expr import Add, Expr, IntImm, Ramp, Sub
 from tir.ir.intrinsics import ACCESS_PTR, POINTER_ADD, TYPE_ANNOTATION
-from tir.ir.stmt import Bind, BufferStore, If, Seq, Stmt, seq
+from tir.ir.stmt import BufferStore, If, Seq, Stmt, fixed, seq
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:
@@ -130,17 +130,8 @@ def predicated_load(load: BufferLoad, predicate: ops.Operand) -> Expr:
 def predicated_store(store: BufferStore, predicate: ops.Operand) -> Seq:
     """`store`, which writes only the lanes where `predicate` holds."""
     stmts: list[Stmt] = []
-
-    def evaluated_first(name: str, expr: Expr) -> Expr:
-        if expr.is_pure:
-            return expr
-        var = Var(name, expr.dtype)
-        stmts.append(Bind(var, expr))
-        return var
-
-    mask = evaluated_first("mask", ops.as_expr(predicate))
-    value = evaluated_first("value", store.value)
-    place = BufferLoad(store.buffer, tuple(evaluated_first("index", index) for index in store.indices))
+    mask, value = fixed(ops.as_expr(predicate), "mask", stmts), fixed(store.value, "value", stmts)
+    place = BufferLoad(store.buffer, tuple(fixed(index, "index", stmts) for index in store.indices))
     for lane, (holds, element) in enumerate(_guarded_lanes(place, mask)):
         stmts.append(If(holds, seq(BufferStore(store.buffer, ops.extract(value, lane), element.indices))))
     return seq(stmts)

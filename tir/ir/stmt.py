@@ -74,6 +74,14 @@ class Bind(Stmt):
         require(self.value.dtype.bits > 0, "what is assigned", self.value, "a value")
 
 
+def fixed(value: Expr, name: str, lets: list[Stmt]) -> Expr:
+    """A value that no later store changes: `value` itself if it is pure, or else a variable that is added to `lets`."""
+    if value.is_pure:
+        return value
+    lets.append(Bind(var := Var(name, value.dtype), value))
+    return var
+
+
 @node
 class DeclBuffer(Stmt):
     """Define a buffer over memory that already exists."""
@@ -450,6 +458,11 @@ class Block(Stmt):
     def name_hint(self) -> str:
         """TVM's name for `name`, which schedules use."""
         return self.name
+
+
+def heads_of(stmt: If | For | While) -> tuple[Expr, ...]:
+    """What decides the way through a branch or a loop."""
+    return (stmt.start, stmt.stop) if isinstance(stmt, For) else (stmt.condition,)
 
 
 def serial_loop(var: Var, stop: Expr | int, *body: Stmt, kind: ForKind = ForKind.SERIAL) -> For:

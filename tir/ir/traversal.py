@@ -9,11 +9,10 @@ from tir.ir import tiles  # noqa: F401  A visitor's table is made from the node 
 from tir.ir.buffer import Buffer
 from tir.ir.expr import Expr, Var
 from tir.ir.function import as_attribute
-from tir.ir.node import NODE_CLASSES, NODE_IN_ATTRIBUTE, Attribute, Field, Holds, Node, family_of, nodes_in
+from tir.ir.node import N, NODE_CLASSES, NODE_IN_ATTRIBUTE, Attribute, Field, Holds, Node, family_of, nodes_in
 from tir.ir.stmt import Seq, Stmt
 
 Symbol: TypeAlias = Var | Buffer
-N = TypeVar("N", bound=Node)
 S = TypeVar("S", Var, Buffer)
 F = TypeVar("F", bound=Callable[..., Any])
 

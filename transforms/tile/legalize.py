@@ -1,5 +1,6 @@
 """Reduce tile kernels to what the later passes handle, and state what each may assume of its arguments."""
 
+import functools
 import math
 
 from tir.analysis.calls import is_only_called_from_python
@@ -18,6 +19,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.function import CLUSTER, MIN_BLOCKS, RULE
+from tir.ir.stmt import fixed
 from tir.ir.target import Gpu
 from tir.ir.tiles import DISABLE_TMA, Copy, Fill, Gemm, Reduce, Scan, TileOp, is_fragment, is_parallel
 from tir.transforms.base import prim_func_pass
@@ -106,12 +108,7 @@ def _with_operands_named(kernel: TileKernel) -> TileKernel:
 
     def name(op: TileOp) -> Stmt:
         lets: list[Stmt] = []
-
-        def named(value: Expr) -> Expr:
-            if value.is_pure:
-                return value
-            lets.append(Bind(var := Var("operand", value.dtype), value).at(op))
-            return var
+        named = functools.partial(fixed, name="operand", lets=lets)
 
         def at_named_corner(region: BufferRegion) -> BufferRegion:
             return region.replace(ranges=tuple(each.replace(start=named(each.start)) for each in region.ranges))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import TypeVar
 
 from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.symbols import defined_symbols, variables
@@ -17,6 +16,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.layout import CHUNK_BYTES, Digit, Layout
+from tir.ir.node import N
 from tir.ir.stmt import UNROLL_LATE
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import assign, is_fragment
@@ -26,7 +26,6 @@ from tir.transforms.tile.accesses import (
 from tir.transforms.tile.annotations import ASYNC, FOLD, Tiles
 from tir.transforms.tile.tma import is_aligned
 
-N = TypeVar("N", bound=Node)
 
 # More iterations than these stay a loop. Their fragments would not fit in registers anyway.
 _MAX_UNROLLED = 512
