@@ -24,7 +24,7 @@ from tir.fusion.torch_backend.metadata import main_device, origin_of, sizes_from
 from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, writes_of_doubles_kept
 from tir.fusion.torch_backend.overlaps import guarded_against_overlaps
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
-from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason
+from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason, warn_of_failure
 from tir.fusion.torch_backend.timing import TimedRun
 from tir.fusion.torch_backend.trace_cache import arithmetic_settings, traces_cached
 from tir.fusion.torch_backend.translation import IS_RECOMPUTED, Fusion
@@ -127,8 +127,9 @@ def _free_saved_results(joint: GraphModule) -> None:
 
 def _fall_back_entirely(entry: GraphReport, graph: Graph, reason: str) -> None:
     calls = [node.target for node in graph.nodes if node.op.startswith("call_")]
-    entry.compiled, entry.fallbacks, entry.fusions = [], [], []
-    entry.record_failure([str(each) for each in calls if each is not operator.getitem], reason)
+    entry.compiled, entry.fusions = [], []
+    entry.fallbacks = [Fallback(str(each), reason) for each in calls if each is not operator.getitem]
+    warn_of_failure(reason)
 
 
 def _partition_of(graph: Graph, prepare: Callable[[Graph], None] = lambda graph: None) -> Partition | Exception:
@@ -210,7 +211,7 @@ class _CompiledGraph:
         for node in (*nodes, *(each for each in self._module.graph.nodes if origin_of(each) in origins)):
             node.meta[REFUSAL] = reason
         self._refusals_left, self._is_stale = self._refusals_left - 1, True
-        self._entry.record_failure([], reason)
+        warn_of_failure(reason)
 
     def _program(self, partition: Partition | Exception) -> GraphModule:
         graph, entry = self._module.graph, self._entry

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,10 @@ def failure_reason(error: Exception, event: str = "its graph failed in tir") -> 
     return f"{event}: " + cause.partition("\n")[0]
 
 
+def warn_of_failure(reason: str) -> None:
+    warnings.warn(f"a part of the model runs in PyTorch, since {reason}", RuntimeWarning, stacklevel=1)
+
+
 @dataclass
 class GraphReport:
     """`kind` is "inference", "forward", "backward" or "untraced". Views and arithmetic on sizes do not count as ops."""
@@ -34,13 +38,6 @@ class GraphReport:
     fallbacks: list[Fallback]
     fusions: list[FusionDefinition]
     laps: list[Lap] = field(default_factory=list, repr=False)  # Of one run.
-
-    def record_failure(self, ops: Sequence[str], reason: str, fusion: FusionDefinition | None = None) -> None:
-        """These ops run in PyTorch after all."""
-        self.compiled = list((Counter(self.compiled) - Counter(ops)).elements())
-        self.fallbacks += [Fallback(op, reason) for op in ops]
-        self.fusions = [each for each in self.fusions if each is not fusion]
-        warnings.warn(f"a part of the model runs in PyTorch, since {reason}", RuntimeWarning, stacklevel=1)
 
     def __str__(self) -> str:
         count, total, fusions = len(self.compiled), len(self.compiled) + len(self.fallbacks), len(self.fusions)

@@ -7,6 +7,7 @@ rest of a hit, and yet misses an edit of a custom op. Those files are not privat
 
 import contextlib
 import pickle
+import types
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,7 +26,8 @@ from tir.runtime.torch_tensors import why_unreadable
 
 _MAX_ENTRIES = 4  # Of one graph, each with other guards on its sizes.
 # All that these do is in their arguments and subgraphs. Others look up a function or a kernel by its number.
-_HIGHER_ORDER_OPS = ("autograd_function_apply", "cond", "flex_attention", "tag_activation_checkpoint")
+_HIGHER_ORDER_OPS = ("flex_attention", "tag_activation_checkpoint")
+_PACKAGES = ("torch", "builtins", "math", "_operator")
 # In a node's `meta`, these follow from the rest of the key or have no say in a trace.
 _UNKEYED = {"creation_timestamp", "example_value", "grapharg", "nn_module_stack", "seq_nr", "source_fn_stack"}
 _CONFIG = {
@@ -89,16 +91,15 @@ def _is_plain(value: Any) -> bool:
 
 def _is_self_contained(module: GraphModule) -> bool:
     """Whether tracing it runs nothing but its own text and torch."""
-    if not all(
-        isinstance(each, GraphModule) and "_checkpoint_context_fn" not in each.meta for each in module.modules()
-    ):
+    modules = list(module.modules())
+    if not all(isinstance(each, GraphModule) and "_checkpoint_context_fn" not in each.meta for each in modules):
         return False
     try:
-        for each in module.modules():
+        for each in modules:
             autograd_cache.check_cacheable(each)
     except Exception:
         return False
-    is_own = all(_is_torchs_own(node) for each in module.modules() for node in each.graph.nodes)
+    is_own = all(_is_torchs_own(node) for each in modules for node in each.graph.nodes)
     return is_own and not hasattr(module, "saved_tensors_hooks_pack_0") and not torch._C._len_torch_dispatch_stack()
 
 
@@ -110,7 +111,10 @@ def _is_torchs_own(node: Node) -> bool:
         return node.target.name() in _HIGHER_ORDER_OPS
     if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(node.target).startswith(("aten.", "prims."))
-    return node.op != "call_module" and not node.meta.get("is_wrapped")
+    if node.op == "call_function":
+        is_named = isinstance(node.target, types.FunctionType | types.BuiltinFunctionType | type)
+        return is_named and str(node.target.__module__).partition(".")[0] in _PACKAGES
+    return node.op != "call_module"
 
 
 class _Entries:

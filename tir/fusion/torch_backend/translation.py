@@ -53,6 +53,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}
+_signature = functools.cache(inspect.signature)
 
 
 def rule(kind: OpKind, names: str) -> Callable[[Function], Function]:
@@ -307,7 +308,7 @@ def _check_form(node: Node, context: GraphContext) -> None:
         agree = any if kind_of(node) in (OpKind.POINTWISE, OpKind.SCATTER) else all
         require(agree(device == context.device for device in devices), f"its operands are not on {context.device}")
     try:
-        inspect.signature(RULES[str(node.target)].apply).bind(None, *node.args, **node.kwargs)
+        _signature(RULES[str(node.target)].apply).bind(None, *node.args, **node.kwargs)
     except TypeError:
         raise FusionError("tir has no rule for these arguments") from None
 
@@ -320,7 +321,6 @@ class Fusion(NamedTuple):
     outputs: Sequence[Node]
     checks: list[str]
     nodes: list[Node]  # All that it computes.
-    ops: list[str]  # Those of them that a report counts.
 
 
 def translate(
@@ -336,5 +336,4 @@ def translate(
             translation.add_output(output)
         for flags in translation.checks.values():
             fd.add_output(functools.reduce(operator.and_, flags))
-    ops = [str(member.target) for member in members if member.target is not operator.getitem]
-    return Fusion(fd, translation.inputs, outputs, list(translation.checks), translation.nodes, ops)
+    return Fusion(fd, translation.inputs, outputs, list(translation.checks), translation.nodes)
