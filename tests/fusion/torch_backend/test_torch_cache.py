@@ -118,6 +118,12 @@ def test_a_trace_keeps_its_guards_on_sizes(anew):
         assert anew() == expected_hits
 
 
+def test_a_graph_with_a_side_effect_runs_in_every_process(anew):
+    for _ in range(2):
+        check(lambda x: torch.linalg.inv(x), torch.eye(2) * 2)  # It checks that the matrix is not singular.
+        anew()
+
+
 def test_an_edit_of_a_custom_op_is_seen(anew):
     for factor in (2, 3):
         with torch.library._scoped_library("tir_edited", "DEF") as library:

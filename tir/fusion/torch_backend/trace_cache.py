@@ -114,7 +114,7 @@ def _is_torchs_own(node: Node) -> bool:
     if node.op == "call_function":
         is_named = isinstance(node.target, types.FunctionType | types.BuiltinFunctionType | type)
         return is_named and str(node.target.__module__).partition(".")[0] in _PACKAGES
-    return node.op != "call_module"
+    return bool(node.op != "call_module")
 
 
 class _Entries:
@@ -151,7 +151,10 @@ class _Entries:
         return None
 
     def save(self, key: str, entry: Any, *_: Any, **__: Any) -> None:
-        if self._has_aliases and any(x.mutates_data or x.mutates_metadata for x in entry.runtime_metadata.input_info):
+        traced = entry.runtime_metadata
+        if traced.tokens or traced.num_backward_tokens:
+            return  # They order ops with side effects, and the function that is made of an entry does not pass them.
+        if self._has_aliases and any(each.mutates_data or each.mutates_metadata for each in traced.input_info):
             return  # The trace has added guards on how its inputs overlap, which no entry holds.
         symbols = {symbol for each in self._sizes if each.hint is not None for symbol in each.expr.free_symbols}
         with contextlib.suppress(Exception):  # Each kind of object that cannot be pickled has an error of its own.
