@@ -78,6 +78,12 @@ def test_arrays_that_are_live_together_lie_apart_at_any_sizes():
             assert all(start + size <= following for (start, size), following in zip(live, starts[1:], strict=True))
 
 
+def test_a_residual_stream_needs_no_more_workspace_than_is_ever_live():
+    layer = ((0, 4, 1), (0, 1, 1), (1, 2, 1), (2, 3, 4), (3, 4, 1))
+    lifetimes = [Lifetime(at + first, at + last, size << 10) for at in range(0, 200, 4) for first, last, size in layer]
+    assert workspace_offsets(dict(enumerate(lifetimes)))[1] == 6 << 10
+
+
 def test_a_stage_ends_only_where_that_lowers_the_peak():
     size = 1 << 30
     layers = [Lifetime(at, at + 1, size) for at in range(8)]

@@ -13,6 +13,7 @@ Key = TypeVar("Key")
 _ALIGNMENT = 256  # As a GPU's allocator gives, so that no array starts within a sector.
 # A stage may hold this much more than its launches need: a fraction of the run's peak, or so many bytes.
 _SLACK_FRACTION, _MIN_SLACK = 50, 1 << 20
+_MAX_PLACEMENTS = 8
 
 
 class Lifetime(NamedTuple):
@@ -61,22 +62,43 @@ def stages(count: int, lifetimes: Collection[Lifetime]) -> Iterator[range]:
 def workspace_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     """An offset for each array, and the size of the whole. Arrays that are live together lie apart.
 
-    The largest are placed first, each in the lowest gap that fits it at the sizes at hand. Only that order is kept:
-    an array starts where the highest of its neighbours below ends, which is right for any sizes.
+    They are placed for the sizes at hand, and only their order is kept: an array starts where the highest of its
+    neighbours below ends, which is right for any sizes.
     """
     sizes = {key: (each.size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT for key, each in lifetimes.items()}
     neighbours: dict[Key, list[Key]] = {key: [] for key in lifetimes}
     live: list[Key] = []
+    hints, peak = {key: hint(size) for key, size in sizes.items()}, 0
     for key in sorted(lifetimes, key=lambda key: lifetimes[key].first):
         live = [each for each in live if lifetimes[each].last >= lifetimes[key].first]
         for each in live:
             neighbours[each].append(key)
         neighbours[key] += live
         live.append(key)
-    placed = place_largest_first({key: hint(size) for key, size in sizes.items()}, neighbours.__getitem__)
+        peak = max(peak, sum(map(hints.__getitem__, live)))
+    placed = _tightest(hints, neighbours, peak)
     offsets: dict[Key, int] = {}
     ends: dict[Key, int] = {}
     for key in sorted(placed, key=placed.__getitem__):
         offsets[key] = maximum([ends[each] for each in neighbours[key] if each in ends])
         ends[key] = offsets[key] + sizes[key]
     return offsets, maximum([1, *ends.values()])
+
+
+def _tightest(sizes: Mapping[Key, int], neighbours: Mapping[Key, list[Key]], peak: int) -> dict[Key, int]:
+    """The largest go first. While that needs more than is ever live, the arrays that end too high jump the queue.
+
+    Along a residual stream, the large arrays of all layers would otherwise take the same place, and leave no room for
+    what is handed from one layer to the next.
+    """
+    urgent: list[Key] = []
+    tried: dict[int, dict[Key, int]] = {}  # By the size of the whole.
+    for _ in range(_MAX_PLACEMENTS):
+        starts = place_largest_first(sizes, neighbours.__getitem__, urgent=urgent)
+        ends = {key: start + sizes[key] for key, start in starts.items()}
+        tried.setdefault(max(ends.values(), default=0), starts)
+        too_high = [key for key, end in ends.items() if end > peak + peak // _SLACK_FRACTION]
+        if not too_high:
+            break
+        urgent = too_high + urgent
+    return tried[min(tried)]
