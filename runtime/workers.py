@@ -5,6 +5,7 @@
 daemonic process, such as a worker of Dask or of a DataLoader.
 """
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -39,19 +40,29 @@ def worker_count() -> int:
 def in_workers(
     function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], meanwhile: Callable[[], object]
 ) -> list[Result | None]:
-    """A worker takes the next job whenever it is free, so the longest should come first.
+    """Each process takes the next job whenever it is free, so the longest should come first.
 
-    This process runs `meanwhile`. A job that fails gives None. The caller then does it itself, and so gets the error
-    with its own lines.
+    This one takes jobs too, while the workers are still starting, and then runs `meanwhile`. A job that fails gives
+    None. The caller then does it itself, and so gets the error with its own lines.
     """
-    count = max(min(worker_count(), len(jobs)), 1)
+    count = max(min(worker_count(), len(jobs)) - 1, 1)
     with tempfile.TemporaryDirectory(prefix="tir-") as folder:
         Path(folder, "jobs").write_bytes(pickle.dumps([pickle.dumps((function, each)) for each in jobs]))
         with ThreadPoolExecutor(count) as pool:
             for _ in range(count):
                 pool.submit(_run_worker, folder)
+            own = _take_jobs(function, jobs, folder)
             meanwhile()
-        return [_result(Path(folder, str(number))) for number in range(len(jobs))]
+        return [own[at] if at in own else _result(Path(folder, str(at))) for at in range(len(jobs))]
+
+
+def _take_jobs(function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], folder: str) -> dict[int, Result]:
+    results = {}
+    for number, args in enumerate(jobs):
+        with contextlib.suppress(Exception):
+            Path(folder, str(number)).touch(exist_ok=False)
+            results[number] = function(*args)
+    return results
 
 
 def _run_worker(folder: str) -> None:

@@ -253,5 +253,6 @@ def test_many_candidates_are_built_in_worker_processes_and_a_function_may_check_
     tuner = sys.modules["tir.tools.tune"]
     monkeypatch.setattr(tuner, "worker_count", lambda: 3)
     monkeypatch.setattr(tuner, "build", None)  # Only another process can build.
+    monkeypatch.setattr("tir.runtime.workers._take_jobs", lambda *args: {})
     tuned = tir.tune(make, range(8), [np.zeros(1, "int32")], check=check, seconds=0)
     assert tuned.config == 5 and "it is not 5" in tuned.trials[0].rejection

@@ -170,16 +170,12 @@ def compiled(functions: Sequence[Lowered], target: Target, options: BuildOptions
 
 
 def _build_in_parallel(requests: Sequence[_Request]) -> None:
-    """The last is built here. That loads what this process needs for linking, in time that it would spend waiting."""
-    *theirs, ours = requests
-
     def meanwhile() -> None:
-        ours.found_or_built()
-        if ours.job.target.is_gpu and driver.device_count():
+        if requests[0].job.target.is_gpu and driver.device_count():
             with contextlib.suppress(ImportError):  # The first launch needs it, and says so if it is missing.
                 importlib.import_module("cupy")
 
-    for request, result in zip(theirs, in_workers(_build, [(each.job,) for each in theirs], meanwhile), strict=True):
+    for request, result in zip(requests, in_workers(_build, [(x.job,) for x in requests], meanwhile), strict=True):
         if result:
             request.add(*result)
 
