@@ -64,6 +64,12 @@ def test_integer_ops_agree_with_torch():
     assert shifted.tolist() == [2**29 - 1, 8]
 
 
+def test_every_bit_of_an_unsigned_exponent_counts():
+    base, exponent = np.uint8([[0], [2], [3]]), np.uint8([0, 7, 128, 129, 255])
+    (powers,) = run(lambda ops, a, b: ops.pow(a, b), base, exponent)
+    assert powers.tolist() == [[pow(a, b, 256) for b in exponent.tolist()] for a in (0, 2, 3)]
+
+
 @pytest.mark.parametrize(
     "types, function, expected",
     [

@@ -58,7 +58,7 @@ def _power(let: LetBinder, dtype: DType, base: Expr, exponent: Expr) -> Expr:
         return products[float(exponent)] if is_small else elementwise("pow", base, exponent)
     known = ops.constant_value(exponent)
     result, square = one, base
-    for place in range(dtype.bits - 1 if known is None or known < 0 else known.bit_length()):
+    for place in range(dtype.highest.bit_length() if known is None or known < 0 else known.bit_length()):
         result = let(result * ops.if_then_else((exponent >> like(base, place) & one) == one, square, one))
         square = let(square * square)
     is_fraction = ops.logical_and(exponent < like(base, 0), abs(base) != one)
