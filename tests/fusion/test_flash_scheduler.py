@@ -129,3 +129,11 @@ def test_layers_share_the_blocks_of_a_mask_and_skip_those_that_the_lowest_bias_h
     assert_matches(results, reference(q, k, v, 0.25, bias.astype("float64"), grad_out=gradient))
     assert (second[:, :, :128] == results[0][:, :, :128]).all()
     assert schedulers(fd).count("attention_blocks") == 2  # The gradient also needs them by keys.
+
+
+def test_a_block_mask_with_half_a_list_of_full_blocks_is_refused():
+    def attend(ops, q, counts, columns):
+        return ops.sdpfa_fwd(q, q, q, block_mask=[128, 128, counts, columns, counts, None])[0]
+
+    with pytest.raises(tir.TirError, match="each of `block_mask` must be a Tensor, not None"):
+        define(attend, normal(1, 1, 4, 8), np.ones((1, 1, 1), "int32"), np.zeros((1, 1, 1, 1), "int32"))

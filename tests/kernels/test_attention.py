@@ -116,6 +116,8 @@ def test_it_round_trips():
         (64, {"softcap": 0}, "positive number"),
         (64, {"mask": np.ones(3)}, "must be a function"),
         (64, {"mask": lambda i, j: i > j}, r"a function of \(batch, head, query, key\)"),
+        (64, {"mask": lambda b, h, i, j: i - j}, "`mask` must give a bool, not int32"),
+        (64, {"bias": lambda *at: "1"}, "`bias` must give a number"),
         (64, {"bias": lambda *at: T.Buffer((4,), "float32")[0]}, "reads a buffer that is not a parameter"),
         (64, {"score": lambda x, *at: x}, "needs a `score_derivative`"),
         (64, {"target": "cuda -arch=sm_75"}, "needs sm_80"),

@@ -2,9 +2,10 @@
 
 definition.py records calls of the ops (ops/) as a graph of nodes. For inputs that no plan fits, concretization.py
 gives the nodes their shapes and simplifies them into values, outputs.py finds the outputs that alias other tensors,
-and segmenter.py splits the rest into segments of one kernel each. lowering.py writes a segment as a PrimFunc, and
-kernels.py compiles that. plan.py lists the allocations and the launch lists of a run, for all the sizes that pass its
-guards (symints.py), with the memory that memory.py plans. executor.py caches and runs plans.
+and segmenter.py splits the rest into segments of one kernel each. lowering.py writes a segment as a PrimFunc,
+kernel_calls.py and flash.py take one from the library instead, and kernels.py compiles it. plan.py lists the
+allocations and the launch lists of a run, for all the sizes that pass its guards (symints.py), with the memory that
+memory.py plans. executor.py caches and runs plans.
 Before all that, complex_pairs.py turns complex values into pairs of reals.
 """
 

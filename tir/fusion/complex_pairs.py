@@ -12,7 +12,7 @@ from tir.fusion.complex_formulas import COMPLEX_FORMULAS, Complex, Real
 from tir.fusion.dtypes import ComplexType, DataType, dtype_label, type_name
 from tir.fusion.errors import FusionError, require
 from tir.fusion.executor import ExecutorCache, flattened
-from tir.fusion.graph import FusionGraph, FusionOutput, OpNode, postorder
+from tir.fusion.graph import FusionGraph, FusionOutput, OpNode, set_origin
 from tir.fusion.ops.elementwise import converted
 from tir.fusion.ops.operands import constant, shape_of
 from tir.fusion.ops.shapes import cat, full, placed
@@ -29,7 +29,7 @@ def is_complex(node: OpNode) -> bool:
 
 class ComplexExecutor:
     def __init__(self, graph: FusionGraph, lines: Sequence[str]) -> None:
-        self._graph, splitter = graph, _Splitter(graph)
+        self._graph, splitter = graph, _ComplexSplitter(graph)
         real, parts = splitter.graph, splitter.parts
         for target, source in graph.updates.items():
             real.updates.update(zip(parts[target], parts[source], strict=True))
@@ -83,7 +83,7 @@ def _as_complex(array: Any, node: OpNode) -> Any:
     return array.view(str(node.dtype))[..., 0]
 
 
-class _Splitter:
+class _ComplexSplitter:
     """`parts` has one or two nodes for each of the definition's. `graph` has their inputs, with the new ones last."""
 
     def __init__(self, graph: FusionGraph) -> None:
@@ -92,8 +92,7 @@ class _Splitter:
         for node in graph.nodes():
             with node.origin or contextlib.nullcontext():
                 self.parts[node] = self._split(node)
-            for new in postorder(self.parts[node], lambda each: () if each.origin else each.parts):
-                new.origin = new.origin or node.origin
+            set_origin(self.parts[node], node.origin)
 
     def _split(self, node: OpNode) -> tuple[OpNode, ...]:
         require(not any(map(is_complex, node.sizes)), "a size cannot be complex")

@@ -2,44 +2,23 @@
 
 import contextlib
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tir.fusion import shape_rules
 from tir.fusion.errors import FusionError, require
 from tir.fusion.flash import flash
-from tir.fusion.formulas import DIVISIONS, formula, identity
+from tir.fusion.formulas import identity
 from tir.fusion.graph import OpNode, postorder
-from tir.fusion.grouped import grouped_product
+from tir.fusion.host_scalars import HostScalars
 from tir.fusion.inputs import array_value
+from tir.fusion.kernel_calls import grouped_gemm, sorted_along
 from tir.fusion.normalizations import Normalizations
-from tir.fusion.ops.attention import Settings, decomposed, operands_of
-from tir.fusion.sizes import ONE, Size, Symbols, number
-from tir.fusion.sorting import sorted_along
+from tir.fusion.ops.attention import SdpaSettings, decomposed, operands_of
+from tir.fusion.sizes import ONE, Size, number
 from tir.fusion.values import VIEWS, Value, Values, unexpanded, view_base
-from tir.ir import FLOAT32, INT64, Binary, Call, Cast, Expr, FloatImm, IntImm, Rewriter, Select, meaning, ops
+from tir.ir import FLOAT32, INT64
 from tir.ir.target import DEFAULT_GPU, Gpu
-
-_POLYNOMIAL: dict[str, Callable[..., Size]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": lambda x: x * number(-1),
-}
-# As the formulas compute them, given that no operand of a division is negative.
-_EXACT: dict[str, Callable[..., int]] = {
-    **{name: getattr(operator, name) for name in _POLYNOMIAL},
-    **dict.fromkeys(("fmod", "mod", "remainder"), operator.mod),
-    "div": operator.floordiv,
-    "cast": lambda x: x,
-    "maximum": max,
-    "minimum": min,
-}
-# A size may be computed in float32, as in `n * reciprocal(m)`.
-_ROUNDING = 1e-6
 
 
 class Concretizer(Values):
@@ -50,7 +29,7 @@ class Concretizer(Values):
         super().__init__()
         self.bound: dict[OpNode, Value] = {}
         self.philox_increment = 0  # How far a run advances the generator's offset.
-        self._inputs, self._scalars = inputs, _ScalarEvaluator(inputs, self.symbols)
+        self._inputs, self._scalars = inputs, HostScalars(inputs, self.symbols)
         self._gpu = gpu
         self._results: dict[OpNode, list[Value]] = {}
         self._normalizations = Normalizations(self, ())
@@ -89,7 +68,7 @@ class Concretizer(Values):
         return self.make("argument", node.dtype, (), detail=node.detail)
 
     def _constant(self, node: OpNode) -> Value:
-        return self.make("constant", node.dtype, (), detail=node.detail)
+        return self.constant(node.dtype, node.detail)
 
     def _size(self, node: OpNode, arg: Value) -> Value:
         return self.make("size", INT64, (), detail=arg.shape[node.detail])
@@ -106,7 +85,7 @@ class Concretizer(Values):
         return self.make("argument", INT64, (), detail=("offset", earlier))
 
     def _state(self, node: OpNode, arg: Value) -> Value:
-        return self.map("mul", INT64, [arg, self.make("constant", INT64, (), detail=node.detail)], ())
+        return self.map("mul", INT64, [arg, self.constant(INT64, node.detail)], ())
 
     def _set(self, node: OpNode, arg: Value) -> Value:
         return arg
@@ -204,7 +183,7 @@ class Concretizer(Values):
         if any(arg.extents[axis] == 0 for axis in axes):
             require(combine in ("add", "mul"), f"an empty axis of the shape {list(arg.extents)} has no {combine}")
             start = identity(combine, arg.dtype).value  # type: ignore[attr-defined]
-            return self.filled(shape, self.make("constant", arg.dtype, (), detail=start))
+            return self.filled(shape, self.constant(arg.dtype, start))
         if combine == "add" and _is_matmul(arg, axes):
             return self.make("matmul", arg.dtype, shape, [self._strided(each) for each in arg.operands], node.detail)
         if all(arg.extents[axis] == 1 for axis in axes):
@@ -251,7 +230,7 @@ class Concretizer(Values):
         return self._results[node][0]
 
     def _grouped_mm(self, node: OpNode, a: Value, b: Value, ends: Value) -> Value:
-        return grouped_product(self, a, b, ends, self._gpu, node.origin)
+        return grouped_gemm(self, a, b, ends, self._gpu, node.origin)
 
     def _attention(self, node: OpNode, query: Value, key: Value, value: Value, *rest: Value) -> Value:
         dropout_p, is_causal, scale = (self._scalars.number(self.bound[each]) for each in node.sizes)
@@ -260,7 +239,7 @@ class Concretizer(Values):
         is_grouped = heads != key_heads
         divides = key_heads > 0 and heads % key_heads == 0
         require(not is_grouped or divides, f"{key_heads} key heads cannot be shared evenly among {heads} query heads")
-        settings = Settings(dropout_p > 0, bool(is_causal), scale, is_grouped, key.extents[2] > 0)
+        settings = SdpaSettings(dropout_p > 0, bool(is_causal), scale, is_grouped, key.extents[2] > 0)
         given = {name: self.bound[each] for name, each in operands_of(node).items()}
         results = flash(self, self._gpu, given, node.detail, settings)
         if results is None:
@@ -281,101 +260,3 @@ def _is_matmul(terms: Value, axes: Sequence[int]) -> bool:
     left, right = ({axis for axis, size in enumerate(each.shape) if size != ONE} for each in terms.operands)
     summed = (left | right).intersection(axes)
     return bool(summed and summed <= left & right and left - right and right - left)
-
-
-class _ScalarEvaluator:
-    """Evaluates, on the host, the scalars that decide shapes."""
-
-    def __init__(self, inputs: Sequence[Any], symbols: Symbols) -> None:
-        self._inputs, self._symbols = inputs, symbols
-        self._numbers: dict[Value, Expr] = {}
-        self._integers: dict[Value, int | None] = {}
-        self._sizes: dict[Value, Size] = {}
-
-    def number(self, scalar: Value) -> float:
-        for value in postorder([scalar], lambda value: value.operands, self._numbers):
-            self._numbers[value] = self._constant(value)
-        result = self._numbers[scalar]
-        if not isinstance(result, IntImm | FloatImm):
-            raise FusionError(f"a size comes out as `{result}`, which has no value")
-        return result.value
-
-    def _constant(self, value: Value) -> Expr:
-        if value.op == "map":
-            fold, operands = _ConstantFolder().visit, [self._numbers[each] for each in value.operands]
-            if value.detail in DIVISIONS and value.dtype.is_integer:
-                require(ops.constant_value(operands[1]) != 0, "a size or an index comes from a division by zero")
-            return fold(formula(value.detail, value.dtype, operands, fold))
-        return ops.const(self._given(value), value.dtype)
-
-    def _given(self, value: Value) -> Any:
-        if value.op == "size":
-            return self._symbols.value(value.detail)
-        return value.detail if value.op == "constant" else self._inputs[value.detail]
-
-    def _exact(self, value: Value) -> int | None:
-        """By Python's own arithmetic, under which a SymInt stays one. None if that cannot tell."""
-        operands: list[Any] = [self._integers[each] for each in value.operands]
-        if value.dtype.is_integer and value.op == "map" and value.detail == "where":
-            return self._integers[value.operands[1 if self.number(value.operands[0]) else 2]]
-        if not value.dtype.is_integer or any(each is None for each in operands):
-            return None
-        if value.op != "map":
-            result: int = self._given(value)
-        elif value.detail in _EXACT and (value.detail not in DIVISIONS or (operands[0] >= 0 and operands[1] > 0)):
-            result = _EXACT[value.detail](*operands)
-        else:
-            return None
-        return result if value.dtype.lowest <= result <= value.dtype.highest else None
-
-    def integer(self, scalar: Value) -> int:
-        for value in postorder([scalar], lambda value: value.operands, self._integers):
-            self._integers[value] = self._exact(value)
-        if (exact := self._integers[scalar]) is not None:
-            return exact
-        result = self.number(scalar)
-        is_integer = math.isfinite(result) and math.isclose(result, round(result), rel_tol=_ROUNDING)
-        require(is_integer, f"a size or an index must be an integer, not {result}")
-        return round(result)
-
-    def size(self, scalar: Value) -> Size:
-        """A polynomial where the arithmetic allows, and otherwise a symbol of its own."""
-        if scalar not in self._sizes:
-            self._sizes[scalar] = self._size(scalar)
-        return self._sizes[scalar]
-
-    def _size(self, scalar: Value) -> Size:
-        if scalar.op == "size":
-            size: Size = scalar.detail
-            return size
-        value = self.integer(scalar)
-        if scalar.op == "map" and all(each.dtype.is_integer for each in (scalar, *scalar.operands)):
-            combine = (lambda x: x) if scalar.detail == "cast" else _POLYNOMIAL.get(scalar.detail)
-            if combine and self._symbols.value(size := combine(*map(self.size, scalar.operands))) == value:
-                return size
-        is_fixed = all(map(self._is_constant, postorder([scalar], lambda value: value.operands)))
-        return number(value) if is_fixed or value < 0 else self._symbols.new(value)
-
-    def _is_constant(self, scalar: Value) -> bool:
-        """Provided that its operands are."""
-        if scalar.op == "size":
-            return self._symbols.resolved(scalar.detail).constant is not None
-        return scalar.op in ("constant", "map")
-
-
-class _ConstantFolder(Rewriter):
-    """Unlike the simplifier, this also folds the functions whose last digit is up to the target."""
-
-    def visit_expr(self, expr: Expr) -> Expr:
-        match expr := self.visit_children(expr):
-            case Binary(a, b):
-                return ops.fold_binary(type(expr), a, b)
-            case Cast(dtype, value):
-                return ops.cast(dtype, value)
-            case Select(condition, a, b):
-                return ops.if_then_else(condition, a, b)
-            case Call(dtype, op, args) if op.is_elementwise and all(isinstance(x, IntImm | FloatImm) for x in args):
-                operands = [x.dtype.numpy.type(x.value) for x in args]  # type: ignore[attr-defined]
-                with np.errstate(all="ignore"):
-                    return ops.const(meaning.elementwise(op, args[0].dtype)(*operands), dtype)
-        return expr

@@ -17,7 +17,7 @@ from tir.fusion.complex_pairs import ComplexExecutor, is_complex
 from tir.fusion.dtypes import DataType, element_type, is_given, torch_dtype_to_nvfuser_dtype
 from tir.fusion.errors import FusionError, NoDefinitionError, Origin, require
 from tir.fusion.executor import ExecutorCache
-from tir.fusion.graph import Declaration, FusionGraph, FusionOutput, OpNode, postorder
+from tir.fusion.graph import Declaration, FusionGraph, FusionOutput, OpNode, set_origin
 from tir.fusion.handles import Scalar, State, Tensor, Val, Vector
 from tir.fusion.ops import OPS
 from tir.fusion.ops.elementwise import converted
@@ -274,13 +274,11 @@ class _CallRecorder:
     def call(self, name: str, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Run `function` on the nodes behind the arguments, and give handles for its results."""
         with Origin.of_caller(name.removeprefix("ops.")) as origin:
-            result = _checked_call(
-                function, self._nodes(args), {key: self._nodes(each) for key, each in keywords.items()}
-            )
+            result = _checked_call(function, self._nodes(args), {key: self._nodes(x) for key, x in keywords.items()})
             if isinstance(result, WithUpdates):
                 for target, value in result.updates.items():
                     self.update(target, value)
-                    _mark(self.graph.updates[target], origin)
+                    set_origin([self.graph.updates[target]], origin)
                 result = result.results
         handles: State | list[State] | None = None
         if isinstance(result, tuple):
@@ -311,7 +309,7 @@ class _CallRecorder:
     def _handle(self, result: OpNode | list[OpNode], origin: Origin) -> State:
         index = next(self._numbers)
         for node in result if isinstance(result, list) else [result]:
-            _mark(node, origin)
+            set_origin([node], origin)
             self.indices.setdefault(node, index)
         if isinstance(result, list):
             return Vector(self._fd, index, result)
@@ -330,13 +328,10 @@ class _CallRecorder:
         require(is_shape, f"each size must be an integer from -1 up, but the shape is {shape}")
         require(len(sizes) <= MAX_RANK, f"a tensor can have at most {MAX_RANK} axes, not {len(sizes)}")
         require(not (is_cpu and sizes), f"only a tensor with no axes can be a CPU scalar, but the shape is {shape}")
-        if isinstance(contiguity, list):
-            require(
-                len(contiguity) in (0, len(sizes)), f"contiguity must have an entry for each of the {len(sizes)} axes"
-            )
+        flags = contiguity if isinstance(contiguity, list) else []
+        require(len(flags) in (0, len(sizes)), f"contiguity must have an entry for each of the {len(sizes)} axes")
         node = OpNode("input", element_type(dtype), len(sizes))
         order = memory_order(node, stride_order) or range(len(sizes))
-        flags = contiguity if isinstance(contiguity, list) else []
         broadcasts = tuple(axis for axis, flag in zip(order, flags, strict=False) if flag is None)
         node.detail = Declaration(len(self.graph.inputs), sizes, bool(is_cpu), broadcasts)
         return self._input(node)
@@ -379,11 +374,6 @@ def _checked_call(function: Callable[..., Any], args: Sequence[Any], keywords: M
         except TypeError as error:
             raise FusionError(str(error), hint=f"it takes {', '.join(signature.parameters)}") from None
         raise
-
-
-def _mark(result: OpNode, origin: Origin) -> None:
-    for node in postorder([result], lambda node: () if node.origin else node.parts):
-        node.origin = node.origin or origin
 
 
 def _spelled(value: Any) -> str:

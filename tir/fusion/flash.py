@@ -12,7 +12,7 @@ from tir.fusion.elements import Elements
 from tir.fusion.errors import require
 from tir.fusion.graph import postorder
 from tir.fusion.kernel_calls import KernelCall, called, compact, is_misaligned_input, strided_layout
-from tir.fusion.ops.attention import BLOCK_LISTS, Options, Settings
+from tir.fusion.ops.attention import BLOCK_LISTS, SdpaOptions, SdpaSettings
 from tir.fusion.parameters import ALIGNMENT, Parameters
 from tir.fusion.values import VIEWS, Value, Values, numel, unexpanded, view_base
 from tir.ir import (
@@ -24,18 +24,18 @@ from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
 from tir.kernels.attention_blocks import BLOCK, list_blocks, list_shapes, varies_along
-from tir.kernels.attention_calls import ALIGNED_ELEMENTS, MAX_HEAD_SIZE, heads_buffer, launch_backward, launch_forward
+from tir.kernels.attention_calls import MAX_HEAD_SIZE, launch_backward, launch_forward
 from tir.kernels.attention_checks import unchecked
 from tir.kernels.attention_logits import soft_capped
-from tir.kernels.attention_problem import ANYWHERE, Attention, BlockLists, Dropout
-from tir.kernels.host_code import function
+from tir.kernels.attention_problem import ALIGNED_ELEMENTS, ANYWHERE, Attention, BlockLists, Dropout, heads_buffer
+from tir.kernels.host_code import host_function
 from tir.transforms.lower_device_vectors import address_of
 
 _FUSED_SCALES = (1e-30, 1e30)
 # So few queries are decoded. Up to a whole tile of them are, if they have that many keys each.
 _FEW_QUERIES, _TILE_OF_QUERIES = 16, 64
 _LONG_CACHE = 1 << 17  # Keys, of all sequences and heads.
-_MAX_WRITTEN_OUT = 1 << 14  # Nodes.
+_MAX_INLINED_NODES = 1 << 14
 _INLINED = ("logits", "derivative", "mask_mod")
 _MASKS = ("bias", "mask", "mask_mod")
 _OF_SCORES = (*_INLINED, "bias", "mask")  # The kernels know where the checks of these count.
@@ -47,7 +47,7 @@ def has_kernel(dtype: str, head_size: int, value_size: int) -> bool:
 
 
 def flash(
-    values: Values, gpu: Gpu | None, given: Mapping[str, Value], options: Options, settings: Settings
+    values: Values, gpu: Gpu | None, given: Mapping[str, Value], options: SdpaOptions, settings: SdpaSettings
 ) -> list[Value] | None:
     """The results, each of which lies in memory as the operand that it is like. None if the kernels cannot do it."""
     query, key, value = given["query"], given["key"], given["value"]
@@ -62,11 +62,11 @@ def flash(
     if not lists and _gains_from_lists(given):
         masks = [name in given and unexpanded(given[name]) for name in _MASKS]
         sizes = *query.extents[:3], key.extents[2], "grad_output" in given
-        find = functools.partial(_Call(values, gpu, given, members).block_lists, options, settings)
+        find = functools.partial(_FlashCall(values, gpu, given, members).block_lists, options, settings)
         found = values.once(("blocks", *masks, *sizes, settings.window(options), options.from_end), find)
         given = {**given, **dict(zip(BLOCK_LISTS, found, strict=False))}
         options = options._replace(block_size=(BLOCK, BLOCK))
-    call = _Call(values, gpu, given, members)
+    call = _FlashCall(values, gpu, given, members)
     a = call.problem(options, settings)
     return called(values, call.backward(a, options) if "grad_output" in given else call.forward(a))
 
@@ -97,11 +97,12 @@ def _inlined(given: Mapping[str, Value]) -> list[Value] | None:
                 return None
             on_scores.add(value)
         is_elementwise = value.op in ("map", "gather", *VIEWS) and not on_positions.isdisjoint(value.operands)
-        on_positions.update([value] * (value.op == "iota" or is_elementwise))
+        if value.op == "iota" or is_elementwise:
+            on_positions.add(value)
     return [each for each in on_scores | on_positions if each and each is not scores]
 
 
-class _Call:
+class _FlashCall:
     """The tensors of heads are parameters with strides of their own. All else is read as any kernel would read it."""
 
     def __init__(self, values: Values, gpu: Gpu, given: Mapping[str, Value], members: Sequence[Value]) -> None:
@@ -126,7 +127,7 @@ class _Call:
             return None
         at = [Var(f"i{axis}", INT32, is_size=True) for axis in range(value.rank)]
         element = self._elements.whole(value, [ops.cast(INT64, each) for each in at])
-        element = rewrite(element, {Let: _written_out})
+        element = rewrite(element, {Let: _inline_let})
         analyzer = Analyzer()  # A check that is left costs a launch.
         for var, size in zip(at, value.shape, strict=True) if has_checks(element) else ():
             analyzer.assume(ops.cast(INT64, var) < self._parameters.size(size))
@@ -159,9 +160,9 @@ class _Call:
 
     def _result_like(self, name: str, buffer: Buffer) -> Buffer:
         like = self._inputs[buffer]
-        return self._result(heads_buffer(name, str(like.dtype), *buffer.shape), like.shape, _rows_last(like))
+        return self._result(heads_buffer(name, str(like.dtype), *buffer.shape), like.shape, _head_dim_last(like))
 
-    def _masked(self, a: Attention, options: Options, settings: Settings) -> Attention:
+    def _masked(self, a: Attention, options: SdpaOptions, settings: SdpaSettings) -> Attention:
         given, window = self._given, settings.window(options)
         is_square = "query_starts" not in given and given["query"].shape[2] == given["key"].shape[2]
         terms = [name for name in _MASKS if name in given]
@@ -173,13 +174,11 @@ class _Call:
             mask=_combined(ops.logical_and, [each for each in masks if ops.constant_value(each(*ANYWHERE)) != 1]),
         )
 
-    def block_lists(self, options: Options, settings: Settings) -> list[Value]:
+    def block_lists(self, options: SdpaOptions, settings: SdpaSettings) -> list[Value]:
         """From a call of their own, since all the layers of a model have the same mask."""
         given, values = self._given, self._values
         lengths, sizes = [given[name].extents[2] for name in ("query", "key")], [Var("queries"), Var("keys")]
-        self._inputs |= {
-            var: values.make("constant", INT32, (), detail=n) for var, n in zip(sizes, lengths, strict=True)
-        }
+        self._inputs |= {var: values.constant(INT32, n) for var, n in zip(sizes, lengths, strict=True)}
         Q, K = (new_buffer("Shape", FLOAT32, (1, 1, size, 1)) for size in sizes)
         a = unchecked(self._masked(Attention(Q, K, K, 1, ops.const(1, FLOAT32)), options, settings))
         outer = [given["query"].extents[axis] if varies_along(a, axis) else 1 for axis in (0, 1)]
@@ -189,12 +188,12 @@ class _Call:
         arrays = [self._result(new_buffer("Blocks", INT32, own), shape) for own, shape in zip(*shapes, strict=True)]
         return called(values, replace(self._kernel(list_blocks, a, *arrays), scheduler="attention_blocks"))
 
-    def problem(self, options: Options, settings: Settings) -> Attention:
+    def problem(self, options: SdpaOptions, settings: SdpaSettings) -> Attention:
         given, values = self._given, self._values
         batches, key_heads, keys = Var("batches"), Var("key_heads"), Var("keys")
         Q = self._heads("Q", "query", batches, Var("heads"), Var("queries"))
         K, V = (self._heads(name, each, batches, key_heads, keys) for name, each in (("K", "key"), ("V", "value")))
-        self._inputs[scale := Var("scale", FLOAT32)] = values.make("constant", FLOAT32, (), detail=settings.scale)
+        self._inputs[scale := Var("scale", FLOAT32)] = values.constant(FLOAT32, settings.scale)
         a = self._masked(Attention(Q, K, V, int(given["value"].extents[3]), scale), options, settings)
         names = {"score": "logits", "score_derivative": "derivative", "sink": "sinks"}
         a = a._replace(**{field: self._function(name) for field, name in names.items()})
@@ -225,15 +224,14 @@ class _Call:
     def forward(self, a: Attention) -> KernelCall:
         query = self._inputs[a.Q]
         Out = heads_buffer("Out", str(query.dtype), *a.Q.shape[:3], a.value_size)
-        self._result(Out, (*query.shape[:3], self._given["value"].shape[3]), _rows_last(query))
+        self._result(Out, (*query.shape[:3], self._given["value"].shape[3]), _head_dim_last(query))
         LogSumExp = self._result(new_buffer("LogSumExp", FLOAT32, a.Q.shape[:3]), query.shape[:3])
         lists_agree = all(self._given[name].extents[1] == 1 for name in BLOCK_LISTS[:4] if name in self._given)
         return self._kernel(launch_forward, a, self._gpu, Out, LogSumExp, _is_decode(self._given), lists_agree)
 
-    def backward(self, a: Attention, options: Options) -> KernelCall:
-        Out, GradOut = (
-            self._heads(*names, *a.Q.shape[:3]) for names in (("Out", "output"), ("GradOut", "grad_output"))
-        )
+    def backward(self, a: Attention, options: SdpaOptions) -> KernelCall:
+        Out = self._heads("Out", "output", *a.Q.shape[:3])
+        GradOut = self._heads("GradOut", "grad_output", *a.Q.shape[:3])
         GradQ, GradK, GradV = (self._result_like(f"Grad{each.name}", each) for each in (a.Q, a.K, a.V))
         grad = Gradients(GradOut, GradQ, GradK, GradV)
         query, key = self._given["query"], self._given["key"]
@@ -251,7 +249,7 @@ class _Call:
         others = self._parameters.function("attention", seq(), is_slow_to_build=True)
         params = [*self._outputs, *self._inputs, *(others.func.buffer_map.get(var, var) for var in others.func.params)]
         arguments = [*self._inputs.values(), *others.arguments]
-        func = function("attention", params, lambda: launch(*args))
+        func = host_function("attention", params, lambda: launch(*args))
         aligned = [var for var, address in others.expected.items() if var.dtype.is_handle and address == ALIGNMENT]
         facts = [Assert(address_of(var) % ALIGNMENT == 0, "a plan's arrays are aligned") for var in aligned]
         func = func.replace(body=seq(facts, [DeclBuffer(each) for each in self._views.values()], func.body))
@@ -259,9 +257,9 @@ class _Call:
         return KernelCall("attention", lowered, tuple(self._outputs.values()))
 
 
-def _written_out(let: Let) -> Expr:
+def _inline_let(let: Let) -> Expr:
     """The tile passes see through no such let, when they look for vectors and for the tiles that need no guards."""
-    is_small = let.value.node_count * let.body.node_count < _MAX_WRITTEN_OUT
+    is_small = let.value.node_count * let.body.node_count < _MAX_INLINED_NODES
     return substitute(let.body, {let.var: let.value}) if is_small else let
 
 
@@ -280,7 +278,7 @@ def _without_repeats(values: Values, heads: Value) -> Value:
     return values.arrange(source, [0, 1, 3, 4]) if is_repeat else heads
 
 
-def _rows_last(value: Value) -> list[int]:
+def _head_dim_last(value: Value) -> list[int]:
     return [*(axis for axis in value.order if axis != 3), 3]
 
 
@@ -291,4 +289,4 @@ def _aligned(values: Values, operand: Value) -> Value:
         steps = [layout.offset, *(layout.strides[axis] for axis in operand.nonunit_axes if axis != 3)]
         if all(each >= 0 and each % ALIGNED_ELEMENTS == 0 for each in steps):
             return operand
-    return values.copy(operand, _rows_last(operand))
+    return values.copy(operand, _head_dim_last(operand))

@@ -68,7 +68,7 @@ class Addressing(NamedTuple):
         return [next(rest) if axis is None else point[axis] for axis in self.axes]
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """The detail of a view of windows, along one axis. With a negative dilation, a window is read from its end."""
 
     stride: int
@@ -89,6 +89,12 @@ class FusionGraph:
     def nodes(self) -> list[OpNode]:
         roots = [*(output.node for output in self.outputs), *self.updates.values()]
         return postorder([*self.inputs, *roots], lambda node: node.parts)
+
+
+def set_origin(roots: Iterable[OpNode], origin: Origin | None) -> None:
+    """Of the nodes that have none yet, which are those that one call has made."""
+    for node in postorder(roots, lambda node: () if node.origin else node.parts):
+        node.origin = node.origin or origin
 
 
 def postorder(roots: Iterable[Item], parts: Callable[[Item], Sequence[Item]], done: Container[Item] = ()) -> list[Item]:

@@ -19,7 +19,7 @@ from tir.runtime.arguments import Array
 
 
 def read_inputs(graph: FusionGraph, inputs: Sequence[Any]) -> list[Any]:
-    """A number or an `TensorMeta` for each."""
+    """A number or a `TensorMeta` for each."""
     result = []
     for position, (node, each) in enumerate(zip(graph.inputs, inputs, strict=True)):
         name = f"input {position}"

@@ -20,10 +20,11 @@ from tir.kernels.scan import row_scanner
 from tir.script import T
 
 _SCAN_OPERATORS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
-# With this many rows side by side in memory, one thread for each keeps a GPU busy.
+# With this many rows adjacent in memory, one thread for each keeps a GPU busy, and its accesses are coalesced.
 _MANY_ROWS = 4096
 _MAX_INDEX_NODES = 128
-_UNTELLING, _COMMON, _NAMED_OPS = ("cast", "reduce", "matmul", "scan"), ("add", "sub", "mul", "truediv", "div"), 3
+_UNNAMED_OPS, _COMMON_OPS = ("cast", "reduce", "matmul", "scan"), ("add", "sub", "mul", "truediv", "div")
+_MAX_NAMED_OPS = 3
 _OWN_DETAIL = ("argument", "update")  # It only says which scalar or array is meant.
 
 
@@ -73,7 +74,7 @@ def lower(group: SegmentedGroup, symbols: Symbols, is_gpu: bool) -> Lowered:
     if group.scheduler == "scan":
         body = seq(_scan_loops(group, elements, parameters, is_gpu))
     else:
-        body = seq(_Nests(group, elements, parameters, is_gpu).all())
+        body = seq(_LoopNests(group, elements, parameters, is_gpu).all())
     lowered = parameters.function(_name(group), body, any(member.op == "matmul" for member in group.members))
     return lowered._replace(origins=tuple(elements.origins))
 
@@ -81,33 +82,33 @@ def lower(group: SegmentedGroup, symbols: Symbols, is_gpu: bool) -> Lowered:
 def _name(group: SegmentedGroup) -> str:
     """What a profile shows of its kernels: the scheduler, and the ops that say most, as in `matmul_tanh_add`."""
     names = dict.fromkeys(each.detail if each.op == "map" else each.op for each in group.members)
-    telling = sorted((each for each in names if each not in _UNTELLING), key=_COMMON.__contains__)
-    return "_".join([group.scheduler, *telling[:_NAMED_OPS]])
+    named = sorted((each for each in names if each not in _UNNAMED_OPS), key=_COMMON_OPS.__contains__)
+    return "_".join([group.scheduler, *named[:_MAX_NAMED_OPS]])
 
 
 def _materialized(group: SegmentedGroup) -> set[Value]:
     """The values that get a nest and a buffer: the reductions and scatters, and what is read at several indices."""
     members = set(group.members)
     values = postorder(group.members, lambda value: value.operands if value.is_inlined or value in members else ())
-    readings: dict[Value, set[Hashable]] = {value: set() for value in values}
+    accesses: dict[Value, set[Hashable]] = {value: set() for value in values}
     chosen: set[Value] = set()
     for value in group.stored:
-        readings[value].add(("stored", value))
+        accesses[value].add(("stored", value))
     for value in reversed(values):
         # No schedule rule takes a nest that calls a C function, so such a call must not be inlined into a reduction.
         is_call = value.op == "map" and value.detail in C_FUNCTIONS
-        if value in members and (value.op in ("reduce", "matmul", "scatter") or is_call or len(readings[value]) > 1):
+        if value in members and (value.op in ("reduce", "matmul", "scatter") or is_call or len(accesses[value]) > 1):
             chosen.add(value)
-            readings[value] = {value}
+            accesses[value] = {value}
         for position, operand in enumerate(value.operands if value.is_inlined or value in members else ()):
             is_same_point = value.op in ("map", "update")
-            readings[operand] |= (
-                readings[value] if is_same_point else {(value, position, each) for each in readings[value]}
+            accesses[operand] |= (
+                accesses[value] if is_same_point else {(value, position, each) for each in accesses[value]}
             )
     return chosen
 
 
-class _Nests:
+class _LoopNests:
     def __init__(self, group: SegmentedGroup, elements: Elements, parameters: Parameters, is_gpu: bool) -> None:
         self._group, self._elements, self._parameters, self._is_gpu = group, elements, parameters, is_gpu
         self._scratch: list[Buffer] = []
@@ -138,10 +139,9 @@ class _Nests:
         self._elements.loaders[value] = lambda index: BufferLoad(self._parameters.array(value), tuple(index))
 
     def _new_scratch(self, dtype: DType, shape: Sequence[Size]) -> Buffer:
-        self._scratch.append(
-            new_buffer(f"V{len(self._scratch)}", dtype, [self._parameters.size(size) for size in shape])
-        )
-        return self._scratch[-1]
+        buffer = new_buffer(f"V{len(self._scratch)}", dtype, [self._parameters.size(size) for size in shape])
+        self._scratch.append(buffer)
+        return buffer
 
     def _materialize(self, value: Value, index: Index) -> BufferLoad:
         """Give `value` a buffer, from which it is read from now on."""
@@ -174,12 +174,10 @@ class _Nests:
         is_range = list(map(_is_range, indices, addressing.indexed(base.extents)))
         lengths = zip(indices, addressing.indexed(base.shape), is_range, strict=True)
         indirect = [(index, length) for index, length, is_direct in lengths if not is_direct]
-        apart = {
-            *addressing.axes,
-            *(axis for each in itertools.compress(indices, is_range) for axis in each.nonunit_axes),
-        }
+        ranged = (axis for each in itertools.compress(indices, is_range) for axis in each.nonunit_axes)
+        disjoint = {*addressing.axes, *ranged}
         # Points that may share an element keep their order, whatever the layout of the source.
-        colliding = [axis for axis in sorted(source.nonunit_axes) if axis not in apart]
+        colliding = [axis for axis in sorted(source.nonunit_axes) if axis not in disjoint]
         in_order = iter(colliding)
         axes = [next(in_order) if axis in colliding else axis for axis in source.nonunit_axes]
         point = _loop_variables(source)
@@ -219,12 +217,7 @@ class _Nests:
         loops, own = ({axis: Var(f"{name}{axis}", INT64) for axis in axes} for name in "iv")
         index = [own.get(axis, FIRST) for axis in range(first.rank)]
         factors = [elements.whole(each, index) for each in value.operands]
-        if (
-            value.op == "matmul"
-            and value.allows_tf32
-            and self._is_gpu
-            and not all(x.is_widening for x in value.operands)
-        ):
+        if value.allows_tf32 and self._is_gpu and not all(each.is_widening for each in value.operands):
             factors = [math_ops.tf32(each) for each in factors]
         ref = self._materialize(value, [index[axis] for axis in kept])
         update = FORMULAS[combine](ref, factors[0] * factors[1] if value.op == "matmul" else factors[0])
@@ -270,7 +263,7 @@ def _scan_loops(group: SegmentedGroup, elements: Elements, parameters: Parameter
         rows, column = [Var(f"i{each}", INT64) for each in others], Var("k", INT64)
         # The rounding errors of a serial scan add up along the whole row.
         dtype = FLOAT64 if scan.dtype.is_float and combine in ("add", "mul") else scan.dtype
-        at, acc = index(rows, column), BufferLoad(new_buffer("total", dtype, (), "local"), ())
+        at, acc = index(rows, column), BufferLoad(new_buffer("acc", dtype, (), "local"), ())
         update = BufferStore(acc.buffer, FORMULAS[combine](acc, ops.cast(dtype, elements.whole(terms, at))), ())
         init = BufferStore(acc.buffer, identity(combine, dtype), ())
         body: Stmt = seq(allocate(acc.buffer), init, serial_loop(column, length, update, *stores(at, acc)))

@@ -8,18 +8,7 @@ from tir.fusion.graph import FusionGraph, OpNode
 from tir.fusion.strides import dense_strides
 from tir.fusion.values import StridedLayout, Value, numel, unexpanded, view_base
 
-_VIEW_NODES = (
-    "arrange",
-    "expand",
-    "reshape",
-    "slice",
-    "select",
-    "set",
-    "without_fma",
-    "with_tf32",
-    "segment_set",
-    "match",
-)
+_VIEW_NODES = "arrange expand match reshape segment_set select set slice with_tf32 without_fma".split()
 
 
 class GivenInput(NamedTuple):

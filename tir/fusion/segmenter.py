@@ -125,6 +125,14 @@ class _Segmenter:
     def _groups(self) -> list[_FusionGroup]:
         return list(dict.fromkeys(self._group[value] for value in self._values))
 
+    def _outside_uses(self, group: _FusionGroup) -> list[tuple[Value, Read]]:
+        return [use for member in group.members for use in self._readers[member] if self._group[use[0]] is not group]
+
+    def _is_only_reader(self, value: Value, group: _FusionGroup) -> bool:
+        """`value` may not have a group yet."""
+        readers = (reader for member in group.members for reader, _ in self._readers[member])
+        return all(reader is value or self._group[reader] is group for reader in readers)
+
     def _assign(self, value: Value) -> None:
         """Join the latest groups that `value` reads, if one kernel can do it all. Otherwise start the next level."""
         if value.op == "result":
@@ -154,20 +162,16 @@ class _Segmenter:
             if self._is_gpu and _can_pair(groups):
                 self._merge(groups)
                 return
-            later = groups[1]
-            readers = (reader for member in later.members for reader, _ in self._readers[member])
-            if all(reader is value or self._group[reader] is later for reader in readers):
-                later.level += 1
+            if self._is_only_reader(value, groups[1]):
+                groups[1].level += 1
 
     def _continue_rows(self, value: Value, reads: Sequence[Read]) -> None:
         """A normalization that nothing else has read yet waits for the other operands of its epilogue."""
         own = self._group[value]
         for group in dict.fromkeys(self._group[read.source] for read in reads):
             if group.is_persistent and group.level < own.level and _can_merge([group, own]):
-                readers = (reader for member in group.members for reader, _ in self._readers[member])
                 rows = [read for read in reads if self._group[read.source] is group]
-                is_unread = all(reader is value or self._group[reader] is group for reader in readers)
-                if is_unread and self._fuses(value, rows, [group, own]):
+                if self._is_only_reader(value, group) and self._fuses(value, rows, [group, own]):
                     return self._merge([group, own], own.level)
         return None
 
@@ -251,7 +255,7 @@ class _Segmenter:
         """Whether they can merge at the level of the latest. Only a reduction waits, since it has little to store."""
         level = max(group.level for group in groups)
         for group in (each for each in groups if each.level < level):
-            readers = {self._group[each] for member in group.members for each, _ in self._readers[member]} - {group}
+            readers = (self._group[each] for each, _ in self._outside_uses(group))
             if group.kind != "reduce" or group.is_persistent or any(each.level <= level for each in readers):
                 return False
         return _can_merge(groups)
@@ -260,7 +264,7 @@ class _Segmenter:
         """Pointwise ops that only one later group reads become its prologue, and are never stored."""
         if group.kind != "map" or any(member in self._roots for member in group.members):
             return
-        uses = [each for member in group.members for each in self._readers[member] if self._group[each[0]] is not group]
+        uses = self._outside_uses(group)
         readers = list(dict.fromkeys(self._group[reader] for reader, _ in uses))
         if len(readers) != 1 or any(read.is_segment_set for _, read in uses):
             return
@@ -320,9 +324,7 @@ class _Segmenter:
         segments = []
         for group in networkx.lexicographical_topological_sort(graph, key=priority):
             members = sorted(group.members, key=position.__getitem__)
-            segments.append(
-                SegmentedGroup(group.scheduler, members, [member for member in members if member in stored])
-            )
+            segments.append(SegmentedGroup(group.scheduler, members, [each for each in members if each in stored]))
         return segments
 
 

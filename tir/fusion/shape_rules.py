@@ -86,7 +86,7 @@ def sliced(values: Values, arg: Value, bounds: Sequence[Size]) -> Value:
         shape.append(end - start if is_run else symbols.new(-(-span // step)))
         if span and symbols.value(end) == extent:
             symbols.equate(end, length)
-    return _window(values, arg, ranges, shape)
+    return _slice_of(values, arg, ranges, shape)
 
 
 def _position(symbols: Symbols, index: Size, length: Size) -> Size:
@@ -97,7 +97,7 @@ def _position(symbols: Symbols, index: Size, length: Size) -> Size:
     return length + index if value > -extent else ZERO
 
 
-def _window(values: Values, arg: Value, ranges: Sequence[tuple[Size, int]], shape: Sequence[Size]) -> Value:
+def _slice_of(values: Values, arg: Value, ranges: Sequence[tuple[Size, int]], shape: Sequence[Size]) -> Value:
     """`ranges` has the start and the step for each axis."""
     if tuple(shape) == arg.shape:
         return arg
@@ -109,7 +109,7 @@ def selected(values: Values, arg: Value, axis: int, index: Size) -> Value:
     require(-extent <= value < extent, f"the index {value} is out of bounds for an axis of size {extent}")
     ranges, shape = [(ZERO, 1)] * arg.rank, list(arg.shape)
     ranges[axis], shape[axis] = (_position(values.symbols, index, arg.shape[axis]), 1), ONE
-    return values.arrange(_window(values, arg, ranges, shape), [each for each in range(arg.rank) if each != axis])
+    return values.arrange(_slice_of(values, arg, ranges, shape), [each for each in range(arg.rank) if each != axis])
 
 
 def padded(values: Values, arg: Value, widths: Sequence[Size], filler: Value) -> Value:
@@ -118,14 +118,12 @@ def padded(values: Values, arg: Value, widths: Sequence[Size], filler: Value) ->
     before, after = widths[::2][::-1], widths[1::2][::-1]
     shape = [left + size + right for left, size, right in zip(before, arg.shape, after, strict=True)]
     extents = values.symbols.extents(shape)
-    require(
-        all(each >= 0 for each in extents),
-        f"padding gives the shape {list(arg.extents)} a negative size: {list(extents)}",
-    )
+    is_valid = all(each >= 0 for each in extents)
+    require(is_valid, f"padding gives the shape {list(arg.extents)} a negative size: {list(extents)}")
     if numel(arg) == 0:
         return values.filled(shape, filler)
     if all(each <= 0 for each in values.symbols.extents(widths)):
-        return _window(values, arg, [(ZERO - width, 1) for width in before], shape)
+        return _slice_of(values, arg, [(ZERO - width, 1) for width in before], shape)
     _fix_short_row(values.symbols, arg, [axis for axis in range(arg.rank) if extents[axis] != arg.extents[axis]])
     return values.make("pad", arg.dtype, shape, (arg, filler), tuple(before), arg.order)
 
@@ -133,12 +131,10 @@ def padded(values: Values, arg: Value, widths: Sequence[Size], filler: Value) ->
 def concatenated(values: Values, args: Sequence[Value], axis: int) -> Value:
     first, shape = args[0], list(args[0].shape)
     for arg in args[1:]:
+        message = f"{list(first.extents)} and {list(arg.extents)} cannot be concatenated along axis {axis}"
         for other in range(arg.rank):
             if other != axis:
-                shapes = f"{list(first.extents)} and {list(arg.extents)}"
-                require(
-                    arg.extents[other] == first.extents[other], f"{shapes} cannot be concatenated along axis {axis}"
-                )
+                require(arg.extents[other] == first.extents[other], message)
                 values.symbols.equate(shape[other], arg.shape[other])
         shape[axis] += arg.shape[axis]
     pieces = [arg for arg in args if arg.extents[axis]] or [first]
@@ -165,7 +161,7 @@ def _merged_slices(values: Values, pieces: Sequence[Value], axis: int, shape: Se
     (source,) = first.operands
     pairs = zip(source.shape, shape, strict=True)
     sizes = [old if symbols.value(old) == symbols.value(new) > 1 else new for old, new in pairs]
-    return _window(values, source, first.detail, sizes)
+    return _slice_of(values, source, first.detail, sizes)
 
 
 def _fix_short_row(symbols: Symbols, piece: Value, axes: Sequence[int]) -> None:

@@ -27,7 +27,7 @@ class Value:
     | map | the name of the formula. Each operand has no axes, or the result's with some of size 1 |
     | arrange | a permute, squeeze and unsqueeze in one: for each axis, the operand's, or None for a new one |
     | slice, pad | for each axis, the start and the step; the width before |
-    | windows | a `Window` for each spatial axis. [n, *space, g, c] is viewed as [n, *windows, g, *taps, c] |
+    | windows | a `SlidingWindow` for each spatial axis. It views [n, *space, g, c] as [n, *windows, g, *taps, c] |
     | cat | the axis |
     | gather, scatter | an `Addressing`. The operands are the array, for a scatter what it stores, and the indices |
     | reduce, matmul, scan | the formula that combines, and the axes. A matmul sums its two operands' product |
@@ -119,6 +119,9 @@ class Values:
         if key not in self._made_once:
             self._made_once[key] = make()
         return self._made_once[key]
+
+    def constant(self, dtype: DType, value: float) -> Value:
+        return self.make("constant", dtype, (), detail=value)
 
     def copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
         """The same elements in memory of their own."""
@@ -255,7 +258,7 @@ def guard_failures(values: Values, roots: Sequence[Value]) -> None:
                 conditions[operand] = [each for each in conditions.get(operand, passed) if each in passed]
         for condition in own if value.origin and value.op != "scatter" else ():
             first, *risky = value.operands
-            harmless = values.make("constant", risky[0].dtype, (), detail=int(value.op != "gather"))
+            harmless = values.constant(risky[0].dtype, int(value.op != "gather"))
             chosen = (values.map("where", each.dtype, [condition, each, harmless], value.shape) for each in risky)
             value.operands = first, *map(unexpanded, chosen)
 

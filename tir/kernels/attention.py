@@ -15,10 +15,12 @@ from tir.ir.ptx import HALVES
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients
 from tir.kernels.attention_blocks import varies_along
-from tir.kernels.attention_calls import ALIGNED_ELEMENTS, heads_buffer, launch_backward, launch_forward
+from tir.kernels.attention_calls import launch_backward, launch_forward
 from tir.kernels.attention_logits import soft_capped
-from tir.kernels.attention_problem import ANYWHERE, FUNCTIONS, Attention, Dropout, checked_cap, checked_window
-from tir.kernels.host_code import function
+from tir.kernels.attention_problem import (
+    ALIGNED_ELEMENTS, ANYWHERE, FUNCTIONS, Attention, Dropout, checked_cap, checked_window, heads_buffer,
+)  # fmt: skip
+from tir.kernels.host_code import host_function
 from tir.runtime.cuda import current_arch
 from tir.script.names import name_symbol
 
@@ -34,10 +36,10 @@ def attention(dtype: str, head_size: int, causal: bool = False, **options: Any) 
     The manual lists the options: `value_size`, `window`, `from_end`, `softcap`, `score`, `score_derivative`, `bias`,
     `mask`, `target`, and four that add parameters in this order: `packed`, `sinks`, `dropout` and `arrays`.
     """
-    call = _Call(_Options.of(dtype, head_size, causal, options))
+    call = _AttentionSignature(_AttentionOptions.of(dtype, head_size, causal, options))
     a, results = call.problem, (call.Out, call.LogSumExp)
     params: list[Buffer | Var] = [a.Q, a.K, a.V, *results, call.scale, *call.params]
-    return function("attention", params, lambda: launch_forward(a, call.gpu, *results))
+    return host_function("attention", params, lambda: launch_forward(a, call.gpu, *results))
 
 
 @entry_point
@@ -49,29 +51,20 @@ def attention_backward(
     The options and the further parameters are those of `attention`. With `sinks`, their gradient is the last parameter.
     Unless it is `deterministic`, `GradQ` is summed in an order that may differ between runs.
     """
-    call = _Call(_Options.of(dtype, head_size, causal, options))
-    a, results = call.problem, (call.Out, call.LogSumExp)
+    call = _AttentionSignature(_AttentionOptions.of(dtype, head_size, causal, options))
+    a = call.problem
     if options.get("score") and not options.get("score_derivative"):
         hint = "it has the same parameters, and gives the derivative by the first"
         raise TirError("the gradient of attention with a `score` function needs a `score_derivative`", hint=hint)
-    given, GradQ, GradK, GradV = [heads_buffer(f"Grad{X.name}", dtype, *X.shape) for X in (call.Out, a.Q, a.K, a.V)]
-    sinks = new_buffer("GradSinks", FLOAT32, a.Q.shape[1:2]) if a.sink else None
-    params: list[Buffer | Var] = [
-        given,
-        a.Q,
-        a.K,
-        a.V,
-        *results,
-        GradQ,
-        GradK,
-        GradV,
-        call.scale,
-        *call.params,
-        *filter(None, [sinks]),
-    ]
-    grad, log_sum_exp = Gradients(given, GradQ, GradK, GradV, Sinks=sinks), lambda *at: call.LogSumExp[at]
-    arguments = a, call.gpu, call.Out, log_sum_exp, grad, bool(deterministic)
-    return function("attention_backward", params, lambda: launch_backward(*arguments))
+    GradOut, GradQ, GradK, GradV = [heads_buffer(f"Grad{X.name}", dtype, *X.shape) for X in (call.Out, a.Q, a.K, a.V)]
+    grad = Gradients(GradOut, GradQ, GradK, GradV)
+    params: list[Buffer | Var] = [GradOut, a.Q, a.K, a.V, call.Out, call.LogSumExp, GradQ, GradK, GradV, call.scale]
+    params += call.params
+    if a.sink:
+        grad = grad._replace(Sinks=new_buffer("GradSinks", FLOAT32, a.Q.shape[1:2]))
+        params.append(grad.Sinks)
+    arguments = a, call.gpu, call.Out, lambda *at: call.LogSumExp[at], grad, bool(deterministic)
+    return host_function("attention_backward", params, lambda: launch_backward(*arguments))
 
 
 @entry_point
@@ -85,21 +78,21 @@ def decode_attention(
     `page_size`, `K` and `V` are (pages, key_heads, page_size, size), and the next parameter is an int32 (batch, pages
     of a sequence). If `latent`, as in MLA, there is no `V`: the values are the first `value_size` columns of the keys.
     """
-    checked = _Options.of(dtype, head_size, causal, {"from_end": True} | options)
+    checked = _AttentionOptions.of(dtype, head_size, causal, {"from_end": True} | options)
     if checked.packed:
         raise TirError("decode_attention takes no packed sequences", hint="`KeyLengths` gives each its own length")
     if page_size is not None and not _is_count(page_size, 1):
         raise TirError(f"`page_size` must be a positive integer, not {page_size!r}")
     if latent and checked.value_size > head_size:
         raise TirError(f"latent values of {checked.value_size} cannot be a part of keys of {head_size}")
-    call = _Call(checked, page_size)
+    call = _AttentionSignature(checked, page_size)
     a, results, batches = call.problem, (call.Out, call.LogSumExp), call.Out.shape[0]
     tables: dict[str, Any] = {"KeyLengths": new_buffer("KeyLengths", INT32, (batches,))}
     tables |= {"Pages": new_buffer("Pages", INT32, (batches, Var("sequence_pages")))} if page_size else {}
     params: list[Buffer | Var] = [a.Q, a.K, *[a.V] * (not latent), *results, call.scale, *tables.values(), *call.params]
     # The heads that share a tile must share their blocks.
     a = a._replace(V=a.K if latent else a.V, finds_blocks=a.has_mask and not varies_along(a, 1), **tables)
-    return function("decode_attention", params, lambda: launch_forward(a, call.gpu, *results, is_decode=True))
+    return host_function("decode_attention", params, lambda: launch_forward(a, call.gpu, *results, is_decode=True))
 
 
 def _is_count(value: Any, lowest: int) -> bool:
@@ -107,7 +100,7 @@ def _is_count(value: Any, lowest: int) -> bool:
 
 
 @dataclass
-class _Options:
+class _AttentionOptions:
     dtype: str
     head_size: int
     causal: bool
@@ -126,19 +119,17 @@ class _Options:
     target: Any = "cuda"
 
     @staticmethod
-    def of(dtype: str, head_size: int, causal: bool, given: dict[str, Any]) -> "_Options":
-        names = [each.name for each in fields(_Options)]
+    def of(dtype: str, head_size: int, causal: bool, given: dict[str, Any]) -> "_AttentionOptions":
+        names = [each.name for each in fields(_AttentionOptions)]
         for unknown in (name for name in given if name not in names):
             raise TirError(f"attention has no option `{unknown}`", hint=did_you_mean(unknown, names))
-        return _Options(dtype, head_size, causal, **given)
+        return _AttentionOptions(dtype, head_size, causal, **given)
 
     def __post_init__(self) -> None:
         self.value_size = self.head_size if self.value_size is None else self.value_size
+        hint = "it takes float16 or bfloat16, and sizes that are multiples of 8; tir.fusion's sdpfa_fwd takes any"
         for size in (self.head_size, self.value_size):
             if self.dtype not in HALVES or not _is_count(size, 1) or size % ALIGNED_ELEMENTS:
-                hint = (
-                    "it takes float16 or bfloat16, and sizes that are multiples of 8; tir.fusion's sdpfa_fwd takes any"
-                )
                 raise TirError(f"there is no attention kernel for {self.dtype!r} with heads of {size!r}", hint=hint)
         before, after = checked_window(self.window)
         self.window, self.softcap = (before, 0 if self.causal else after), checked_cap(self.softcap)
@@ -149,21 +140,24 @@ class _Options:
                 self._check_function(name, [Var("score", FLOAT32)] * name.startswith("score") + list(ANYWHERE))
 
     def _check_function(self, name: str, params: list[Var]) -> None:
-        """It is tried here, since in the template its faults would show the template's lines."""
+        """It is tried here, since in a kernel its errors would show the kernel's lines."""
         given, hint = getattr(self, name), "to read a tensor, list its T.Buffer in `arrays`, and index that"
         try:
             inspect.signature(given).bind(*params)
         except TypeError:
             names = ", ".join(each.name for each in params)
             raise TirError(f"`{name}` must be a function of ({names}) that builds an expression", hint=hint) from None
-        if not set(walk(ops.as_expr(given(*params)), Buffer)) <= set(self.arrays):
+        result = ops.as_expr(given(*params))
+        if not set(walk(result, Buffer)) <= set(self.arrays):
             raise TirError(f"`{name}` reads a buffer that is not a parameter", hint=hint)
+        if result.dtype.is_handle or (name == "mask" and not result.dtype.is_bool):
+            raise TirError(f"`{name}` must give a {'bool' if name == 'mask' else 'number'}, not {result.dtype}")
 
 
-class _Call:
+class _AttentionSignature:
     """The parameters that the options ask for, and the problem in terms of them."""
 
-    def __init__(self, options: _Options, page_size: int | None = None) -> None:
+    def __init__(self, options: _AttentionOptions, page_size: int | None = None) -> None:
         self.gpu = _gpu_of(options.target)
         heads, key_heads, queries = Var("heads"), Var("key_heads"), Var("queries")
         batches = 1 if options.packed else Var("batches")

@@ -1,28 +1,19 @@
-"""The host code of attention: it checks the tensors, sees to empty ones, and chooses the kernels."""
-# mypy: disable-error-code="no-any-return"
+"""The host code of attention: it checks the tensors, handles empty ones, and chooses the kernels."""
 
 import math
 from collections.abc import Callable
 
-from tir.ir import INT32, INT64, Buffer, DType, Expr, Var, new_buffer, ops
+from tir.ir import INT32, Buffer, Expr
 from tir.ir.target import Gpu
 from tir.kernels.attention_backward import Gradients, backward
 from tir.kernels.attention_blocks import with_block_lists
 from tir.kernels.attention_checks import with_indices_checked
 from tir.kernels.attention_forward import forward
 from tir.kernels.attention_grids import fill
-from tir.kernels.attention_problem import Attention
-from tir.kernels.host_code import aligned
+from tir.kernels.attention_problem import Attention, aligned
 from tir.script import T
 
-ALIGNED_ELEMENTS = 8  # Of a head's size, and of the strides and the address of a tensor of heads.
 MAX_HEAD_SIZE = 256  # All the kernels fit every GPU up to this. A larger head is refused only where it does not fit.
-
-
-def heads_buffer(name: str, dtype: str, *shape: Expr | int) -> Buffer:
-    """A parameter whose rows are contiguous, and whose other strides the call gives."""
-    strides = (*(Var(f"{name.lower()}_stride{axis}", INT64) for axis in range(3)), ops.const(1, INT64))
-    return new_buffer(name, DType(dtype), shape).replace(strides=strides)
 
 
 @T.macro

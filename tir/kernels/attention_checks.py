@@ -1,5 +1,4 @@
 """The checks of attention's indices. They are kept out of the main loops, where they would serialise wgmma."""
-# mypy: disable-error-code="call-overload, misc"
 
 import math
 from collections.abc import Callable
@@ -10,9 +9,11 @@ from tir.ir import FLOAT32, And, Conditional, Expr, Let, Or, Var, ops
 from tir.ir.checks import has_checks, is_check, without_checks
 from tir.ir.traversal import children
 from tir.kernels.attention_blocks import BLOCK, Visits
-from tir.kernels.attention_grids import KERNEL_ATTRS, place
+from tir.kernels.attention_grids import KERNEL_ATTRS, block_indices
 from tir.kernels.attention_logits import placed
-from tir.kernels.attention_problem import ANYWHERE, FUNCTIONS, Attention, Sequence, is_in_window, locate
+from tir.kernels.attention_problem import (
+    ANYWHERE, FUNCTIONS, Attention, Sequence, constant_extent, is_in_window, locate,
+)  # fmt: skip
 from tir.script import T
 
 
@@ -70,7 +71,7 @@ def _check_pairs(a: Attention, checks: list[Expr]) -> None:
     batches, heads = a.Q.shape[0], _heads_of(a, *checks)
     rows, columns = a.slots(a.Q.shape[2], BLOCK), T.max(T.ceildiv(a.capacity, BLOCK), 1)
     with T.Kernel(batches * heads * rows * columns, threads=256, attrs=KERNEL_ATTRS) as block:
-        batch, head, row, column = place(block, batches, heads, rows, columns)
+        batch, head, row, column = block_indices(block, batches, heads, rows, columns)
         sequence, first = locate(a, batch, row, BLOCK, a.QueryStarts)
         for i, j in T.Parallel(BLOCK, BLOCK):
             at = sequence.number, head, first + i, column * BLOCK + j
@@ -84,7 +85,7 @@ def _check_positions(a: Attention, checks: list[Expr]) -> None:
     batches, heads = a.Q.shape[0], _heads_of(a, *checks)
     slots = T.max(a.slots(a.Q.shape[2], BLOCK), a.slots(a.capacity, BLOCK))
     with T.Kernel(batches * heads * slots, threads=BLOCK, attrs=KERNEL_ATTRS) as block:
-        batch, head, slot = place(block, batches, heads, slots)
+        batch, head, slot = block_indices(block, batches, heads, slots)
         for is_query, Starts in ((True, a.QueryStarts), (False, a.KeyStarts)):
             sequence, first = locate(a, batch, slot, BLOCK, Starts)
             own = first + T.get_thread_binding()
@@ -95,25 +96,25 @@ def _check_positions(a: Attention, checks: list[Expr]) -> None:
 
 
 @T.macro
-def check_cache(a: Attention, sequence: Sequence, seen: Visits, tile: int, threads: int) -> None:
+def check_cache(a: Attention, sequence: Sequence, visited: Visits, tile: int, threads: int) -> None:
     """Report a bad length, or a bad page in the tiles that a block has visited. The loads just read zeros for one.
 
     An `assert` would keep the kernel from getting a producer warpgroup.
     """
     T.evaluate(T.check_index(a.KeyLengths[sequence.number], a.capacity + 1, "the range of `KeyLengths`"))
     if a.Pages is not None:
-        step = math.gcd(int(a.K.shape[2]), tile)
-        for n in range(T.get_thread_binding(), seen.length * (tile // step), threads):
-            key = seen.start(n // (tile // step)) + n % (tile // step) * step
+        run = math.gcd(constant_extent(a.K, 2), tile)  # So many keys always share a page.
+        for n in T.serial(T.get_thread_binding(), visited.length * (tile // run), step=threads):
+            key = visited.start(n // (tile // run)) + n % (tile // run) * run
             # Pages before the window may have been freed.
-            if key < sequence.keys and (a.window[0] is None or key + step > sequence.diagonal - a.window[0]):
+            if key < sequence.keys and (a.window[0] is None or key + run > sequence.diagonal - a.window[0]):
                 page = a.Pages[sequence.number, key // a.K.shape[2]]
                 T.evaluate(T.check_index(page, a.K.shape[0], "the pages of the cache"))
 
 
 @T.macro
 def check_starts(a: Attention, threads: int) -> None:
-    for n in range(T.get_thread_binding(), a.QueryStarts.shape[0] - 1, threads):
+    for n in T.serial(T.get_thread_binding(), a.QueryStarts.shape[0] - 1, step=threads):
         for Starts, X in ((a.QueryStarts, a.Q), (a.KeyStarts, a.K)):
             T.evaluate(T.check_index(Starts[n], T.int64(Starts[n + 1]) + 1, "the starts, in order"))
             T.evaluate(T.check_index(Starts[n + 1], X.shape[2] + 1, "the starts, in order"))

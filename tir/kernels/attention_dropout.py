@@ -1,5 +1,4 @@
 """Dropout of attention's weights. Every kernel and target draws the same bits for a weight."""
-# mypy: disable-error-code="no-any-return"
 # ruff: noqa: B023 (a lambda in script builds an expression at once)
 
 from collections.abc import Callable
@@ -10,21 +9,26 @@ from tir.ir.philox import LetBinder
 from tir.kernels.attention_problem import Attention
 from tir.script import T
 
-_ROWS, DROPOUT_COLUMNS = 16, 32  # Each lane draws one counter for a tile of this size.
+_ROWS, DROPOUT_COLUMNS = 16, 32  # A tile of this size takes 32 Philox counters, and each weight a byte of one.
 _PHILOX_ROUNDS = 7
 
 
 def is_kept(let: LetBinder, seed: Expr, offset: Expr, head: Expr, row: Expr, column: Expr, keep_prob: Expr) -> Expr:
-    """Whether a weight survives dropout. As in flash attention, a lane has a byte for each that it holds of a tile."""
-    (down, row), (across, column) = _divided(row, _ROWS), _divided(column, DROPOUT_COLUMNS)
-    words = _random_words(let, seed, offset, head, down, across, row % 8 * 4 + column % 8 // 2)
+    """Whether a weight survives dropout."""
+    (tile_row, row), (tile_column, column) = _divided(row, _ROWS), _divided(column, DROPOUT_COLUMNS)
+    words = _random_words(let, seed, offset, head, tile_row, tile_column, _counter_of(row, column))
     return _keeps(philox.select(let, words, column // 8), row, column, keep_prob)
 
 
-def _random_words(let: LetBinder, seed: Expr, offset: Expr, head: Expr, *place: Expr) -> list[Expr]:
-    down, across, lane = place
-    tile = ops.cast(INT64, across) * ops.const(1 << 32, INT64) + down
-    return philox.philox(let, seed, offset + head * 32 + lane, tile, _PHILOX_ROUNDS)
+def _counter_of(row: Expr, column: Expr) -> Expr:
+    """As in flash attention, the weights that one thread holds of an accumulator share a counter."""
+    return row % 8 * 4 + column % 8 // 2
+
+
+def _random_words(let: LetBinder, seed: Expr, offset: Expr, head: Expr, *position: Expr) -> list[Expr]:
+    tile_row, tile_column, counter = position
+    tile = ops.cast(INT64, tile_column) * ops.const(1 << 32, INT64) + tile_row
+    return philox.philox(let, seed, offset + head * 32 + counter, tile, _PHILOX_ROUNDS)
 
 
 def _keeps(word: Expr, row: Expr, column: Expr, keep_prob: Expr) -> Expr:
@@ -38,7 +42,7 @@ def _divided(position: Expr | tuple[Expr, Expr], side: int) -> tuple[Expr, Expr]
     return start // side + within // side, within % side
 
 
-def dropped(a: Attention, value: Expr, batch: Expr, head: Expr, query: Any, key: Any) -> Expr:
+def dropped(a: Attention, value: ops.Operand, batch: ops.Operand, head: Expr, query: Any, key: Any) -> ops.Operand:
     """A position may be a pair of a tile's start and an offset. CUDA then sees which elements share a counter."""
     if a.dropout is None:
         return value
@@ -48,7 +52,7 @@ def dropped(a: Attention, value: Expr, batch: Expr, head: Expr, query: Any, key:
 
 
 @T.macro
-def drawn(a: Attention, corner: tuple[Expr, ...], queries: int, keys: int) -> Callable[..., Expr]:
+def tile_dropout(a: Attention, corner: tuple[Expr, ...], queries: int, keys: int) -> Callable[..., Expr]:
     """`dropped` as a function of a value, a query and a key of one tile, whose random words go through shared memory.
 
     In a transposed accumulator, four threads would each have to draw every counter.
@@ -58,15 +62,15 @@ def drawn(a: Attention, corner: tuple[Expr, ...], queries: int, keys: int) -> Ca
     (keep_prob, seed, offset), (batch, head, query, key) = T.meta_var((a.dropout, corner))
     number = T.int64(batch) * a.Q.shape[1] + head
     words = T.alloc_shared((queries // _ROWS, keys // DROPOUT_COLUMNS, 32, 4), "uint32")
-    for down, across, lane in T.Parallel(*words.shape[:3]):
-        counter = query // _ROWS + down, key // DROPOUT_COLUMNS + across, lane
+    for tile_row, tile_column, counter in T.Parallel(*words.shape[:3]):
+        position = query // _ROWS + tile_row, key // DROPOUT_COLUMNS + tile_column, counter
         for n in (0, 1, 2, 3):
-            words[down, across, lane, n] = philox.with_lets(
-                lambda let: _random_words(let, seed, offset, number, *counter)[n]
+            words[tile_row, tile_column, counter, n] = philox.with_lets(
+                lambda let: _random_words(let, seed, offset, number, *position)[n]
             )
 
     def drop(value: Expr, i: Expr, j: Expr) -> Expr:
-        word = T.meta_var(words[i // _ROWS, j // DROPOUT_COLUMNS, i % 8 * 4 + j % 8 // 2, j // 8 % 4])
+        word = T.meta_var(words[i // _ROWS, j // DROPOUT_COLUMNS, _counter_of(i, j), j // 8 % 4])
         return T.Select(_keeps(word, i % _ROWS, j, keep_prob), value, T.float32(0))
 
     return drop

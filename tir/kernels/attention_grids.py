@@ -1,5 +1,4 @@
 """How the attention kernels are launched: grids of one axis, and persistent blocks."""
-# mypy: disable-error-code="call-overload"
 
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +14,8 @@ KERNEL_ATTRS = {RULE: "attention", STARTS_EARLY: True, DISJOINT_STORES: True}
 
 
 @T.macro
-def place(block: Expr, *extents: Any) -> list[Expr]:
-    """A block's indices in a box. The grids have one axis, since CUDA's other two end at 65,535."""
+def block_indices(block: Expr, *extents: Any) -> list[Expr]:
+    """A block's index, delinearized. The grids have one axis, since CUDA's other two end at 65,535."""
     return [_named(each) for each in delinearize(block, [T.max(each, 1) for each in extents])]
 
 
@@ -28,8 +27,8 @@ def _named(value: Expr) -> Expr:
 
 
 @T.macro
-def divider(divisor: Expr) -> Callable[[Expr], Expr]:
-    """Division of what is not negative, by a reciprocal that the host computes. A GPU has no instruction for it."""
+def fast_divider(divisor: Expr) -> Callable[[Expr], Expr]:
+    """Unsigned division by a magic number that the host computes, since a GPU has no instruction for it."""
     shift = 63 - T.clz(divisor - 1)
     reciprocal = T.uint32(((T.int64(1) << T.int64(shift)) - 1) // T.int64(divisor) + 1)
     return lambda n: T.max(T.int32(T.uint64(T.uint32(n)) * T.uint64(reciprocal) >> T.uint64(shift)), 0)
@@ -39,14 +38,14 @@ def divider(divisor: Expr) -> Callable[[Expr], Expr]:
 def launch_tiles(
     extents: list[Any], threads: int, stages: int, work: Callable[..., None], attrs: Any = (), waves: int = 1
 ) -> None:
-    """Launch a kernel that calls `work` with the indices of each place in a box.
+    """Launch a kernel that calls `work` with the indices of each tile in a grid of these extents.
 
     With `stages`, its blocks are persistent, and load a tile's operands while they finish the tile before. They take
     tiles from the two ends in turn, since the lengths of those two causal rows have the same sum for all. With
-    several `waves` of blocks, the GPU evens out what that does not.
+    several `waves` of blocks, the GPU's own scheduler balances the rest.
     """
     count = ops.product(extents, INT32)
-    dividers = [divider(T.max(each, 1)) for each in extents[1:]]
+    dividers = [fast_divider(T.max(each, 1)) for each in extents[1:]]
 
     def work_on(number: Expr, axis: int = len(dividers), *inner: Expr) -> None:
         if axis == 0:
@@ -70,6 +69,6 @@ def launch_tiles(
 def fill(X: Buffer, value_at: Callable[..., Any]) -> None:
     """Launch a kernel that sets all of a tensor."""
     with T.Kernel(ops.product(X.shape[:-1], INT32), threads=128, attrs=KERNEL_ATTRS) as block:
-        row = place(block, *X.shape[:-1]) if len(X.shape) > 1 else []
-        for i in range(T.get_thread_binding(), X.shape[-1], 128):
+        row = block_indices(block, *X.shape[:-1]) if len(X.shape) > 1 else []
+        for i in T.serial(T.get_thread_binding(), X.shape[-1], step=128):
             X[*row, i] = value_at(*row, i)

@@ -1,5 +1,4 @@
 """From a tile of scores to logits: the score function, the masks and the window."""
-# mypy: disable-error-code="misc, no-any-return"
 
 import math
 from collections.abc import Callable
@@ -22,7 +21,7 @@ def soft_capped(a: Attention, cap: float) -> Attention:
 
     def derivative(x: Expr, *at: Expr) -> Expr:
         ratio = T.tanh(x / cap)
-        return (1 - ratio * ratio) * (a.score_derivative(ratio * cap, *at) if a.score else 1)
+        return (1 - ratio * ratio) * (a.score_derivative(ratio * cap, *at) if a.score and a.score_derivative else 1)
 
     return a._replace(score=score, score_derivative=derivative)
 
@@ -46,7 +45,7 @@ def approximated(value: Any) -> Expr:
 
 
 class MaskTiles(NamedTuple):
-    """Shared tiles for the dense masks. In an accumulator's layout, each load of a warp would touch eight lines."""
+    """Shared tiles for the dense masks. In an accumulator's layout, the loads would not be coalesced."""
 
     tiles: list[tuple[BufferLoad, Buffer]]
     is_transposed: bool  # The scores are.
@@ -67,7 +66,7 @@ class MaskTiles(NamedTuple):
         return placed(rewrite(ops.as_expr(function(*ANYWHERE)), {BufferLoad: from_tile}), at)
 
 
-def placed(term: Expr, at: tuple[Expr, ...]) -> Any:
+def placed(term: Expr, at: tuple[Expr, ...]) -> Expr:
     """A term of `ANYWHERE`, at a batch, a head, a query and a key."""
     return with_fresh_symbols(term, {var: ops.cast(INT32, each) for var, each in zip(ANYWHERE, at, strict=True)})
 
@@ -84,12 +83,12 @@ def to_logits(
 ) -> Any:
     """Apply the score function and the masks to a tile. `at(i, j)` gives an element's batch, head, query and key.
 
-    It gives the factor that the logits still lack, which the exponent's FMA applies for nothing.
+    It gives the factor that the logits still lack, which the exponent's FMA applies for free.
     """
-    unit = T.meta_var(1.0 if a.score else a.scale)
+    logit_scale = T.meta_var(1.0 if a.score else a.scale)
 
     def masked(x: Any, i: Expr, j: Expr) -> Expr:
-        x = T.meta_var(x * unit + masks.apply(a.bias, at(i, j), i, j) if a.bias else x)
+        x = T.meta_var(x * logit_scale + masks.apply(a.bias, at(i, j), i, j) if a.bias else x)
         return T.Select(masks.apply(a.mask, at(i, j), i, j), x, T.float32(-math.inf)) if a.mask else x
 
     def tests(i: Expr, j: Expr, checks_queries: bool) -> list[Expr]:
@@ -110,4 +109,4 @@ def to_logits(
     for edge in tuple(range(1 + sum(side is not None for side in a.window) + checks_queries)):
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] = scores[i, j] if tests(i, j, checks_queries)[edge] else -math.inf
-    return T.float32(1) if a.bias and is_partial else unit
+    return T.float32(1) if a.bias and is_partial else logit_scale

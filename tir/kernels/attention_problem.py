@@ -1,5 +1,4 @@
 """What the attention kernels are given, and the parts that they share: sequences, their keys and their windows."""
-# mypy: disable-error-code="assignment, call-overload, misc, no-any-return"
 
 import math
 from collections.abc import Callable
@@ -7,13 +6,45 @@ from typing import Any, NamedTuple
 
 from tir.analysis.symbols import variables
 from tir.errors import TirError
-from tir.ir import Buffer, BufferLoad, Expr, Var, ops, structural_equal, walk
+from tir.ir import INT64, UINT64, Buffer, BufferLoad, DType, Expr, IntImm, Var, new_buffer, ops, structural_equal, walk
 from tir.script import T
+from tir.script.names import name_symbol
 
+ALIGNED_ELEMENTS = 8  # Of a head's size, and of the strides and the address of a tensor of heads.
 LOG2E = math.log2(math.e)
 ANYWHERE = tuple(Var(name) for name in ("batch", "head", "query", "key"))  # To see what a function is made of.
 FUNCTIONS = ("score", "score_derivative", "bias", "mask")  # The fields that a user's functions fill.
-_LONGEST_WINDOW = 2**30  # A position plus this fits an int32.
+_MAX_WINDOW = 2**30  # A position plus this fits an int32.
+
+
+def heads_buffer(name: str, dtype: str, *shape: Expr | int) -> Buffer:
+    """A parameter whose rows are contiguous, and whose other strides the call gives."""
+    strides = (*(Var(f"{name.lower()}_stride{axis}", INT64) for axis in range(3)), ops.const(1, INT64))
+    return new_buffer(name, DType(dtype), shape).replace(strides=strides)
+
+
+@T.macro
+def aligned(X: Buffer) -> Buffer:
+    """A view of an array with contiguous rows, whose other strides the compiler can see to be multiples of 16 bytes."""
+    count, given = T.meta_var((ALIGNED_ELEMENTS, X.strides[:-1]))
+    strides = [T.max(stride // count, 0) * count for stride in given]
+    # An axis of size 1 may have any stride.
+    is_aligned = ops.all_of([X.shape[axis] == 1 or given[axis] == strides[axis] for axis in range(len(given))])
+    assert is_aligned, f"the strides of `{X.name}` must be multiples of 16 bytes, and not negative"
+    assert ops.reinterpret(UINT64, X.data) % 16 == 0, f"the address of `{X.name}` must be a multiple of 16"
+    return _view(X, (*strides, 1))
+
+
+def _view(X: Buffer, strides: tuple[Expr | int, ...]) -> Buffer:
+    view: Buffer = T.decl_buffer(X.shape, X.dtype, data=X.data, strides=strides)
+    name_symbol(view, X.name)
+    return view
+
+
+def constant_extent(X: Buffer, axis: int) -> int:
+    extent = X.shape[axis]
+    assert isinstance(extent, IntImm)
+    return extent.value
 
 
 class Dropout(NamedTuple):
@@ -29,8 +60,8 @@ class BlockLists(NamedTuple):
     The mask and the bias are applied to the partial blocks alone.
     """
 
-    rows: int  # The size of a block.
-    columns: int
+    block_m: int
+    block_n: int
     partial_count: Callable[..., Expr]
     partial_column: Callable[..., Expr]
     full_count: Callable[..., Expr] | None = None
@@ -68,7 +99,7 @@ class Attention(NamedTuple):
 
     @property
     def head_size(self) -> int:
-        return int(self.Q.shape[3])
+        return constant_extent(self.Q, 3)
 
     @property
     def capacity(self) -> Expr:
@@ -122,7 +153,7 @@ def checked_window(window: Any) -> tuple[int | None, int | None]:
     if not (is_pair and all(side is None or (isinstance(side, int) and side >= 0) for side in window)):
         hint = "give the keys that a query sees before and after its own, or None for all, as in (4095, 0)"
         raise TirError(f"{window!r} is no window", hint=hint)
-    before, after = (None if side is None or side > _LONGEST_WINDOW else side for side in window)
+    before, after = (None if side is None or side > _MAX_WINDOW else side for side in window)
     return before, after
 
 
@@ -168,7 +199,7 @@ def load_keys(a: Attention, sequence: Sequence, X: Buffer, head: Expr, start: Ex
     """Keys or values from the position `start`. Those before the first are zero, unless sequences are packed."""
     if a.Pages is None:
         T.copy(X[sequence.batch, head, sequence.key_start + start, 0], tile)
-    elif int(X.shape[2]) % int(tile.shape[0]) == 0:
+    elif constant_extent(X, 2) % constant_extent(tile, 0) == 0:
         page = a.Pages[sequence.number, start // X.shape[2]]
         T.copy(X[page, head, start % X.shape[2], 0], tile)
     else:
@@ -177,7 +208,7 @@ def load_keys(a: Attention, sequence: Sequence, X: Buffer, head: Expr, start: Ex
 
 
 @T.macro
-def trim(a: Attention, count: Expr, *tiles: Buffer) -> None:
+def clear_tail(a: Attention, count: Expr, *tiles: Buffer) -> None:
     """Clear the rows past the end of a sequence, since a weight of zero does not cancel a NaN."""
     if a.is_ragged and count < tiles[0].shape[0]:
         for tile in tiles:

@@ -1,31 +1,31 @@
 """Top-p sampling on the GPU, with no sort.
 
-A block takes a row, and rounds its probabilities to integer weights. One radix select on the scores finds the least
+A block takes a row, and rounds its probabilities to integer weights. One radix select on the scores finds the smallest
 that is in the nucleus, and a second on the columns finds where the weights in the nucleus pass the random number. If
 the rows are few and long, several blocks take each, and add up their results at a barrier of the grid.
 """
-# mypy: disable-error-code="arg-type, call-overload, no-any-return, return-value, valid-type"
 
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tir.errors import TirError, entry_point
-from tir.ir import Buffer, Expr, PrimFunc
+from tir.ir import Buffer, Expr, PrimFunc, ops
+from tir.ir.function import GLOBAL_SYMBOL, MIN_BLOCKS
 from tir.ir.target import WARP_SIZE
-from tir.kernels.sort_digits import BINS, DIGIT_BITS, Index, select, shifted
+from tir.kernels.sort_digits import BINS, DIGIT_BITS, Index, radix_select, shifted
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_rows import ATTRIBUTES
 from tir.script import T
 
 _THREADS, _TILE_SIZE = 512, 8192
 _TOTAL_WEIGHT = 2.0**31  # A uint32 holds this and all that rounding adds to it.
-_ONE_BLOCK = {"tir.min_blocks_per_sm": 1}  # Left alone, NVRTC would spill registers to fit two.
+_ONE_BLOCK = {MIN_BLOCKS: 1}  # Left alone, NVRTC would spill registers to fit two.
 _MIN_PARTS = 4  # Of a row. Fewer would not pay for the barriers.
 
 
-class _Part(NamedTuple):
+class _RowPart(NamedTuple):
     """A block's share of a row is every `parts`-th tile, from the tile `number`. The blocks meet in the scratch."""
 
     Scores: Buffer
@@ -62,32 +62,32 @@ def top_p_sampling(dtype: str, *, logits: bool = False, seeded: bool = False) ->
             Results = T.decl_buffer((2, rows, parts), Scores.dtype.compute_type)
             Weights = T.decl_buffer((order.digits + 32 // DIGIT_BITS, rows, parts, BINS), "uint32")
             with T.Kernel(parts, rows, threads=_THREADS, attrs=_ONE_BLOCK) as (number, row):
-                part = _Part(Scores, row, number, parts, Results, Weights)
+                part = _RowPart(Scores, row, number, parts, Results, Weights)
                 _draw(part, order, logits, TopP[row], uniform(row), Tokens)
         else:
             with T.Kernel(rows, threads=_THREADS, attrs=_ONE_BLOCK) as row:
-                _draw(_Part(Scores, row), order, logits, TopP[row], uniform(row), Tokens)
+                _draw(_RowPart(Scores, row), order, logits, TopP[row], uniform(row), Tokens)
 
     @T.prim_func
-    def from_numbers(scores: T.handle, top_p: T.handle, uniform: T.handle, tokens: T.handle) -> None:
+    def from_numbers(scores: T.handle, top_p: T.handle, uniform: T.handle, tokens: T.handle) -> None:  # type: ignore[valid-type]
         rows = T.int64()
         Uniform = T.match_buffer(uniform, (rows,), "float32")
         run(scores, top_p, lambda row: Uniform[row], tokens, rows)
 
     @T.prim_func
-    def from_seed(scores: T.handle, top_p: T.handle, seed: T.uint64, offset: T.int64, tokens: T.handle) -> None:
+    def from_seed(scores: T.handle, top_p: T.handle, seed: T.uint64, offset: T.int64, tokens: T.handle) -> None:  # type: ignore[valid-type]
         rows = T.int64()
         run(scores, top_p, lambda row: T.rand(seed, offset + row), tokens, rows)
 
-    return (from_seed if seeded else from_numbers).with_attr("global_symbol", "main")
+    return (from_seed if seeded else from_numbers).with_attr(GLOBAL_SYMBOL, "main")
 
 
 @T.macro
-def _visit(part: _Part, visit: Callable[[Expr, Expr, Expr], None], start: Index = 0, stop: Expr | None = None) -> None:
+def _visit(part: _RowPart, visit: Callable[..., None], start: Index = 0, stop: Expr | None = None) -> None:
     """Call `visit(i, column, score)` for the block's tiles from `start` to `stop`, with `i` in a tile."""
     Tile, length = T.alloc_fragment(_TILE_SIZE, part.Scores.dtype), part.Scores.shape[1]
     first = start // _TILE_SIZE + (part.number - start // _TILE_SIZE) % part.parts
-    for tile in range(first, T.ceildiv(length if stop is None else stop, _TILE_SIZE), part.parts):
+    for tile in T.serial(first, T.ceildiv(length if stop is None else stop, _TILE_SIZE), step=part.parts):
         T.copy(part.Scores[part.row, tile * _TILE_SIZE], Tile)
         for i in T.Parallel(_TILE_SIZE):
             if tile * _TILE_SIZE + i < length:
@@ -95,7 +95,7 @@ def _visit(part: _Part, visit: Callable[[Expr, Expr, Expr], None], start: Index 
 
 
 @T.macro
-def _reduced(part: _Part, term: Callable[[Expr], Expr], op: str) -> Expr:
+def _reduced(part: _RowPart, term: Callable[[Expr], Expr], op: str) -> ops.Operand:
     dtype, combine = part.Scores.dtype.compute_type, {"max": T.fmax, "sum": operator.add}[op]
     Partials, Whole = T.alloc_fragment(_TILE_SIZE, dtype), T.alloc_fragment(1, dtype)
     T.fill(Partials, -math.inf if op == "max" else 0)
@@ -111,21 +111,21 @@ def _reduced(part: _Part, term: Callable[[Expr], Expr], op: str) -> Expr:
             part.Results[slot, part.row, part.number] = whole
         T.sync_grid()
         whole = part.Results[slot, part.row, 0]
-        for other in range(1, part.parts):
+        for other in T.serial(1, part.parts):
             whole = combine(whole, part.Results[slot, part.row, other])
     return whole
 
 
 @T.macro
-def _weights_in_bins(
-    part: _Part,
+def _histogram(
+    part: _RowPart,
     slot: Expr,
     bin_of: Callable[[Expr, Expr], Expr],
     weight_of: Callable[[Expr], Expr],
     start: Index = 0,
     stop: Expr | None = None,
 ) -> Expr:
-    """Each lane has bins of its own, in a bank of its own, since neighbours mostly fall in the same few."""
+    """Each lane has bins of its own, since neighbours mostly fall in the same few. That avoids bank conflicts."""
     thread = T.get_thread_binding()
     Bins = T.alloc_shared((BINS, WARP_SIZE), "uint32")
     T.clear(Bins)
@@ -146,7 +146,7 @@ def _weights_in_bins(
         T.sync_grid()
         weight = T.uint32(0)
         if thread < BINS:
-            for other in range(part.parts):
+            for other in T.serial(part.parts):
                 weight += part.Weights[slot, part.row, other, thread]
     return weight
 
@@ -157,41 +157,42 @@ def _quota(part_of: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 @T.macro
-def _draw(part: _Part, order: Order, logits: bool, top_p: Expr, uniform: Expr, Tokens: Buffer) -> None:
-    """Rows that meet at barriers must all take the same steps, even one that has no probability."""
+def _draw(part: _RowPart, order: Order, logits: bool, top_p: Expr, uniform: Expr, Tokens: Buffer) -> None:
+    """Rows that meet at barriers must all make the same passes, even one that has no probability."""
     length, token = part.Scores.shape[1], T.int32(-1)
-    best = _reduced(part, lambda x: x, "max")
-    has_any = best > (-math.inf if logits else 0)
+    row_max = _reduced(part, lambda x: x, "max")
+    has_any = row_max > (-math.inf if logits else 0)
 
     def odds(x: Expr) -> Expr:
         """Against the best score, which may be infinite."""
-        return T.Select(x == best or not has_any, 1.0, T.fmax(T.exp(x - best) if logits else x / best, 0.0))
+        return T.Select(x == row_max or not has_any, 1.0, T.fmax(T.exp(x - row_max) if logits else x / row_max, 0.0))
 
     if length > 0:
         unit = _TOTAL_WEIGHT / _reduced(part, odds, "sum")
 
         def weight(score: Expr) -> Expr:
-            return T.uint32(T.round(odds(T.Cast(best.dtype, score)) * unit))
+            return T.uint32(T.round(odds(T.Cast(row_max.dtype, score)) * unit))
 
-        def by_score(low: Expr, shift: Expr) -> Expr:
+        def by_score(low: Expr, shift: Expr) -> Any:
             def bin_of(column: Expr, score: Expr) -> Expr:
                 return shifted(order.key(score) - low, shift)
 
-            return _weights_in_bins(part, shift // DIGIT_BITS, bin_of, weight)
+            return _histogram(part, shift // DIGIT_BITS, bin_of, weight)
 
         nucleus = _quota(lambda total: T.ceil(top_p * total))
-        _, last = select(by_score, order.dtype, order.bits, nucleus, stops_early=part.Weights is None)
+        _, last = radix_select(by_score, order.dtype, order.bits, nucleus, stops_early=part.Weights is None)
 
-        def by_column(low: Expr, shift: Expr) -> Expr:
+        def by_column(low: Expr, shift: Expr) -> Any:
             def bin_of(column: Expr, score: Expr) -> Expr:
                 return T.Select(order.key(score) <= last, shifted(T.uint32(column) - low, shift), BINS)
 
             stop = T.int32(T.min(T.int64(low) + (T.int64(BINS) << shift), length))
             slot = order.digits + T.ceildiv(shift, DIGIT_BITS)
-            return _weights_in_bins(part, slot, bin_of, weight, T.int32(low), stop)
+            return _histogram(part, slot, bin_of, weight, T.int32(low), stop)
 
         bits = T.max(T.int32(T.ceil_log2(length)), 1)
-        column, _ = select(by_column, "uint32", bits, _quota(lambda total: uniform * total + 1), stops_early=False)
+        drawn = _quota(lambda total: uniform * total + 1)
+        column, _ = radix_select(by_column, "uint32", bits, drawn, stops_early=False)
         token = T.Select(has_any, T.int32(column), -1)
     if T.get_thread_binding() == 0 and part.number == 0:
         Tokens[part.row] = token

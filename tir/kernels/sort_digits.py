@@ -1,12 +1,12 @@
 """What a block does with the digits of keys: a stable ranking, and a radix select.
 
-A digit has as many values as a sorting block has threads, so thread `d` looks after the bin of the digit `d`.
+A digit has as many values as a sorting block has threads, so thread `d` owns the bin of the digit `d`.
 """
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-from tir.ir import Buffer, DType, Expr
+from tir.ir import Buffer, DType, Expr, ops
 from tir.ir.target import WARP_SIZE
 from tir.script import T
 
@@ -17,9 +17,9 @@ BINS = THREADS = 1 << DIGIT_BITS
 _WARPS, _ALL_LANES = BINS // WARP_SIZE, 0xFFFFFFFF
 
 
-def digit(key: Expr, number: Index) -> Expr:
+def digit(key: ops.Operand, number: Index) -> Expr:
     """Number 0 is the least significant."""
-    return T.Cast("int32", shifted(key, number * DIGIT_BITS)) & BINS - 1
+    return T.Cast("int32", shifted(ops.as_expr(key), number * DIGIT_BITS)) & BINS - 1
 
 
 def shifted(key: Expr, count: Index) -> Expr:
@@ -28,23 +28,23 @@ def shifted(key: Expr, count: Index) -> Expr:
 
 
 def position(item: Expr, items: Index) -> Expr:
-    """Where in its tile a thread's item is. A warp has a contiguous part, and its lanes hold neighbours."""
+    """Where in its tile a thread's item is, in a warp-striped arrangement."""
     thread = T.get_thread_binding()
     return (thread // WARP_SIZE * items + item) * WARP_SIZE + thread % WARP_SIZE
 
 
 @T.macro
 def scan_bins(amount: Expr) -> tuple[Expr, Expr]:
-    """From the amount in this thread's bin to the sum of the bins before it, and that of all."""
+    """From the amount in this thread's bin to the exclusive prefix sum of the bins, and their total."""
     warp, lane = T.get_thread_binding() // WARP_SIZE, T.get_thread_binding() % WARP_SIZE
     WarpTotals = T.alloc_shared(_WARPS, amount.dtype)
-    through = amount
+    inclusive = amount
     for level in T.unroll(5):
-        below = T.tvm_warp_shuffle_up(_ALL_LANES, through, 1 << level)
-        through += T.Select(lane >= 1 << level, below, 0)
+        below = T.tvm_warp_shuffle_up(_ALL_LANES, inclusive, 1 << level)
+        inclusive += T.Select(lane >= 1 << level, below, 0)
     if lane == WARP_SIZE - 1 and warp < _WARPS:
-        WarpTotals[warp] = through
-    before, total = through - amount, T.Cast(amount.dtype, 0)
+        WarpTotals[warp] = inclusive
+    before, total = inclusive - amount, T.Cast(amount.dtype, 0)
     for other in T.unroll(_WARPS):
         before += T.Select(other < warp, WarpTotals[other], 0)
         total += WarpTotals[other]
@@ -52,7 +52,7 @@ def scan_bins(amount: Expr) -> tuple[Expr, Expr]:
 
 
 @T.macro
-def _lanes_with(own: Expr, bits: Index) -> Expr:
+def _match_any(own: Expr, bits: Index) -> Expr:
     """`T.warp_match` gives the same, but takes longer the more the lanes differ."""
     differing = T.uint32(0)
     for bit in T.unroll(bits):
@@ -74,7 +74,7 @@ def rank(digit_of: Callable[[Expr], Expr], Ranks: Buffer, items: Index, bits: In
     for item in T.unroll(Ranks.shape[0]):
         if item < items:
             own = digit_of(item)
-            peers = _lanes_with(own, bits)
+            peers = _match_any(own, bits)
             leader = WARP_SIZE - 1 - T.Cast("int32", T.clz(peers))
             peers_below = T.Cast("int32", T.popcount(peers & (T.uint32(1) << T.uint32(lane)) - 1))
             earlier = 0
@@ -99,7 +99,7 @@ def rank(digit_of: Callable[[Expr], Expr], Ranks: Buffer, items: Index, bits: In
 
 
 @T.macro
-def reordered(Items: Buffer, Ranks: Buffer) -> Buffer:
+def exchanged(Items: Buffer, Ranks: Buffer) -> Buffer:
     """A shared tile with each item at its rank. They are one scatter, since separate stores would get barriers."""
     count = T.meta_var(Items.shape[0])
     Tile = T.alloc_shared(count * THREADS, Items.dtype)
@@ -108,8 +108,8 @@ def reordered(Items: Buffer, Ranks: Buffer) -> Buffer:
 
 
 @T.macro
-def select(
-    tally: Callable[[Expr, Expr], Expr],
+def radix_select(
+    histogram: Callable[[Expr, Expr], ops.Operand],
     dtype: DType | str,
     bits: Index,
     quota: Callable[[Expr], Expr],
@@ -117,7 +117,7 @@ def select(
 ) -> tuple[Expr, Expr]:
     """Find the key at which the weights, summed in the order of their keys, reach `quota(total)`, from 1 to the total.
 
-    It narrows a range of keys by one digit at a time. `tally(low, shift)` gives the weight in this thread's bin, where
+    It narrows a range of keys one digit at a time. `histogram(low, shift)` gives the weight in this thread's bin, and
     a key is in the bin `key - low >> shift`. Weights are uint32, and so have the same sums in any order. This returns
     the first and the last key of the range, which differ if it `stops_early`, at a bin that meets the quota exactly.
     """
@@ -127,7 +127,7 @@ def select(
     while True:
         is_first = shift == bits
         shift = T.max(shift - DIGIT_BITS, 0)
-        weight = tally(low, shift)
+        weight = histogram(low, shift)
         before, total = scan_bins(weight)
         if is_first:
             missing = quota(total)

@@ -1,25 +1,25 @@
 """The operands of a sort or a top-k, and how its kernels read and write them."""
-# mypy: disable-error-code="arg-type, valid-type"
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tir.errors import TirError
 from tir.ir import Buffer, Expr, PrimFunc
+from tir.ir.function import IN_BOUNDS, MIN_BLOCKS, NO_ALIAS
 from tir.kernels.sort_digits import THREADS, Index, position
 from tir.kernels.sort_keys import Order
 from tir.script import T
 
 ITEMS = 16  # With more, a thread's keys and ranks leave room for too few blocks.
 # The indices into shared memory are ranks and digits, which no proof bounds.
-ATTRIBUTES = {"tir.in_bounds": True, "tir.noalias": True, "tir.unaligned": True}
+ATTRIBUTES = {IN_BOUNDS: True, NO_ALIAS: True, "tir.unaligned": True}
 
 
 class Rows(NamedTuple):
     """The first `k` elements of each sorted row of `A` go to `Values`, and their columns to `Indices`.
 
-    The work is done in steps. Step 0 reads `A`, and each later one reads what the step before has left in one half of
-    `Keys` and `Columns`.
+    The work is done in passes. Pass 0 reads `A`, and each later one reads what the pass before has left in the double
+    buffers `Keys` and `Columns`.
     """
 
     order: Order
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
         return self.Indices.shape[1]
 
 
-class Window(NamedTuple):
+class RowWindow(NamedTuple):
     """The rows and columns that a block works on. In a view of them, an access has short offsets and a simple guard."""
 
     row: Expr
@@ -47,21 +47,21 @@ class Window(NamedTuple):
     start: Index = 0
     columns: Expr | None = None  # By default, whole rows.
 
-    def of(self, X: Buffer, step: Index = 0) -> Buffer:
-        """Of scratch, it is in the half that this step writes."""
+    def of(self, X: Buffer, sort_pass: Index = 0) -> Buffer:
+        """Of scratch, it is in the half that this pass writes."""
         stride = T.Cast("int64", (X.strides or X.shape[-1:])[0])
-        offset = (step % 2 * X.shape[-2] + self.row) * stride + self.start
+        offset = (sort_pass % 2 * X.shape[-2] + self.row) * stride + self.start
         shape = self.rows, X.shape[-1] if self.columns is None else self.columns
         return T.decl_buffer(shape, X.dtype, data=X.data, strides=(stride, 1), elem_offset=offset)
 
 
-def function(launch: Callable[[Rows], None], order: Order, items: int, is_whole: bool) -> PrimFunc:
-    """The results have the shape of `A` if it `is_whole`."""
+def sort_function(launch: Callable[[Rows], None], order: Order, items: int, is_whole: bool) -> PrimFunc:
+    """The results have the shape of `A` if it `is_whole`, and otherwise `k` columns."""
     if not (isinstance(items, int) and 1 <= items <= 32):
         raise TirError(f"a thread holds 1 to 32 items, not {items!r}")
 
     @T.prim_func
-    def main(a: T.handle, values: T.handle, indices: T.handle) -> None:
+    def main(a: T.handle, values: T.handle, indices: T.handle) -> None:  # type: ignore[valid-type]
         T.func_attr(ATTRIBUTES)
         rows, length, stride, k = T.int64(), T.int32(), T.int64(), T.int32()
         shape = [rows, length if is_whole else k]
@@ -76,7 +76,7 @@ def function(launch: Callable[[Rows], None], order: Order, items: int, is_whole:
 
 def occupancy(s: Rows) -> dict[str, int]:
     """Left alone, NVRTC spends registers on overlapping all of a thread's items, and few blocks fit."""
-    return {"tir.min_blocks_per_sm": 2 if s.order.bits > 32 else 3}
+    return {MIN_BLOCKS: 2 if s.order.bits > 32 else 3}
 
 
 @T.macro
@@ -87,15 +87,15 @@ def with_scratch(s: Rows, length: Expr) -> Rows:
 
 
 @T.macro
-def tile_window(s: Rows, row: Expr, tile: Expr, length: Expr) -> Window:
+def tile_window(s: Rows, row: Expr, tile: Expr, length: Expr) -> RowWindow:
     start = tile * s.tile_size
     count = T.min(length - start, s.tile_size)
-    return Window(row, 1, start, count)
+    return RowWindow(row, 1, start, count)
 
 
 @T.macro
 def load_keys(
-    s: Rows, step: Index, window: Window, place: Callable[[Expr], tuple[Index, Expr]] | None = None
+    s: Rows, sort_pass: Index, window: RowWindow, place: Callable[[Expr], tuple[Index, Expr]] | None = None
 ) -> Buffer:
     """A thread's keys. `place(item)` gives their indices in the window, which by default is a tile of one row.
 
@@ -103,14 +103,14 @@ def load_keys(
     """
     place = place or (lambda item: (0, position(item, s.items)))
     Keys = T.alloc_local(s.items, s.order.dtype)
-    if s.Keys is None or step == 0:
+    if s.Keys is None or sort_pass == 0:
         Source, Elements = window.of(s.A), T.alloc_local(s.items, s.A.dtype)
-        for item in T.unroll(s.items):  # All the loads are under way before the first is used.
+        for item in T.unroll(s.items):  # All the loads are in flight before the first is used.
             Elements[item] = Source[place(item)]
         for item in T.unroll(s.items):
             Keys[item] = s.order.key(Elements[item])
     else:
-        Source = window.of(s.Keys, step - 1)
+        Source = window.of(s.Keys, sort_pass - 1)
         for item in T.unroll(s.items):
             Keys[item] = Source[place(item)]
     for item in T.unroll(s.items):
@@ -119,17 +119,17 @@ def load_keys(
     return Keys
 
 
-def column_reader(s: Rows, step: Index, window: Window) -> Callable[[Index, Expr], Expr]:
+def column_reader(s: Rows, sort_pass: Index, window: RowWindow) -> Callable[[Index, Expr], Expr]:
     """From the indices of a key in the window to the column of `A` that it came from."""
     if s.Columns is None:
         return lambda i, j: window.start + j
-    Source = window.of(s.Columns, step - 1)
-    return lambda i, j: T.if_then_else(step == 0, window.start + j, Source[i, j])
+    Source = window.of(s.Columns, sort_pass - 1)
+    return lambda i, j: T.if_then_else(sort_pass == 0, window.start + j, Source[i, j])
 
 
 @T.macro
-def pass_on(s: Rows, step: Index, row: Expr, at: Expr, key: Expr, column: Expr) -> None:
-    Keys, Columns = (Window(row, 1).of(each, step) for each in (s.Keys, s.Columns))
+def store_scratch(s: Rows, sort_pass: Index, row: Expr, at: Expr, key: Expr, column: Expr) -> None:
+    Keys, Columns = (RowWindow(row, 1).of(each, sort_pass) for each in (s.Keys, s.Columns) if each is not None)
     Keys[0, at], Columns[0, at] = key, column
 
 

@@ -3,17 +3,16 @@
 A block holds a tile in registers, finds its k-th key by a radix select, and passes on k candidates. The candidates of
 a row are the next round's row, until they are few enough for one block to sort.
 """
-# mypy: disable-error-code="call-overload, return-value"
 
 from tir.errors import entry_point
-from tir.ir import INT32, Expr, PrimFunc
+from tir.ir import INT32, Expr, PrimFunc, ops
 from tir.ir.target import WARP_SIZE
 from tir.kernels.sort import sort_long_rows, sort_short_rows
-from tir.kernels.sort_digits import BINS, THREADS, Index, position, rank, reordered, select, shifted
+from tir.kernels.sort_digits import BINS, THREADS, Index, exchanged, position, radix_select, rank, shifted
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_rows import (
-    ITEMS, Rows, Window, column_reader, function, load_keys, occupancy, pass_on, store_result, tile_window,
-    with_scratch,
+    ITEMS, Rows, RowWindow, column_reader, load_keys, occupancy, sort_function, store_result, store_scratch,
+    tile_window, with_scratch,
 )  # fmt: skip
 from tir.script import T
 
@@ -24,7 +23,7 @@ def top_k(dtype: str, largest: bool = True, *, items: int = ITEMS) -> PrimFunc:
 
     It takes `k` from the results, which are (rows, k). Of equal elements, those in the earlier columns are chosen.
     """
-    return function(select_rows, Order(dtype, largest), items, is_whole=False)
+    return sort_function(select_rows, Order(dtype, largest), items, is_whole=False)
 
 
 @T.macro
@@ -46,30 +45,30 @@ def _select_in_warps(s: Rows) -> None:
     (rows, length), warps = s.A.shape, THREADS // WARP_SIZE
     with T.Kernel(T.ceildiv(rows, warps), threads=THREADS) as block:
         row, lane = block * warps + T.get_thread_binding() // WARP_SIZE, T.get_thread_binding() % WARP_SIZE
-        window = Window(T.min(row, rows - 1), 1, 0, length)
+        window = RowWindow(T.min(row, rows - 1), 1, 0, length)
         Keys = load_keys(s, 0, window, lambda item: (0, item * WARP_SIZE + lane))
         taken, own_key, own_column = T.uint32(0), s.order.last, T.int32(0)
-        for place in range(s.k):
+        for rank_in_row in T.serial(s.k):
             key, column = s.order.last, T.int32(INT32.highest)
             for back in T.unroll(s.items):  # Of equal keys, the earliest is seen last.
                 item = s.items - 1 - back
                 if item * WARP_SIZE < length and taken >> T.uint32(item) & 1 == 0 and Keys[item] <= key:
                     key, column = Keys[item], item * WARP_SIZE + lane
-            least = _least_in_warp(key)
-            winner = _least_in_warp(T.Select(key == least, column, INT32.highest))
+            smallest = _warp_min(key)
+            winner = _warp_min(T.Select(key == smallest, column, INT32.highest))
             taken |= T.uint32(winner == column) << T.uint32(winner // WARP_SIZE)
-            if lane == place:
-                own_key, own_column = least, winner
+            if lane == rank_in_row:
+                own_key, own_column = smallest, winner
         if row < rows:
             store_result(s, row, lane, own_key, own_column)
 
 
 @T.macro
-def _least_in_warp(value: Expr) -> Expr:
-    least = value
+def _warp_min(value: Expr) -> Expr:
+    smallest = value
     for level in T.unroll(5):
-        least = T.min(least, T.tvm_warp_shuffle_xor(0xFFFFFFFF, least, 1 << level))
-    return least
+        smallest = T.min(smallest, T.tvm_warp_shuffle_xor(0xFFFFFFFF, smallest, 1 << level))
+    return smallest
 
 
 def _needs_round(s: Rows, length: Expr) -> Expr:
@@ -78,11 +77,11 @@ def _needs_round(s: Rows, length: Expr) -> Expr:
 
 @T.macro
 def _play_tournament(s: Rows) -> None:
-    step, left = 0, s.A.shape[1]
+    sort_pass, left = 0, s.A.shape[1]
     while _needs_round(s, left):
-        _play_round(s, step, left)
-        step, left = step + 1, _candidates(s, left)
-    sort_short_rows(s, step, left)
+        _play_round(s, sort_pass, left)
+        sort_pass, left = sort_pass + 1, _candidates(s, left)
+    sort_short_rows(s, sort_pass, left)
 
 
 def _candidates(s: Rows, length: Expr) -> Expr:
@@ -90,14 +89,14 @@ def _candidates(s: Rows, length: Expr) -> Expr:
 
 
 @T.macro
-def _play_round(s: Rows, step: Index, length: Expr) -> None:
+def _play_round(s: Rows, sort_pass: Index, length: Expr) -> None:
     tiles = T.ceildiv(length, s.tile_size)
     with T.Kernel(s.A.shape[0] * tiles, threads=THREADS, attrs=occupancy(s)) as block:
         thread, row, tile = T.get_thread_binding(), T.int32(block) // tiles, T.int32(block) % tiles
         window = tile_window(s, row, tile, length)
-        Keys = load_keys(s, step, window)
+        Keys = load_keys(s, sort_pass, window)
 
-        def tally(low: Expr, shift: Expr) -> Expr:
+        def histogram(low: Expr, shift: Expr) -> ops.Operand:
             """The keys outside the range go to one more bin, which is cheaper than a branch for each."""
             Counts = T.alloc_shared(BINS + 1, "uint32")
             T.clear(Counts)
@@ -105,13 +104,13 @@ def _play_round(s: Rows, step: Index, length: Expr) -> None:
                 T.atomic_add(Counts[T.int32(T.min(shifted(Keys[item] - low, shift), BINS))], 1)
             return Counts[thread]
 
-        low, high = select(tally, s.order.dtype, s.order.bits, lambda _: T.uint32(s.k))
+        low, high = radix_select(histogram, s.order.dtype, s.order.bits, lambda _: T.uint32(s.k))
         # A stable partition into winners, ties and losers takes the earliest ties, and keeps equal keys in order.
         Origins, Ranks = T.alloc_local(s.items, "int32"), T.alloc_local(s.items, "int32")
         rank(lambda item: T.int32(Keys[item] >= low) + T.int32(Keys[item] > high), Ranks, s.items, bits=2)
         for item in T.unroll(s.items):
             Origins[item] = position(item, s.items)
-        SortedKeys, SortedOrigins = reordered(Keys, Ranks), reordered(Origins, Ranks)
-        column = column_reader(s, step, window)
+        SortedKeys, SortedOrigins = exchanged(Keys, Ranks), exchanged(Origins, Ranks)
+        column = column_reader(s, sort_pass, window)
         for at in T.Parallel(T.min(s.k, window.columns)):
-            pass_on(s, step, row, tile * s.k + at, SortedKeys[at], column(0, SortedOrigins[at]))
+            store_scratch(s, sort_pass, row, tile * s.k + at, SortedKeys[at], column(0, SortedOrigins[at]))

@@ -18,7 +18,7 @@ from tir.fusion.ops.operands import (
 )  # fmt: skip
 from tir.fusion.ops.random import fresh_state
 from tir.fusion.ops.reductions import reduced
-from tir.fusion.ops.shapes import counting, expand, placed, positions, reshape, squeeze
+from tir.fusion.ops.shapes import arange, expand, placed, positions, reshape, squeeze
 from tir.ir import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tir.kernels.attention_problem import checked_cap, checked_window
 from tir.kernels.attention_tilings import SMALLEST_BLOCK
@@ -33,7 +33,7 @@ BLOCK_LISTS = [
 ]
 
 
-class Options(NamedTuple):
+class SdpaOptions(NamedTuple):
     """The detail of both nodes."""
 
     names: tuple[str, ...]  # Of the operands. The first three are the query, the key and the value.
@@ -44,7 +44,7 @@ class Options(NamedTuple):
     wants_bias_gradient: bool
 
 
-class Settings(NamedTuple):
+class SdpaSettings(NamedTuple):
     """What is known once there are inputs."""
 
     has_dropout: bool
@@ -53,7 +53,7 @@ class Settings(NamedTuple):
     is_grouped: bool
     has_keys: bool
 
-    def window(self, options: Options) -> tuple[int | None, int | None]:
+    def window(self, options: SdpaOptions) -> tuple[int | None, int | None]:
         return options.window[0], 0 if self.is_causal else options.window[1]
 
 
@@ -101,9 +101,11 @@ def _block_mask(given: Any) -> tuple[tuple[int, ...], dict[str, OpNode]]:
     size, tensors = tuple(listed(given, "`block_mask`")[:2]), given[2:]
     is_valid = all(isinstance(each, int) and each > 0 for each in size) and len(tensors) in (4, 8)
     require(is_valid, "`block_mask` must have two sizes, and four or eight tensors", hint)
-    pairs = [(name, each) for name, each in zip(BLOCK_LISTS, tensors, strict=False)]
-    kept = [(name, each) for name, each in pairs if each is not None or "partial" in name]
-    return size, {name: _integers(each, "block_mask", 3 + name.endswith("column")) for name, each in kept}
+    lists = dict(zip(BLOCK_LISTS, tensors, strict=False))
+    for kind in ("query_full", "key_full"):  # A mask may have no list of full blocks, but not half of one.
+        if lists.get(f"{kind}_count") is None and lists.get(f"{kind}_column") is None:
+            lists = {name: each for name, each in lists.items() if not name.startswith(kind)}
+    return size, {name: _integers(each, "block_mask", 3 + name.endswith("column")) for name, each in lists.items()}
 
 
 def _node(
@@ -125,14 +127,11 @@ def _node(
         first, second = (_integers(each, "starts", 1) for each in named["starts"])
         given |= {"query_starts": first, "key_starts": with_same_sizes(second, first, (0, 0))}
     if "score_mod" in named:
-        require(
-            "softcap" not in named and "scale" not in named, "with `score_mod`, the scores have the scale and any cap"
-        )
+        require(not named.keys() & {"softcap", "scale"}, "with `score_mod`, the scores have the scale and any cap")
         given |= _score_mod(named["score_mod"], given, key, 2 if name == "attention" else 3)
     size, lists = _block_mask(named["block_mask"]) if "block_mask" in named else ((), {})
-    require(
-        not lists or not given.keys() & {"bias", "mask"}, "a `block_mask` goes with `mask_mod`, not `bias` or `mask`"
-    )
+    if lists:
+        require(not given.keys() & {"bias", "mask"}, "a `block_mask` goes with `mask_mod`, not `bias` or `mask`")
     if any(each % SMALLEST_BLOCK for each in size):
         given["mask_mod"], size, lists = _like_scores(_visible(given | lists, size), "mask_mod", given), (), {}
     wants_bias_gradient = flag(named.get("bias_gradient"), "bias_gradient")
@@ -140,7 +139,7 @@ def _node(
     require(is_plain or not wants_bias_gradient, "there is no `bias_gradient` with `softcap`, `score_mod` or `starts`")
     window, cap = checked_window(named.get("window", (None, None))), checked_cap(named.get("softcap"))
     given |= lists
-    options = Options(tuple(given), window, flag(named.get("from_end"), "from_end"), cap, size, wants_bias_gradient)
+    options = SdpaOptions(tuple(given), window, flag(named.get("from_end"), "from_end"), cap, size, wants_bias_gradient)
     scalars = given["dropout_p"], scalar(named.get("is_causal") or False, "is_causal"), given["scale"]
     return OpNode(name, query.dtype, 4, tuple(given.values()), options, scalars)
 
@@ -234,9 +233,7 @@ def _repeated(each: OpNode, query: OpNode) -> OpNode:
 
 def _visible(given: Mapping[str, OpNode], block_size: tuple[int, ...]) -> OpNode:
     """What `mask_mod` and the lists of blocks leave."""
-    rows, columns = (
-        div(counting(size_of(given[name], 2)), side) for name, side in zip(given, block_size, strict=False)
-    )
+    rows, columns = (div(arange(size_of(given[x], 2)), n) for x, n in zip(("query", "key"), block_size, strict=True))
 
     def is_listed(kind: str) -> OpNode:
         entries, count = given[f"query_{kind}_column"], placed(given[f"query_{kind}_count"], 4, range(3))
@@ -247,7 +244,7 @@ def _visible(given: Mapping[str, OpNode], block_size: tuple[int, ...]) -> OpNode
     return where(is_listed("full"), True, partial) if "query_full_count" in given else partial
 
 
-def decomposed(node: OpNode, settings: Settings) -> list[OpNode]:
+def decomposed(node: OpNode, settings: SdpaSettings) -> list[OpNode]:
     """The results of an attention node, in terms of the other ops."""
     parts = _Decomposition(operands_of(node), node.detail, settings)
     return parts.forward() if node.op == "attention" else parts.backward()
@@ -256,7 +253,7 @@ def decomposed(node: OpNode, settings: Settings) -> list[OpNode]:
 class _Decomposition:
     """What the forward and the backward pass share."""
 
-    def __init__(self, given: Mapping[str, OpNode], options: Options, settings: Settings) -> None:
+    def __init__(self, given: Mapping[str, OpNode], options: SdpaOptions, settings: SdpaSettings) -> None:
         self._given, self._options, self._settings, query = given, options, settings, given["query"]
         self._key, self._value = (
             _repeated(each, query) if settings.is_grouped else with_same_sizes(each, query, (1, 1))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tir.fusion.errors import require
-from tir.fusion.graph import OpNode, Window
+from tir.fusion.graph import OpNode, SlidingWindow
 from tir.fusion.ops.elementwise import add, converted, div, le, mul, sub, where, wide
 from tir.fusion.ops.networks import require_same_dtype
 from tir.fusion.ops.operands import OPS, Operand, describe, op, scalars, shape_of, size_of, tensor, with_same_sizes
@@ -62,7 +62,9 @@ def _padded(arg: OpNode, first_axis: int, widths: Sequence[tuple[Operand, Operan
     return pad(arg, [width for pair in reversed(pairs) for width in pair])  # type: ignore[misc]
 
 
-def _windows(image: OpNode, counts: Sequence[OpNode], taps: Sequence[OpNode], windows: Sequence[Window]) -> OpNode:
+def _windows(
+    image: OpNode, counts: Sequence[OpNode], taps: Sequence[OpNode], windows: Sequence[SlidingWindow]
+) -> OpNode:
     """[n, *space, group, channel] as [n, *counts, group, *taps, channel]."""
     n, *_, groups, channels = shape_of(image)
     sizes = scalars([n, *counts, groups, *taps, channels], "the shape")
@@ -76,7 +78,7 @@ def _unfolded(image: OpNode, taps: Sequence[OpNode], axes: Sequence[_Geometry]) 
         for length, size, each in zip(shape_of(image)[1:], taps, axes, strict=False)
     ]
     padded = _padded(image, 1, [(each.padding, each.padding) for each in axes])
-    return _windows(padded, counts, taps, [Window(each.stride, each.dilation) for each in axes])
+    return _windows(padded, counts, taps, [SlidingWindow(each.stride, each.dilation) for each in axes])
 
 
 def _contracted(a: OpNode, a_axes: Sequence[str], b: OpNode, b_axes: Sequence[str], kept: Sequence[str]) -> OpNode:
@@ -132,7 +134,7 @@ def _input_gradient(grad: OpNode, filters: OpNode, lengths: Sequence[OpNode], ax
 
     With the padded position `stride * y + phase`, the result sums `grad[y - tap] * weight[stride * tap + phase]`.
     """
-    counts, starts, windows = list[OpNode](), list[OpNode](), list[Window]()
+    counts, starts, windows = list[OpNode](), list[OpNode](), list[SlidingWindow]()
     widths: list[tuple[Operand, Operand]] = []
     for at, (length, each) in enumerate(zip(lengths, axes, strict=True)):
         (filters, lead), step = _in_phases(filters, 2 + 2 * at, each), each.dilation if each.stride == 1 else 1
@@ -141,7 +143,7 @@ def _input_gradient(grad: OpNode, filters: OpNode, lengths: Sequence[OpNode], ax
         reach = mul(sub(size_of(filters, 2 + 2 * at), 1), step)
         before = sub(reach, div(padding, each.stride))
         widths.append((before, sub(sub(add(counts[-1], reach), before), size_of(grad, 1 + at))))
-        windows.append(Window(1, -step))
+        windows.append(SlidingWindow(1, -step))
     if any(each.stride > 1 for each in axes):  # Once its zeros are stored, TMA can copy it.
         filters = segment_set(filters)
     columns = _windows(_padded(grad, 1, widths), counts, shape_of(filters)[2:-1:2], windows)

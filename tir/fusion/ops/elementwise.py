@@ -57,7 +57,7 @@ def _keeping_floats(dtype: DType) -> tuple[DType, DType]:
     return _keeping(dtype if is_inexact(dtype) else FLOAT32)
 
 
-def _on_the_sign(dtype: DType) -> tuple[DType, DType]:
+def _sign_bit_only(dtype: DType) -> tuple[DType, DType]:
     return dtype if dtype.is_half else _as_number(dtype), dtype
 
 
@@ -84,7 +84,7 @@ def _test(dtype: DType) -> tuple[DType, DType]:
     return _as_number(dtype), BOOL
 
 
-def _is_beyond(node: OpNode, dtype: DType) -> bool:
+def _overflows(node: OpNode, dtype: DType) -> bool:
     """Whether this is a constant that would wrap around in the integer type."""
     is_whole = node.op == "constant" and node.dtype.is_integer
     return is_whole and dtype.is_integer and not dtype.lowest <= node.detail <= dtype.highest
@@ -93,12 +93,11 @@ def _is_beyond(node: OpNode, dtype: DType) -> bool:
 def _applied(name: str, rule: Rule, *args: Operand) -> OpNode:
     nodes = [operand(arg) for arg in args]
     inner, result = rule(common_type(*nodes))
-    inner = INT64 if any(_is_beyond(each, inner) for each in nodes) else inner
+    inner = INT64 if any(_overflows(each, inner) for each in nodes) else inner
     if name in DIVISIONS and inner.is_integer:
         require(nodes[1].op != "constant" or nodes[1].detail, "an integer cannot be divided by zero")
-    return converted(
-        mapped(name, BOOL if rule is _test else inner, *[converted(each, inner) for each in nodes]), result
-    )
+    operands = [converted(each, inner) for each in nodes]
+    return converted(mapped(name, BOOL if rule is _test else inner, *operands), result)
 
 
 def _unary(name: str, rule: Rule) -> Callable[[Operand], OpNode]:
@@ -114,7 +113,7 @@ _UNARY: dict[Rule, str] = {
         lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh y0 y1""",
     _keeping: "ceil floor frac relu round sign trunc",
     _keeping_floats: "silu",
-    _on_the_sign: "neg",
+    _sign_bit_only: "neg",
     _bitwise: "bitwise_not",
     _logical: "logical_not",
     _test: "isfinite isinf isnan isneginf isposinf isreal signbit",
@@ -160,7 +159,7 @@ def clamp(arg: Operand, min_val: Operand | None = None, max_val: Operand | None 
     for limit, bound in ((maximum, min_val), (minimum, max_val)):
         if bound is not None:
             given = scalar(bound, "a bound")
-            result = limit(result, given if _is_beyond(given, result.dtype) else converted(given, result.dtype))
+            result = limit(result, given if _overflows(given, result.dtype) else converted(given, result.dtype))
     return converted(result, node.dtype)
 
 
@@ -220,4 +219,4 @@ def _no_imaginary_part(arg: OpNode) -> OpNode:
 
 
 real = OPS["real"] = _of_complex("real", lambda arg: arg)
-OPS["imag"], OPS["abs"] = _of_complex("imag", _no_imaginary_part), _of_complex("abs", _unary("abs", _on_the_sign))
+OPS["imag"], OPS["abs"] = _of_complex("imag", _no_imaginary_part), _of_complex("abs", _unary("abs", _sign_bit_only))

@@ -32,7 +32,7 @@ def _along(arg: OpNode, index: OpNode, axis: int, broadcasts: bool) -> tuple[lis
 
 
 def _advanced(arg: OpNode, indices: Sequence[OpNode | None]) -> tuple[list[OpNode], Addressing]:
-    """NumPy's rule: the indices broadcast, and their axes replace the indexed ones, or lead if those are apart."""
+    """As in NumPy, the indices broadcast. Their axes replace the indexed ones, or lead if those are not adjacent."""
     given = {axis: _as_index(each) for axis, each in enumerate(listed(indices, "the indices")) if each is not None}
     require(len(indices) <= tensor(arg).ndim, f"there are {len(indices)} indices for {describe(arg)}")
     require(given, "there must be at least one index")

@@ -104,11 +104,11 @@ def batch_norm(
 
     updates = {}
     if flag(training, "training") or running_mean is None or running_var is None:
-        mean, squares, count = moments(arg, others)
-        variance, share = div(squares, count), scalar(momentum, "the momentum")
-        for running, new in ((running_mean, mean), (running_var, div(squares, sub(count, 1)))):
+        mean, m2, count = moments(arg, others)
+        variance, factor = div(m2, count), scalar(momentum, "the momentum")
+        for running, new in ((running_mean, mean), (running_var, div(m2, sub(count, 1)))):
             if running is not None:
-                blend = add(mul(per_channel(running), sub(1.0, share)), mul(new, share))
+                blend = add(mul(per_channel(running), sub(1.0, factor)), mul(new, factor))
                 updates[_uncast(running)] = squeeze(blend, others)
     else:
         mean, variance = per_channel(running_mean), per_channel(running_var)

@@ -27,11 +27,8 @@ def op(function: Function) -> Function:
 
 def describe(value: object) -> str:
     if isinstance(value, OpNode):
-        return (
-            f"a scalar of dtype {dtype_label(value.dtype)}"
-            if value.rank is None
-            else f"a {value.rank}-d {dtype_label(value.dtype)} tensor"
-        )
+        label = dtype_label(value.dtype)
+        return f"a scalar of dtype {label}" if value.rank is None else f"a {value.rank}-d {label} tensor"
     return repr(value) if value is None or isinstance(value, numbers.Number) else f"a {type(value).__name__}"
 
 

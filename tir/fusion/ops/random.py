@@ -8,7 +8,7 @@ from tir.fusion.errors import require
 from tir.fusion.graph import OpNode
 from tir.fusion.ops.elementwise import add, converted, mapped, mul
 from tir.fusion.ops.operands import OPS, Operand, Shape, constant, op, scalar, scalars, shape_of, tensor
-from tir.fusion.ops.shapes import counting, reshape
+from tir.fusion.ops.shapes import arange, reshape
 from tir.ir import INT64, DType
 
 
@@ -24,7 +24,7 @@ def _samples(name: str, shape: Shape, seed: Operand | None, offset: Operand | No
     given = fresh_state(1) if seed is None or offset is None else (seed, offset)
     state = [converted(scalar(each, "the seed or the offset"), INT64) for each in given]
     sizes = [OpNode("integer", INT64, None, sizes=(size,)) for size in scalars(shape, "the shape")]
-    position = reshape(counting(functools.reduce(mul, sizes, constant(1))), sizes)
+    position = reshape(arange(functools.reduce(mul, sizes, constant(1))), sizes)
     return mapped(name, dtype.compute_type, *state, position)
 
 

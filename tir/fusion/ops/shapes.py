@@ -56,9 +56,8 @@ def permute(arg: OpNode, dims: Sequence[int]) -> OpNode:
 @op
 def squeeze(arg: OpNode, dims: Sequence[int], squeeze_expanded: bool = False) -> OpNode:
     dropped = axes_of(tensor(arg), dims)
-    return arranged(
-        arg, [axis for axis in range(arg.ndim) if axis not in dropped], flag(squeeze_expanded, "squeeze_expanded")
-    )
+    kept = [axis for axis in range(arg.ndim) if axis not in dropped]
+    return arranged(arg, kept, flag(squeeze_expanded, "squeeze_expanded"))
 
 
 @op
@@ -111,13 +110,13 @@ def full(shape: Shape, fill_value: Operand, dtype: DataType) -> OpNode:
     return OpNode("full", value.dtype, len(sizes), (value,), sizes=sizes)
 
 
-def counting(length: Operand) -> OpNode:
+def arange(length: Operand) -> OpNode:
     return OpNode("iota", INT64, 1, sizes=(scalar(length, "the length"),))
 
 
 def positions(arg: OpNode, axis: int) -> OpNode:
     """The index along one axis, in a form that broadcasts against `arg`."""
-    return placed(counting(size_of(arg, axis)), arg.ndim, [axis % arg.ndim])
+    return placed(arange(size_of(arg, axis)), arg.ndim, [axis % arg.ndim])
 
 
 @op
@@ -127,13 +126,13 @@ def iota(
     result = element_type(dtype)
     require(not result.is_bool, "the dtype cannot be Bool")
     if start is None and step is None:
-        return converted(counting(length), result)
+        return converted(arange(length), result)
     inner = result.compute_type
     first, stride = (
         converted(scalar(default if each is None else each, "the start or the step"), inner)
         for each, default in ((start, 0), (step, 1))
     )
-    return converted(add(mul(converted(counting(length), inner), stride), first), result)
+    return converted(add(mul(converted(arange(length), inner), stride), first), result)
 
 
 @op
