@@ -172,3 +172,48 @@ def test_a_stage_is_not_refilled_while_it_is_being_stored(run):
 
     run(main, A, y := np.zeros_like(A))
     np.testing.assert_array_equal(y, A)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_parallel_updates_whose_indices_collide_lose_nothing(run, allocate):
+    @T.prim_func
+    def main(Keys: T.Buffer((20, 10), "int32"), Out: T.Buffer((3, 32), "int32")):
+        with T.Kernel(1):
+            sums = allocate((3, 32), "int32")
+            T.clear(sums)
+            for i in T.Parallel(200):
+                sums[0, i // 25] += i
+            for i, j in T.Parallel(20, 10):
+                sums[1, i + j] += 1
+                sums[2, Keys[i, j]] += 1
+            T.copy(sums, Out)
+
+    keys, (i, j) = np.arange(200, dtype="int32").reshape(20, 10) % 7, np.indices((20, 10))
+    run(main, keys, out := np.zeros((3, 32), "int32"))
+    np.testing.assert_array_equal(out[0], np.bincount(np.arange(200) // 25, np.arange(200), 32))
+    np.testing.assert_array_equal(out[1:], [np.bincount(each.ravel(), minlength=32) for each in (i + j, keys)])
+
+
+def test_a_variable_has_the_whole_result_of_a_parallel_loop(run):
+    @T.prim_func
+    def main(X: T.Buffer((2, 200), "int32"), Out: T.Buffer((2, 200), "int32"), Calls: T.Buffer(2, "int32")):
+        with T.Kernel(2) as row:
+            total, best, at, has_seven, twice = T.int32(1), T.int32(-1), T.int32(0), T.int32(0), T.int32(0)
+            for i in T.Parallel(200):
+                twice = X[row, i] * 2
+                total += twice
+                if X[row, i] == 7:
+                    has_seven = 1
+            for i in T.Parallel(200):
+                if X[row, i] > best:
+                    best = X[row, i]
+                    at = i
+            for i in T.Parallel(200):
+                Out[row, i] = total * 1000 + at * 2 + has_seven
+            Calls[row] += 1
+
+    x = np.random.default_rng(0).integers(8, 99, (2, 200), "int32")
+    x[1, 150] = 7
+    run(main, x, out := np.zeros_like(x), calls := np.ones(2, "int32"))
+    assert (out.T == (2 * x.sum(1) + 1) * 1000 + x.argmax(1) * 2 + [0, 1]).all()
+    assert calls.tolist() == [2, 2]

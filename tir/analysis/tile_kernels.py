@@ -14,9 +14,9 @@ from tir.arith import Analyzer, FactRewriter
 from tir.arith.tabulate import Table, tabulate
 from tir.errors import TirError
 from tir.ir import (
-    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, FunctionCall, If,
-    LaunchThread, MatchBuffer, Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, rewrite, seq, substitute,
-    walk,
+    BLOCK_AXES, GRID_AXES, INT32, Attr, Bind, BufferLoad, BufferStore, Call, DeviceRegion, Expr, For, ForKind,
+    FunctionCall, If, LaunchThread, MatchBuffer, Node, PrimFunc, Seq, Stmt, Var, While, intrinsics, ops, ptx, rewrite,
+    seq, serial_loop, substitute, tiles, walk,
 )  # fmt: skip
 from tir.ir.function import OWN_BARRIERS
 from tir.ir.tiles import THREAD_GROUP, TileOp, is_fragment, is_parallel, is_tile_kernel
@@ -89,6 +89,48 @@ class TileKernel(NamedTuple):
 
     def joined(self) -> DeviceRegion:
         return self.region.replace(body=join_launches(self.blocks + self.threads, self.body))
+
+
+class Nest(NamedTuple):
+    """Parallel loops directly inside each other."""
+
+    loops: list[For]
+    body: Seq
+
+    @staticmethod
+    def of(loop: For) -> "Nest":
+        loops = [loop]
+        while len(body := loops[-1].body) == 1 and is_parallel(inner := body.stmts[0]):
+            if not variables(inner.stop).isdisjoint(each.var for each in loops):
+                break
+            loops.append(inner)
+        return Nest(loops, body)
+
+    @property
+    def vars(self) -> list[Var]:
+        return [loop.var for loop in self.loops]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return tiles.constant_shape([loop.stop for loop in self.loops])
+
+    def around(self, body: Stmt, kind: ForKind = ForKind.TILE) -> Stmt:
+        for loop in reversed(self.loops):
+            body = loop.replace(body=seq(body), kind=kind, annotations=loop.annotations if kind is loop.kind else {})
+        return body
+
+    def shared_among(self, rank: Expr, count: int) -> Stmt:
+        """As a serial loop in which each of `count` threads takes every `count`-th iteration."""
+        stops = [ops.maximum(loop.stop, 0) for loop in self.loops]
+        total = ops.product(stops, ops.promote(*stops)[0].dtype)
+        turn, position = Var("turn", total.dtype), Var("position", total.dtype)
+        lets, rest = list[Stmt](), ops.as_expr(position)
+        for loop, stop in reversed(list(zip(self.loops, stops, strict=True))):
+            divisor = ops.maximum(stop, 1)
+            lets.append(Bind(loop.var, ops.cast(loop.var.dtype, rest if loop is self.loops[0] else rest % divisor)))
+            rest = rest // divisor
+        body = seq(Bind(position, turn * count + rank), If(position < total, seq(lets, self.body)).at(self.loops[0]))
+        return serial_loop(turn, ops.ceildiv(total, count), body).at(self.loops[0])
 
 
 def has_tile_kernel(func: PrimFunc) -> bool:

@@ -1,22 +1,21 @@
 """What a tile kernel's statements mean, made explicit in the IR. The interpreter and the lowering start here."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from tir.analysis.accesses import find_accesses
 from tir.analysis.jumps import loop_jumps
-from tir.analysis.symbols import defined_symbols, variables, variables_through_lets
-from tir.analysis.tile_kernels import GroupRewriter, TileKernel, group_of, has_tile_work, is_within, mark_thread_groups
+from tir.analysis.parallel_updates import is_private, with_shared_scalars, without_dependences
+from tir.analysis.symbols import variables, variables_through_lets
+from tir.analysis.tile_kernels import (
+    GroupRewriter, Nest, TileKernel, group_of, has_tile_work, is_within, mark_thread_groups,
+)  # fmt: skip
 from tir.analysis.uniformity import Uniformity, is_barrier
 from tir.arith import Analyzer, FactRewriter, simplify
 from tir.errors import TirError
 from tir.ir import (
-    INT32, Add, AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, DeclBuffer,
-    Evaluate, Expr, For, ForKind, If, Let, Max, Min, Mul, Node, Ramp, Rewriter, Seq, Stmt, Sub, Var, Visitor, While,
-    allocate, indexing, intrinsics, mma, new_buffer, ops, rewrite, seq, serial_loop, structural_equal, substitute,
-    tiles, walk,
+    AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, DeclBuffer, Evaluate, Expr,
+    For, ForKind, If, Let, Node, Ramp, Rewriter, Seq, Stmt, Var, Visitor, While, allocate, indexing, intrinsics, mma,
+    new_buffer, ops, rewrite, seq, substitute, tiles, walk,
 )  # fmt: skip
 from tir.ir.checks import has_checks, without_checks
+from tir.ir.function import RULE
 from tir.ir.node import N
 from tir.ir.stmt import heads_of
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
@@ -24,48 +23,6 @@ from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fr
 _PARTIAL_TOTALS = 64
 # These make the lanes of a warp agree. Around a tile operation, the warps are then taken to agree too.
 _BROADCASTS = (intrinsics.INTRINSICS["tvm_warp_shuffle"], *intrinsics.WARP_VOTES)
-
-
-class Nest(NamedTuple):
-    """Parallel loops directly inside each other."""
-
-    loops: list[For]
-    body: Seq
-
-    @staticmethod
-    def of(loop: For) -> "Nest":
-        loops = [loop]
-        while len(body := loops[-1].body) == 1 and is_parallel(inner := body.stmts[0]):
-            if not variables(inner.stop).isdisjoint(each.var for each in loops):
-                break
-            loops.append(inner)
-        return Nest(loops, body)
-
-    @property
-    def vars(self) -> list[Var]:
-        return [loop.var for loop in self.loops]
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        return tiles.constant_shape([loop.stop for loop in self.loops])
-
-    def around(self, body: Stmt, kind: ForKind = ForKind.TILE) -> Stmt:
-        for loop in reversed(self.loops):
-            body = loop.replace(body=seq(body), kind=kind, annotations=loop.annotations if kind is loop.kind else {})
-        return body
-
-    def shared_among(self, rank: Expr, count: int) -> Stmt:
-        """As a serial loop in which each of `count` threads takes every `count`-th iteration."""
-        stops = [ops.maximum(loop.stop, 0) for loop in self.loops]
-        total = ops.product(stops, ops.promote(*stops)[0].dtype)
-        turn, position = Var("turn", total.dtype), Var("position", total.dtype)
-        lets, rest = list[Stmt](), ops.as_expr(position)
-        for loop, stop in reversed(list(zip(self.loops, stops, strict=True))):
-            divisor = ops.maximum(stop, 1)
-            lets.append(Bind(loop.var, ops.cast(loop.var.dtype, rest if loop is self.loops[0] else rest % divisor)))
-            rest = rest // divisor
-        body = seq(Bind(position, turn * count + rank), If(position < total, seq(lets, self.body)).at(self.loops[0]))
-        return serial_loop(turn, ops.ceildiv(total, count), body).at(self.loops[0])
 
 
 def with_scope(body: N, scopes: dict[Var, str]) -> N:
@@ -118,6 +75,8 @@ class _Canonicalizer(GroupRewriter):
     def __init__(self, kernel: TileKernel, knows_groups: bool) -> None:
         super().__init__(kernel)
         self._uniformity = Uniformity(kernel.joined(), within_groups=True) if knows_groups else None
+        self._is_automatic = RULE in kernel.region.attrs  # Such a kernel has proved its own independence.
+        self._acts_as_one = not (knows_groups or self._is_automatic or kernel.tells_threads_apart())
 
     def visit_tile_op(self, op: TileOp) -> Stmt:
         scopes = [[region.buffer.scope() for region in regions] for regions in (op.reads, op.writes)]
@@ -144,7 +103,16 @@ class _Canonicalizer(GroupRewriter):
             what = "a barrier" if isinstance(wrong, Call) else f"`{type(wrong).__name__.lower()}`"
             raise TirError(f"the iterations of T.Parallel are independent, so it cannot hold {what}", wrong)
         nest = nest._replace(body=seq(serially(nest.body)))
-        return nest.around(nest.body, ForKind.SERIAL) if _is_private(nest) else _without_dependences(nest)
+        if is_private(nest):
+            return nest.around(nest.body, ForKind.SERIAL)
+        before, nest, after = with_shared_scalars(nest) if self._acts_as_one else ([], nest, [])
+        return seq(before, without_dependences(nest, trusts_indices=self._is_automatic), after)
+
+    def visit_buffer_store(self, store: BufferStore) -> Stmt:
+        """If every thread updated a tensor's element, the later ones could see the new value."""
+        is_update = any(load.buffer.data is store.buffer.data for load in walk(store, BufferLoad))
+        is_once = self._acts_as_one and is_update and store.buffer.scope() == "global"
+        return tiles.loop_nest((), lambda: store).at(store) if is_once else store
 
     def visit_if(self, branch: If) -> Stmt:
         return self._if_uniform(branch, super().visit_if(branch))
@@ -199,85 +167,6 @@ def _merged(loop: For) -> Nest:
         if inner.shape is not None:
             return Nest(nest.loops + inner.loops, seq(lets, inner.body))
     return nest
-
-
-def _axes_of(nest: Nest, indices: Sequence[Expr]) -> list[For]:
-    """The loops that the indices may vary along."""
-    lets = [(each.var, each.value) for each in walk(nest.body, Bind)]
-    lets = [(each.var, each.start) for each in walk(nest.body, For)] + lets
-    used = variables_through_lets(indices, lets)
-    sources = [*indices, *(value for var, value in lets if var in used)]
-    reads_scalars = any(load.buffer.scope() == "local" for each in sources for load in walk(each, BufferLoad))
-    return [loop for loop in nest.loops if reads_scalars or loop.var in used]
-
-
-def _is_private(nest: Nest) -> bool:
-    """Whether it runs along an array that each thread has to itself."""
-    inner = defined_symbols(nest.body)
-    stores = list(walk(nest.body, BufferStore))
-    loads = [] if any(is_fragment(each.buffer) for each in stores) else list(walk(nest.body, BufferLoad))
-    accesses: list[BufferStore | BufferLoad] = [*stores, *loads]
-    return any(
-        each.buffer.scope() == "local" and each.buffer.data not in inner and _axes_of(nest, each.indices)
-        for each in accesses
-    )
-
-
-def _accumulation(store: BufferStore) -> tuple[str, Expr] | None:
-    """The reduction and the term, if it has the form `x = x + term`."""
-    place = BufferLoad(store.buffer, store.indices)
-    match store.value:
-        case Add(a, b) | Mul(a, b):
-            op = "sum" if isinstance(store.value, Add) else "prod"
-        case Sub(a, b) if structural_equal(a, place):
-            op, b = "sum", -b
-        case Max(a, b) | Min(a, b) if not place.dtype.is_float:
-            op = store.value.symbol
-        case Call(_, call, (a, b)) if call.name in ("fmax", "fmin"):
-            op = call.name[1:]
-        case _:
-            return None
-    return next(((op, term) for old, term in ((a, b), (b, a)) if structural_equal(old, place)), None)
-
-
-def _without_dependences(nest: Nest) -> Stmt:
-    """Iterations that update one element reduce into it, or else run in order."""
-    ordered: dict[For, None] = {}
-    for store in walk(nest.body, BufferStore):
-        kept = _axes_of(nest, store.indices)
-        others = [loop for loop in nest.loops if loop not in kept and ops.constant_value(loop.stop) != 1]
-        if not others or store.buffer.scope() == "local":
-            continue
-        accesses = [each for each in find_accesses(nest.body) if each.root is store.buffer.data]
-        if all(each.is_write for each in accesses):
-            continue
-        is_whole = structural_equal((store.indices, store.buffer.shape), _corner_to_corner(kept))
-        if len(accesses) == 2 and is_whole and nest.shape and (found := _accumulation(store)):
-            return _as_reduction(nest, store, kept, *found)
-        ordered |= dict.fromkeys(others)
-    free = Nest([loop for loop in nest.loops if loop not in ordered], nest.body)
-    body = Nest([loop for loop in nest.loops if loop in ordered], nest.body).around(nest.body, ForKind.SERIAL)
-    return free.around(body) if free.loops else tiles.loop_nest((), lambda: body).at(nest.loops[0])
-
-
-def _corner_to_corner(loops: list[For]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    if not loops:
-        return (ops.const(0, INT32),), (ops.const(1, INT32),)
-    return tuple(loop.var for loop in loops), tuple(loop.stop for loop in loops)
-
-
-def _as_reduction(nest: Nest, store: BufferStore, kept: list[For], op: str, term: Expr) -> Stmt:
-    terms = tiles.temporary(f"{store.buffer.name}_terms", store.buffer.dtype.compute_type, nest.shape or ()).at(store)
-    own, term = BufferLoad(terms, tuple(nest.vars)), ops.cast(terms.dtype, term)
-    if any(stmt is store for stmt in nest.body):
-        start, update = seq(), tiles.assign(own, term)
-    else:
-        start = seq(tiles.assign(own, tiles.identity(op, terms.dtype)))
-        update = tiles.assign(own, tiles.combine(op, own, term))
-    body = seq(start, rewrite(nest.body, {BufferStore: lambda each: update if each is store else each}))
-    axes = tuple(axis for axis, loop in enumerate(nest.loops) if loop not in kept)
-    reduction = Reduce((indexing.whole(terms),), (indexing.whole(store.buffer),), op, axes, clear=False).at(store)
-    return seq(allocate(terms), _without_dependences(nest._replace(body=body)), reduction)
 
 
 def groups_of_fragments(kernel: TileKernel) -> dict[Var, list[range]]:

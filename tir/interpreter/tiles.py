@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tir.analysis.tile_kernels import GroupRewriter, TileKernel, rewrite_tile_kernels
-from tir.analysis.tile_semantics import Nest, canonical, expanded, guarded, with_scope
+from tir.analysis.tile_kernels import GroupRewriter, Nest, TileKernel, rewrite_tile_kernels
+from tir.analysis.tile_semantics import canonical, expanded, guarded, with_scope
 from tir.analysis.uniformity import is_barrier
 from tir.arith import Analyzer
 from tir.interpreter import access

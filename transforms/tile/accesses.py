@@ -8,8 +8,7 @@ import numpy as np
 
 from tir.analysis.accesses import note_let
 from tir.analysis.symbols import variables
-from tir.analysis.tile_kernels import TileKernel, is_within
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import Nest, TileKernel, is_within
 from tir.arith.tabulate import Table, tabulate
 from tir.errors import TirError
 from tir.ir import AddressOf, Bind, BufferLoad, BufferStore, Expr, For, Node, Var, ops, rewrite, substitute, walk

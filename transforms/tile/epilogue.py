@@ -3,8 +3,7 @@
 from collections.abc import Container
 
 from tir.analysis.symbols import variables
-from tir.analysis.tile_kernels import GroupRewriter, TileKernel, rewrite_tile_kernels
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import GroupRewriter, Nest, TileKernel, rewrite_tile_kernels
 from tir.arith import Analyzer, simplify
 from tir.ir import (
     Allocate, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Expr, For, If, PrimFunc, Range, Seq, Stmt, Var,

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from tir.analysis.symbols import defined_symbols, variables
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import Nest
 from tir.ir import BufferLoad, Division, Expr, For, Stmt, Var, allocate, rewrite, seq, substitute, tiles, walk
 from tir.ir.equality import ValueNumbering
 from tir.transforms.tile.accesses import coalesced_layout, contiguous_axis, elements_of, memory_accesses

@@ -5,11 +5,11 @@ from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from tir.analysis.launch import SHARED_SCOPES
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import Nest
 from tir.arith import Analyzer
 from tir.ir import (
-    FLOAT32, INT32, AddressOf, Buffer, BufferLoad, BufferRegion, DType, Expr, For, If, Stmt, Var, allocate,
-    mma, ops, ptx, seq, tiles,
+    FLOAT32, INT32, AddressOf, Buffer, BufferLoad, BufferRegion, DType, Expr, For, If, Stmt, Var, allocate, mma, ops,
+    ptx, seq, tiles,
 )  # fmt: skip
 from tir.ir.layout import SWIZZLE_ROWS, Digit, Layout
 from tir.ir.target import WARP_SIZE, Gpu

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import Nest
 from tir.ir import BufferLoad, Expr, For, Stmt, Var, allocate, ops, seq, serial_loop, tiles
 from tir.ir.layout import CHUNK_BYTES, Digit, Layout
 from tir.ir.stmt import KEEP_ROLLED

@@ -6,8 +6,8 @@ A kernel that tells its threads apart is cut at its barriers, and each piece bec
 import functools
 
 from tir.analysis.jumps import loop_jumps
-from tir.analysis.tile_kernels import EffectFinder, GroupRewriter, TileKernel
-from tir.analysis.tile_semantics import Nest, expanded, guarded, serially, with_scope
+from tir.analysis.tile_kernels import EffectFinder, GroupRewriter, Nest, TileKernel
+from tir.analysis.tile_semantics import expanded, guarded, serially, with_scope
 from tir.analysis.uniformity import is_barrier
 from tir.arith import Analyzer
 from tir.arith.algebra import delinearize

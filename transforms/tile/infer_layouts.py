@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tir.analysis.launch import SHARED_SCOPES
-from tir.analysis.tile_kernels import EffectFinder, GroupRewriter, TileKernel, is_within, rewrite_tile_kernels
-from tir.analysis.tile_semantics import Nest, groups_of_fragments
+from tir.analysis.tile_kernels import EffectFinder, GroupRewriter, Nest, TileKernel, is_within, rewrite_tile_kernels
+from tir.analysis.tile_semantics import groups_of_fragments
 from tir.arith import Analyzer
 from tir.ir import (
     AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferStore, Call, DeclBuffer, Expr, For, PrimFunc, Stmt, Var,

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Container
 
 from tir.analysis.symbols import defined_symbols, variables
-from tir.analysis.tile_kernels import GroupRewriter, TileKernel
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import GroupRewriter, Nest, TileKernel
 from tir.arith import Analyzer, simplify
 from tir.ir import (
     INT32, LT, Allocate, BufferLoad, Expr, For, If, Seq, Stmt, Symbol, Var, ops, rewrite, seq, substitute, walk,

@@ -7,15 +7,15 @@ from tir.analysis.calls import is_only_called_from_python
 from tir.analysis.launch import SHARED_SCOPES, cluster_size
 from tir.analysis.symbols import defined_symbols, free_symbols, free_vars, variables
 from tir.analysis.tile_kernels import (
-    EffectFinder, GroupRewriter, TileKernel, has_tile_kernel, is_within, rewrite_tile_kernels,
+    EffectFinder, GroupRewriter, Nest, TileKernel, has_tile_kernel, is_within, rewrite_tile_kernels,
 )  # fmt: skip
-from tir.analysis.tile_semantics import Nest, canonical, groups_of_fragments, with_scope
+from tir.analysis.tile_semantics import canonical, groups_of_fragments, with_scope
 from tir.arith import Analyzer, simplify
 from tir.arith.algebra import delinearize
 from tir.ir import (
     INT32, AddressOf, Allocate, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, CheckArgument, DeclBuffer,
-    Evaluate, Expr, For, If, IntImm, IRModule, Jump, LaunchThread, Node, PrimFunc, Seq, Stmt, Var, allocate,
-    indexing, intrinsics, ops, ptx, rewrite, seq, structural_equal, substitute, tiles, walk, with_fresh_symbols,
+    Evaluate, Expr, For, If, IntImm, IRModule, Jump, LaunchThread, Node, PrimFunc, Seq, Stmt, Var, allocate, indexing,
+    intrinsics, ops, ptx, rewrite, seq, structural_equal, substitute, tiles, walk, with_fresh_symbols,
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.function import CLUSTER, MIN_BLOCKS, RULE

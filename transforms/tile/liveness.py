@@ -3,8 +3,7 @@
 import enum
 from collections.abc import Iterable
 
-from tir.analysis.tile_kernels import EffectFinder
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import EffectFinder, Nest
 from tir.ir import (
     Attr, BufferStore, Call, Evaluate, For, If, Jump, Seq, Stmt, Var, While, indexing, mma, ops, structural_equal, walk,
 )  # fmt: skip

@@ -5,8 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 from tir.analysis.launch import SHARED_SCOPES
 from tir.analysis.symbols import defined_symbols, variables
-from tir.analysis.tile_kernels import GroupRewriter
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import GroupRewriter, Nest
 from tir.arith import Affine, simplify
 from tir.ir import (
     BOOL, GE, GT, INT32, LE, LT, UINT32, AddressOf, Attr, Bind, Buffer, BufferLoad, BufferStore, Cast, Choice, Compare,
@@ -25,7 +24,6 @@ from tir.transforms.tile.accesses import (
 )  # fmt: skip
 from tir.transforms.tile.annotations import ASYNC, FOLD, Tiles
 from tir.transforms.tile.tma import is_aligned
-
 
 # More iterations than these stay a loop. Their fragments would not fit in registers anyway.
 _MAX_UNROLLED = 512

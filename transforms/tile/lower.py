@@ -7,9 +7,9 @@ from collections.abc import Container
 from tir.analysis.launch import SHARED_SCOPES, cluster_size
 from tir.analysis.symbols import defined_symbols, variables
 from tir.analysis.tile_kernels import (
-    EffectFinder, GroupRewriter, TileKernel, has_tile_kernel, has_tile_work, rewrite_tile_kernels,
+    EffectFinder, GroupRewriter, Nest, TileKernel, has_tile_kernel, has_tile_work, rewrite_tile_kernels,
 )  # fmt: skip
-from tir.analysis.tile_semantics import Nest, guarded
+from tir.analysis.tile_semantics import guarded
 from tir.arith import Analyzer
 from tir.ir import (
     INT32, UINT32, AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferStore, Call, Evaluate, Expr, For, ForKind,

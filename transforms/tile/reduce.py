@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import Nest
 from tir.ir import (
     INT32, UINT32, Allocate, Attr, Buffer, BufferLoad, Expr, For, If, Seq, Stmt, Var, allocate, intrinsics, new_buffer,
     ops, seq, structural_equal, tiles, walk,

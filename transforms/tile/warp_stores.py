@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tir.analysis.tile_kernels import EffectFinder, TileKernel
-from tir.analysis.tile_semantics import Nest
+from tir.analysis.tile_kernels import EffectFinder, Nest, TileKernel
 from tir.arith import simplify
 from tir.ir import BufferRegion, BufferStore, Expr, For, Range, Seq, Var, indexing, ops, structural_equal, tiles, walk
 from tir.ir.layout import Layout

@@ -103,6 +103,8 @@ def with_scale_in_epilogue(graph: Graph, gpu: Gpu) -> Graph:
     scales = [each for each in factors if graph.axes_of(each).isdisjoint(reduction.axes)]
     if len(varying) != 2 or not scales:
         return graph
+    # An infinite factor must not make a NaN of an empty sum.
+    scales = [ops.if_then_else(graph.has_iterations(reduction), each, ops.const(1, each.dtype)) for each in scales]
     plain = with_accumulator(graph, replace(reduction, operands=(varying[0] * varying[1],)), term.dtype, scales)
     return plain if (found := find_contraction(plain)) and narrow_factors(plain, found, gpu) else graph
 
