@@ -16,7 +16,7 @@ from tests.fusion.support import HOST_TARGETS, TARGETS, assert_close, counted, d
 from tests.fusion.test_random_graphs import Builder
 from tir.fusion import DataType, FusionDefinition, executor, kernels, lowering, plan
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
-from tir.fusion.symints import Guards, function_of
+from tir.fusion.symints import SizeGuards, function_of
 
 
 def chain(length):
@@ -64,7 +64,7 @@ def test_threads_share_a_plan_and_no_workspace():
 
 
 def test_arrays_that_are_live_together_lie_apart_at_any_sizes():
-    dice, guards = random.Random(0), Guards()
+    dice, guards = random.Random(0), SizeGuards()
     n, m = guards.size("inputs[0]", 100), guards.size("inputs[1]", 7)
     firsts = [dice.randrange(20) for _ in range(40)]
     lifetimes = [Lifetime(at, at + dice.randrange(5), dice.choice([n * 4, m * 64, n * m, 1000])) for at in firsts]
@@ -93,7 +93,7 @@ def test_a_stage_ends_only_where_that_lowers_the_peak():
 
 
 def test_stages_are_planned_again_once_the_donated_inputs_are_worth_freeing():
-    guards = Guards()
+    guards = SizeGuards()
     saved = [Lifetime(-1, at, guards.size("inputs[0]", 2) * 1024) for at in range(8)]
     assert list(stages(8, [*saved, *(Lifetime(at, 8, 1 << 30) for at in range(8))])) == [range(8)]
     evaluate = function_of(guards.evaluator([]))
@@ -112,7 +112,7 @@ def test_sizes_that_pass_the_guards_give_what_plain_integers_give():
         return tuple(values)
 
     for seed in range(300):
-        guards = Guards()
+        guards = SizeGuards()
         evaluate = function_of(guards.evaluator(program(seed, guards.size("n", 12), guards.size("m", 5))))
         assert evaluate(12, 5) == program(seed, 12, 5)
         for sizes in ((13, 5), (2, 2), (8, 3), (4, 40), (1, 5)):

@@ -12,7 +12,7 @@ from tir.fusion.graph import Declaration, FusionGraph, OpNode, postorder
 from tir.fusion.parameters import ALIGNMENT
 from tir.fusion.sizes import NON_BROADCAST_ONE, ONE, ZERO, Size, number
 from tir.fusion.strides import may_overlap_itself, order_of_strides
-from tir.fusion.symints import Guards, hint
+from tir.fusion.symints import SizeGuards, hint
 from tir.fusion.values import Input, Value, Values
 from tir.ir import DType, Target
 from tir.runtime.arguments import Array
@@ -87,7 +87,7 @@ def array_value(values: Values, dtype: DType, declared: Declaration, array: Tens
     return values.expand(values.make("input", dtype, stored, (), detail, order), shape)
 
 
-def symbolic_inputs(graph: FusionGraph, given: Sequence[Any], guards: Guards) -> list[Any]:
+def symbolic_inputs(graph: FusionGraph, given: Sequence[Any], guards: SizeGuards) -> list[Any]:
     """`given` with a symbol for each size, stride or scalar that may vary. A scalar that decides no shape is None."""
     sizes = [size for node in graph.nodes() for size in node.sizes]
     in_shapes = set(postorder(sizes, lambda node: () if node.op == "size" else node.parts))
@@ -106,7 +106,7 @@ def symbolic_inputs(graph: FusionGraph, given: Sequence[Any], guards: Guards) ->
     return result
 
 
-def _symbolic_array(declared: Declaration, array: TensorMeta, name: str, guards: Guards) -> TensorMeta:
+def _symbolic_array(declared: Declaration, array: TensorMeta, name: str, guards: SizeGuards) -> TensorMeta:
     sizes = enumerate(zip(declared.shape, array.shape, strict=True))
     shape = [guards.size(f"{name}.shape[{axis}]", size) if fixed == -1 else size for axis, (fixed, size) in sizes]
     strides, dense = list(array.strides), 1

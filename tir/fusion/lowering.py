@@ -28,7 +28,7 @@ _MAX_NAMED_OPS = 3
 _OWN_DETAIL = ("argument", "update")  # It only says which scalar or array is meant.
 
 
-class Lowerer:
+class SegmentLowerer:
     """Lowers each of a plan's segments. One that repeats an earlier one for other arrays shares its function."""
 
     def __init__(self, symbols: Symbols, is_gpu: bool) -> None:

@@ -28,14 +28,15 @@ from tir.fusion.in_place import updated_in_place
 from tir.fusion.inputs import symbolic_inputs
 from tir.fusion.kernel_calls import lowered_call
 from tir.fusion.kernels import BuildOptions, compiled, disk_cache, loader_of
-from tir.fusion.lowering import Lowerer
+from tir.fusion.lowering import SegmentLowerer
 from tir.fusion.memory import Lifetime, stages, workspace_offsets
 from tir.fusion.outputs import GeneratorState, GivenInput, Outputs, Result, StoredOutput
 from tir.fusion.parameters import ALIGNMENT, Lowered
+from tir.fusion.predication import guard_failures
 from tir.fusion.records import Records
 from tir.fusion.segmenter import SegmentedGroup, segment
-from tir.fusion.symints import Guards, function_of, source_of
-from tir.fusion.values import Value, guard_failures, numel, view_base
+from tir.fusion.symints import SizeGuards, function_of, source_of
+from tir.fusion.values import Value, numel, view_base
 from tir.ir import INT64, UINT8, PrimFunc
 from tir.ir.target import Gpu
 from tir.runtime.abi import ArgumentWord
@@ -190,7 +191,7 @@ def make_plan(
 
     `identity` is a JSON value that stands for the graph and for all else that a plan depends on.
     """
-    given = symbolic_inputs(graph, given, guards := Guards())
+    given = symbolic_inputs(graph, given, guards := SizeGuards())
     # The tuner has entries of its own, which know the device that they were timed on.
     cache = None if options.is_tuned else disk_cache()
     inputs = [dataclasses.replace(x, address=x.address % ALIGNMENT) if isinstance(x, TensorMeta) else x for x in given]
@@ -210,7 +211,7 @@ def make_plan(
 
 class _PlanBuilder:
     def __init__(
-        self, graph: FusionGraph, given: Sequence[Any], guards: Guards, placement: Placement, options: BuildOptions
+        self, graph: FusionGraph, given: Sequence[Any], guards: SizeGuards, placement: Placement, options: BuildOptions
     ) -> None:
         self._graph, self._given, self._guards, self._placement = graph, given, guards, placement
         self._options, self._records = options, Records()
@@ -225,7 +226,7 @@ class _PlanBuilder:
         self._instructions: list[Instruction | _Call] = []
 
     def draft(self, is_donated: bool) -> tuple[_Draft, list[Lowered], list[Module]]:
-        values, lower = self._concretizer, Lowerer(self._concretizer.symbols, self._placement.target.is_gpu)
+        values, lower = self._concretizer, SegmentLowerer(self._concretizer.symbols, self._placement.target.is_gpu)
         lowered = [lowered_call(values, x.members[0]) if x.is_kernel_call else lower(x) for x in self._groups]
         modules = compiled(lowered, self._placement.target, self._options)
         inputs = {at: None for at in range(len(self._given)) if at not in self._on_cpu}

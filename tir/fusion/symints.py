@@ -15,7 +15,7 @@ from tir.arith.polynomial import Atom, Polynomial
 MIN_SYMBOLIC = 2
 
 
-class Guards:
+class SizeGuards:
     """The sizes that are read from the inputs, and a straight-line Python program of the tests and values that follow.
 
     Every atom is a variable of that program, and none is negative.
@@ -147,7 +147,7 @@ def _comparison(sign: int, margin: int) -> Callable[["SymInt", Any], bool]:
     return method
 
 
-def _divmod(guards: Guards, a: Any, b: Any) -> tuple[Any, Any]:
+def _divmod(guards: SizeGuards, a: Any, b: Any) -> tuple[Any, Any]:
     if not (isinstance(a, SymInt | int) and isinstance(b, SymInt | int) and b > 0):
         a, b = (int(each) if isinstance(each, SymInt) else each for each in (a, b))
         return a // b, a % b
@@ -166,7 +166,7 @@ class SymInt:
 
     __slots__ = ("guards", "hint", "minimum", "poly")
 
-    def __init__(self, guards: Guards, poly: Polynomial, value: int) -> None:
+    def __init__(self, guards: SizeGuards, poly: Polynomial, value: int) -> None:
         self.guards, self.poly, self.hint, self.minimum = guards, poly, value, guards.minimum(poly)
 
     __add__ = __radd__ = _arithmetic(operator.add)

@@ -11,7 +11,7 @@ from tir.ir import Buffer, Expr, PrimFunc
 from tir.kernels.sort_digits import BINS, THREADS, Index, digit, exchanged, position, rank, scan_bins
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_rows import (
-    ITEMS, Rows, RowWindow, column_reader, load_keys, occupancy, sort_function, store_result, store_scratch,
+    ITEMS, RowWindow, SortProblem, column_reader, load_keys, occupancy, sort_function, store_result, store_scratch,
     tile_window, with_scratch,
 )  # fmt: skip
 from tir.script import T
@@ -30,7 +30,7 @@ def sort(dtype: str, descending: bool = False, *, items: int = ITEMS) -> PrimFun
 
 
 @T.macro
-def sort_rows(s: Rows) -> None:
+def sort_rows(s: SortProblem) -> None:
     if s.A.shape[1] <= s.tile_size:
         sort_short_rows(s, 0, s.A.shape[1])
     else:
@@ -38,7 +38,7 @@ def sort_rows(s: Rows) -> None:
 
 
 @T.macro
-def sort_short_rows(s: Rows, sort_pass: Index, length: Expr) -> None:
+def sort_short_rows(s: SortProblem, sort_pass: Index, length: Expr) -> None:
     """Rows share a tile if there are many. Each is padded to a power of two, and its number is a last digit."""
     rows, digits, shift = s.A.shape[0], s.order.digits, T.Cast("int32", T.ceil_log2(length))
     share = rows // (T.multiprocessor_count() * _BLOCKS_PER_MULTIPROCESSOR)
@@ -70,7 +70,7 @@ def sort_short_rows(s: Rows, sort_pass: Index, length: Expr) -> None:
 
 
 @T.macro
-def sort_long_rows(given: Rows) -> None:
+def sort_long_rows(given: SortProblem) -> None:
     (rows, length), digits = given.A.shape, given.order.digits
     tiles = T.ceildiv(length, given.tile_size)
     s = with_scratch(given, length)
@@ -93,7 +93,7 @@ def sort_long_rows(given: Rows) -> None:
 
 
 @T.macro
-def _histogram(s: Rows, Totals: Buffer, Status: Buffer) -> None:
+def _histogram(s: SortProblem, Totals: Buffer, Status: Buffer) -> None:
     """One read of the rows counts the digits for all passes. It also clears what the tiles will publish."""
     (rows, tiles, _), digits = Status.shape, Totals.shape[1]
     parts = T.Cast("int32", T.min(T.ceildiv(T.multiprocessor_count() * _BLOCKS_PER_MULTIPROCESSOR, rows), tiles))
@@ -112,7 +112,7 @@ def _histogram(s: Rows, Totals: Buffer, Status: Buffer) -> None:
 
 
 @T.macro
-def _onesweep(s: Rows, sort_pass: Index, row: Expr, tile: Expr, Totals: Buffer, Status: Buffer) -> None:
+def _onesweep(s: SortProblem, sort_pass: Index, row: Expr, tile: Expr, Totals: Buffer, Status: Buffer) -> None:
     """The tile is first sorted in shared memory, so that the stores are coalesced."""
     thread, window = T.get_thread_binding(), tile_window(s, row, tile, s.A.shape[1])
     Offsets = T.alloc_shared(BINS, "int32")

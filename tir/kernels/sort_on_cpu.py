@@ -2,14 +2,14 @@
 
 from tir.ir import Expr
 from tir.kernels.sort_digits import BINS, digit
-from tir.kernels.sort_rows import Rows
+from tir.kernels.sort_rows import SortProblem
 from tir.script import T
 
 _INSERTED_PER_DIGIT = 12  # With more, a row that is in no order is faster to radix sort.
 
 
 @T.macro
-def select_rows_on_cpu(s: Rows) -> None:
+def select_rows_on_cpu(s: SortProblem) -> None:
     max_inserted = _INSERTED_PER_DIGIT * s.order.digits
     for row in T.parallel(s.A.shape[0]):
         if s.k <= max_inserted:
@@ -21,7 +21,7 @@ def select_rows_on_cpu(s: Rows) -> None:
 
 
 @T.macro
-def _insertion_sort(s: Rows, row: Expr, max_inserted: int) -> None:
+def _insertion_sort(s: SortProblem, row: Expr, max_inserted: int) -> None:
     """An insertion sort that forgets whatever falls past the first `k`."""
     Keys = T.decl_buffer((max_inserted + 1,), s.order.dtype, scope="local")
     Columns = T.decl_buffer((max_inserted + 1,), "int64", scope="local")
@@ -36,7 +36,7 @@ def _insertion_sort(s: Rows, row: Expr, max_inserted: int) -> None:
 
 
 @T.macro
-def _radix_sort(s: Rows, row: Expr) -> None:
+def _radix_sort(s: SortProblem, row: Expr) -> None:
     length, digits = s.A.shape[1], s.order.digits
     Keys, Columns = T.decl_buffer((2, length), s.order.dtype), T.decl_buffer((2, length), length.dtype)
     Offsets = T.decl_buffer((digits, BINS), length.dtype, scope="local")

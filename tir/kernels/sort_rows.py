@@ -15,7 +15,7 @@ ITEMS = 16  # With more, a thread's keys and ranks leave room for too few blocks
 ATTRIBUTES = {IN_BOUNDS: True, NO_ALIAS: True, "tir.unaligned": True}
 
 
-class Rows(NamedTuple):
+class SortProblem(NamedTuple):
     """The first `k` elements of each sorted row of `A` go to `Values`, and their columns to `Indices`.
 
     The work is done in passes. Pass 0 reads `A`, and each later one reads what the pass before has left in the double
@@ -55,7 +55,7 @@ class RowWindow(NamedTuple):
         return T.decl_buffer(shape, X.dtype, data=X.data, strides=(stride, 1), elem_offset=offset)
 
 
-def sort_function(launch: Callable[[Rows], None], order: Order, items: int, is_whole: bool) -> PrimFunc:
+def sort_function(launch: Callable[[SortProblem], None], order: Order, items: int, is_whole: bool) -> PrimFunc:
     """The results have the shape of `A` if it `is_whole`, and otherwise `k` columns."""
     if not (isinstance(items, int) and 1 <= items <= 32):
         raise TirError(f"a thread holds 1 to 32 items, not {items!r}")
@@ -69,25 +69,25 @@ def sort_function(launch: Callable[[Rows], None], order: Order, items: int, is_w
         Values, Indices = T.match_buffer(values, shape, order.element), T.match_buffer(indices, shape, "int64")
         assert shape[1] <= length, "k must not be more than the length of a row"
         if rows > 0 and shape[1] > 0:
-            launch(Rows(order, items, A, Values, Indices))
+            launch(SortProblem(order, items, A, Values, Indices))
 
     return main
 
 
-def occupancy(s: Rows) -> dict[str, int]:
+def occupancy(s: SortProblem) -> dict[str, int]:
     """Left alone, NVRTC spends registers on overlapping all of a thread's items, and few blocks fit."""
     return {MIN_BLOCKS: 2 if s.order.bits > 32 else 3}
 
 
 @T.macro
-def with_scratch(s: Rows, length: Expr) -> Rows:
+def with_scratch(s: SortProblem, length: Expr) -> SortProblem:
     Keys = T.decl_buffer((2, s.A.shape[0], length), s.order.dtype)
     Columns = T.decl_buffer((2, s.A.shape[0], length), "int32")
     return s._replace(Keys=Keys, Columns=Columns)
 
 
 @T.macro
-def tile_window(s: Rows, row: Expr, tile: Expr, length: Expr) -> RowWindow:
+def tile_window(s: SortProblem, row: Expr, tile: Expr, length: Expr) -> RowWindow:
     start = tile * s.tile_size
     count = T.min(length - start, s.tile_size)
     return RowWindow(row, 1, start, count)
@@ -95,7 +95,7 @@ def tile_window(s: Rows, row: Expr, tile: Expr, length: Expr) -> RowWindow:
 
 @T.macro
 def load_keys(
-    s: Rows, sort_pass: Index, window: RowWindow, place: Callable[[Expr], tuple[Index, Expr]] | None = None
+    s: SortProblem, sort_pass: Index, window: RowWindow, place: Callable[[Expr], tuple[Index, Expr]] | None = None
 ) -> Buffer:
     """A thread's keys. `place(item)` gives their indices in the window, which by default is a tile of one row.
 
@@ -119,7 +119,7 @@ def load_keys(
     return Keys
 
 
-def column_reader(s: Rows, sort_pass: Index, window: RowWindow) -> Callable[[Index, Expr], Expr]:
+def column_reader(s: SortProblem, sort_pass: Index, window: RowWindow) -> Callable[[Index, Expr], Expr]:
     """From the indices of a key in the window to the column of `A` that it came from."""
     if s.Columns is None:
         return lambda i, j: window.start + j
@@ -128,13 +128,13 @@ def column_reader(s: Rows, sort_pass: Index, window: RowWindow) -> Callable[[Ind
 
 
 @T.macro
-def store_scratch(s: Rows, sort_pass: Index, row: Expr, at: Expr, key: Expr, column: Expr) -> None:
+def store_scratch(s: SortProblem, sort_pass: Index, row: Expr, at: Expr, key: Expr, column: Expr) -> None:
     Keys, Columns = (RowWindow(row, 1).of(each, sort_pass) for each in (s.Keys, s.Columns) if each is not None)
     Keys[0, at], Columns[0, at] = key, column
 
 
 @T.macro
-def store_result(s: Rows, row: Expr, at: Expr, key: Expr, column: Expr) -> None:
+def store_result(s: SortProblem, row: Expr, at: Expr, key: Expr, column: Expr) -> None:
     if 0 <= at < s.k:
         s.Indices[row, at] = column
         s.Values[row, at] = s.order.value(key, s.A[row, column])

@@ -11,7 +11,7 @@ from tir.kernels.sort import sort_long_rows, sort_short_rows
 from tir.kernels.sort_digits import BINS, THREADS, Index, exchanged, position, radix_select, rank, shifted
 from tir.kernels.sort_keys import Order
 from tir.kernels.sort_rows import (
-    ITEMS, Rows, RowWindow, column_reader, load_keys, occupancy, sort_function, store_result, store_scratch,
+    ITEMS, RowWindow, SortProblem, column_reader, load_keys, occupancy, sort_function, store_result, store_scratch,
     tile_window, with_scratch,
 )  # fmt: skip
 from tir.script import T
@@ -27,7 +27,7 @@ def top_k(dtype: str, largest: bool = True, *, items: int = ITEMS) -> PrimFunc:
 
 
 @T.macro
-def select_rows(s: Rows) -> None:
+def select_rows(s: SortProblem) -> None:
     length, half = T.meta_var(s.A.shape[1]), s.tile_size // 2
     if s.k <= WARP_SIZE and length <= WARP_SIZE * s.items:
         _select_in_warps(s)
@@ -40,7 +40,7 @@ def select_rows(s: Rows) -> None:
 
 
 @T.macro
-def _select_in_warps(s: Rows) -> None:
+def _select_in_warps(s: SortProblem) -> None:
     """A warp holds a short row, and takes its first key k times over. Lane i keeps the i-th."""
     (rows, length), warps = s.A.shape, THREADS // WARP_SIZE
     with T.Kernel(T.ceildiv(rows, warps), threads=THREADS) as block:
@@ -71,12 +71,12 @@ def _warp_min(value: Expr) -> Expr:
     return smallest
 
 
-def _needs_round(s: Rows, length: Expr) -> Expr:
+def _needs_round(s: SortProblem, length: Expr) -> Expr:
     return T.And(length > s.tile_size // 2, length - s.k > s.k)
 
 
 @T.macro
-def _play_tournament(s: Rows) -> None:
+def _play_tournament(s: SortProblem) -> None:
     sort_pass, left = 0, s.A.shape[1]
     while _needs_round(s, left):
         _play_round(s, sort_pass, left)
@@ -84,12 +84,12 @@ def _play_tournament(s: Rows) -> None:
     sort_short_rows(s, sort_pass, left)
 
 
-def _candidates(s: Rows, length: Expr) -> Expr:
+def _candidates(s: SortProblem, length: Expr) -> Expr:
     return length // s.tile_size * s.k + T.min(length % s.tile_size, s.k)
 
 
 @T.macro
-def _play_round(s: Rows, sort_pass: Index, length: Expr) -> None:
+def _play_round(s: SortProblem, sort_pass: Index, length: Expr) -> None:
     tiles = T.ceildiv(length, s.tile_size)
     with T.Kernel(s.A.shape[0] * tiles, threads=THREADS, attrs=occupancy(s)) as block:
         thread, row, tile = T.get_thread_binding(), T.int32(block) // tiles, T.int32(block) % tiles

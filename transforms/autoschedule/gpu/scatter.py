@@ -361,7 +361,7 @@ def _write_sorted(scatter: Scatter, work: Workspace) -> None:
     from tir.kernels.host_code import expand
     from tir.kernels.sort import sort_long_rows
     from tir.kernels.sort_keys import Order
-    from tir.kernels.sort_rows import ITEMS, Rows
+    from tir.kernels.sort_rows import ITEMS, SortProblem
 
     code, count = work.code, work.count(scatter.rows)
     hashes, owners, rows = (
@@ -371,7 +371,7 @@ def _write_sorted(scatter: Scatter, work: Workspace) -> None:
     with _one_thread_each(code, count) as row:
         owner = ops.if_then_else(scatter.guard, _hash(scatter, long(1 << _HASH.bits)), ops.cast(INT32, row))
         code.store(_element(hashes, 0, row), ops.cast(_HASH, substitute(owner, _point(code, scatter.rows, row))))
-    code.emit(expand(sort_long_rows, Rows(Order(str(_HASH), descending=False), ITEMS, hashes, owners, rows)))
+    code.emit(expand(sort_long_rows, SortProblem(Order(str(_HASH), descending=False), ITEMS, hashes, owners, rows)))
     for first, column, lanes in _vectors(scatter, work):
         owner, at = code.let("owner", _element(owners, 0, first)), _element(code.buffer("at", INT64, [1]), 0)
         code.store(at, first)
