@@ -5,6 +5,7 @@ import pytest
 
 import tir
 from tests.support import parse
+from tir.script import T
 
 
 @pytest.mark.parametrize(
@@ -109,3 +110,17 @@ def test_a_block_with_if_is_a_reduction(update):
     module(x, best := np.empty(2, "float32"), at := np.nanargmax(x, 1).astype("int32") * ("At" not in update))
     assert set(module.rules.values()) == {"reduction"}
     assert (best == 3).all() and (at == np.nanargmax(x, 1)).all()
+
+
+def test_an_infinite_factor_of_an_empty_sum_leaves_its_start(gpu):
+    @T.prim_func
+    def main(A: T.Buffer((40, "k"), "float16"), B: T.Buffer(("k", 48), "float16"), Mean: T.Buffer((40, 48))):
+        for i, j, k in T.grid(40, 48, A.shape[1]):
+            with T.block("mean"):
+                vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+                with T.init():
+                    Mean[vi, vj] = 0
+                Mean[vi, vj] += T.float32(A[vi, vk]) * T.float32(B[vk, vj]) * (1 / T.float32(A.shape[1]))
+
+    gpu(main, np.zeros((40, 0), "float16"), np.zeros((0, 48), "float16"), mean := np.ones((40, 48), "float32"))
+    assert not mean.any()

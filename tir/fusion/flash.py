@@ -217,6 +217,8 @@ class _FlashCall:
 
     def _suits_tma(self, array: Buffer) -> bool:
         """With symbolic sizes, the kernel could not know that it does."""
+        if not array.shape:
+            return False
         *pitches, last = (ops.constant_value(simplify(each)) for each in indexing.strides_of(array))
         is_aligned = self._parameters.function("", seq(), False).expected[array.data] == ALIGNMENT
         return is_aligned and last == 1 and all(each and each * array.dtype.bytes % ALIGNMENT == 0 for each in pitches)

@@ -79,8 +79,10 @@ def test_flex_attention_inlines_its_functions(device, monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # PyTorch itself has no gradient on the CPU.
     documents, table = torch.arange(140, device=device) // 130, torch.randn(2, 300, device=device)
 
+    offset = torch.tensor(70, device=device)
+
     def mask(b, h, i, j):
-        return (i + 70 >= j) & (documents[i + 70] == documents[j])
+        return (i + offset >= j) & (documents[i + 70] == documents[j])
 
     def score(x, b, h, i, j):
         return 3 * torch.tanh(x / 3) + table[h, i - j]
