@@ -215,5 +215,5 @@ def test_a_variable_has_the_whole_result_of_a_parallel_loop(run):
     x = np.random.default_rng(0).integers(8, 99, (2, 200), "int32")
     x[1, 150] = 7
     run(main, x, out := np.zeros_like(x), calls := np.ones(2, "int32"))
-    assert (out.T == (2 * x.sum(1) + 1) * 1000 + x.argmax(1) * 2 + [0, 1]).all()
+    assert ((2 * x.sum(1) + 1) * 1000 + x.argmax(1) * 2 + [0, 1] == out.T).all()
     assert calls.tolist() == [2, 2]
