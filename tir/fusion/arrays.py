@@ -125,6 +125,11 @@ def ambient_device(device: Any, target: TargetLike | None) -> tuple[bool, int]:
     return library == "torch", number
 
 
+def is_deterministic() -> bool:
+    """Whether torch asks for the same bits in each run. The executor keeps a plan for each answer."""
+    return "torch" in sys.modules and sys.modules["torch"].are_deterministic_algorithms_enabled()
+
+
 def choose_placement(
     arrays: dict[int, TensorMeta], scalars: Sequence[TensorMeta], device: Any, target: TargetLike | None
 ) -> Placement:

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import inspect
 import itertools
-import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -25,7 +24,7 @@ from tir.fusion.ops.networks import WithUpdates
 from tir.fusion.ops.operands import constant, describe, listed, memory_order, scalars, tensor
 from tir.fusion.plan import ExecutionPlan, Segment
 from tir.fusion.strides import compute_tensor_descriptor
-from tir.ir import FLOAT64
+from tir.ir import FLOAT64, print_expr
 from tir.runtime.abi import MAX_RANK
 from tir.runtime.arguments import CPU
 from tir.transforms.targets import TargetLike
@@ -382,4 +381,4 @@ def _spelled(value: Any) -> str:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, complex):
         return f"complex({_spelled(value.real)}, {_spelled(value.imag)})"
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
+    return print_expr.number(value) if isinstance(value, float) else repr(value)

@@ -1,14 +1,13 @@
 """Running a finished definition, with the first of its plans that fits the inputs."""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from tir.errors import TirError
-from tir.fusion.arrays import TensorMeta, ambient_device, choose_placement, place_of
+from tir.fusion.arrays import TensorMeta, ambient_device, choose_placement, is_deterministic, place_of
 from tir.fusion.errors import CaptureError, DataError, FusionError, require
 from tir.fusion.graph import FusionGraph
 from tir.fusion.inputs import copy_of, inputs_to_copy, read_inputs
@@ -57,7 +56,7 @@ class ExecutorCache:
         key: tuple[Any, ...] = device, target, options, pass_context(), place, type(inputs) is DonatedInputs
         for position in self._on_cpu:
             key += type(scalar := inputs[position]), scalar.shape, scalar.dtype
-        return (*key, _is_deterministic()) if self._may_be_unordered else key
+        return (*key, is_deterministic()) if self._may_be_unordered else key
 
     def run(
         self, inputs: Sequence[Any], device: Any, target: TargetLike | None, options: tuple[str, ...]
@@ -103,7 +102,7 @@ class ExecutorCache:
         if found := self._run_any(plans, inputs):
             return found
         lines = [(each.op, each.span.excerpt()) for each in self._fallible]
-        identity, is_donated = (self._lines, lines, _is_deterministic()), type(inputs) is DonatedInputs
+        identity, is_donated = (self._lines, lines, is_deterministic()), type(inputs) is DonatedInputs
         plan = make_plan(self._graph, identity, given, placement, BuildOptions.named(options), is_donated)
         plans[:] = [plan, *plans[: _MAX_PLANS - 1]]
         found = self._run_any([plan], inputs)
@@ -126,10 +125,6 @@ class ExecutorCache:
         if ops := dict.fromkeys(each.op for each in self._fallible if (each.file, each.line) == location):
             return DataError(f"{' or '.join(ops)}: {error.message}", error.span, error.hint)
         return LaunchError(error.message, error.span, error.hint)
-
-
-def _is_deterministic() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].are_deterministic_algorithms_enabled()
 
 
 def flattened(inputs: Any, count: int) -> list[Any]:

@@ -2,12 +2,12 @@
 
 import functools
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tir.arith import Analyzer, simplify
+from tir.fusion.arrays import is_deterministic
 from tir.fusion.elements import Elements
 from tir.fusion.errors import require
 from tir.fusion.graph import postorder
@@ -243,9 +243,7 @@ class _FlashCall:
         if a.sink:
             grad = grad._replace(Sinks=self._result(new_buffer("GradSinks", FLOAT32, a.Q.shape[1:2]), query.shape[1:2]))
         grad = grad._replace(log_sum_exp=self._function("grad_log_sumexp"))
-        # The executor keeps a plan for each value of this.
-        is_deterministic = "torch" in sys.modules and sys.modules["torch"].are_deterministic_algorithms_enabled()
-        return self._kernel(launch_backward, a, self._gpu, Out, self._function("log_sumexp"), grad, is_deterministic)
+        return self._kernel(launch_backward, a, self._gpu, Out, self._function("log_sumexp"), grad, is_deterministic())
 
     def _kernel(self, launch: Callable[..., None], *args: Any) -> KernelCall:
         others = self._parameters.function("attention", seq(), is_slow_to_build=True)

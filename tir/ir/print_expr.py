@@ -51,7 +51,12 @@ def as_tuple(items: Iterable[str]) -> str:
 
 
 def number(value: float) -> str:
-    return repr(value) if isinstance(value, int) or math.isfinite(value) else f'float("{value}")'
+    return repr(value) if isinstance(value, int) or math.isfinite(value) else f"float({_non_finite(value)})"
+
+
+def _non_finite(value: float) -> str:
+    """With the sign of a NaN, which `repr` drops: kernels are cached by their text, and `copysign` can read it."""
+    return quote("-" * (math.copysign(1, value) < 0) + str(abs(value)))
 
 
 def variable_type(var: Var, is_annotation: bool = True) -> str:
@@ -202,7 +207,7 @@ class ExprPrinter:
                 return str(value) if dtype is INT32 else f"T.{dtype}({bool(value) if dtype.is_bool else value})"
             case FloatImm(dtype, value):
                 digits = repr(value if dtype is FLOAT64 else shortest_float32(value))
-                return f"T.{dtype}({digits if math.isfinite(value) else quote(digits)})"
+                return f"T.{dtype}({digits if math.isfinite(value) else _non_finite(value)})"
             case StringImm(text):
                 return quote(text)
             case BufferLoad(buffer, indices):

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -116,6 +118,63 @@ def test_a_trace_keeps_its_guards_on_sizes(anew):
         for x in map(torch.randn, (first, *then)):
             assert_same(ours(x), function(x))
         assert anew() == expected_hits
+
+
+def test_a_trace_does_not_narrow_the_sizes_of_another_program(anew):
+    for greatest, expected_hits in ((10, 0), (100, 0), (10, 1)):
+        torch._dynamo.mark_dynamic(x := torch.ones(6), 0, min=2, max=greatest)
+        check(lambda x: x * 2, x, dynamic=None)
+        assert anew() == expected_hits
+
+
+def test_a_trace_that_pins_a_size_keeps_the_guards_that_named_it(anew):
+    def function(x, y):
+        return y[: x.shape[0]].mean() + x.cumprod(0)  # Tracing its gradient pins the size.
+
+    for length in (5, 2):
+        x, y = torch.ones(3, requires_grad=True), torch.ones(length)
+        assert_same(compiled(function, dynamic=True)[0](x, y), function(x, y))
+        assert anew() == 0
+
+
+def test_the_sign_of_a_nan_is_in_every_key(anew):
+    for value in (math.nan, -math.nan):
+        check(lambda x: x.copysign(value), torch.ones(3))
+        torch.compiler.reset()  # The plans and the kernels stay in memory.
+
+
+def test_an_edit_of_a_function_that_passes_for_one_of_torch_is_seen(anew):
+    def scaling(factor):
+        scaled = torch.compiler.allow_in_graph(functools.wraps(torch.nn.functional.silu)(lambda x: x * factor))
+        return lambda x: scaled(x) + 1
+
+    for factor in (2, 3):
+        check(scaling(factor), torch.ones(3))
+        assert anew() == 0
+
+
+def test_an_op_whose_rule_has_failed_is_tried_again(anew, monkeypatch):
+    from tir.fusion.torch_backend.translation import RULES
+
+    op = "aten.erf.default"
+    for rule, fallbacks in ((RULES[op]._replace(apply=lambda *args: 1 / 0), [op]), (RULES[op], [])):
+        monkeypatch.setitem(RULES, op, rule)
+        assert [each.op for each in check(lambda x: x.erf() + 1, torch.ones(3)).fallbacks] == fallbacks
+        anew()
+
+
+def test_another_thread_keeps_torchs_own_cache(anew, monkeypatch):
+    from tir.fusion.torch_backend import compiler, trace_cache
+
+    def save_meanwhile(graph):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(torchs.save, "theirs").result()
+
+    torchs = trace_cache.autograd_cache.AOTAutogradCache
+    monkeypatch.setattr(torchs, "save", (saved := []).append)
+    monkeypatch.setattr(compiler, "hoist_writes", save_meanwhile)
+    check(lambda x: x + 1, torch.ones(3))
+    assert saved == ["theirs"]
 
 
 def test_a_graph_with_a_side_effect_runs_in_every_process(anew):

@@ -24,7 +24,7 @@ from tir.fusion.torch_backend.metadata import main_device, origin_of, sizes_from
 from tir.fusion.torch_backend.mutations import hoist_writes, save_old_values, writes_of_doubles_kept
 from tir.fusion.torch_backend.overlaps import guarded_against_overlaps
 from tir.fusion.torch_backend.partition import REFUSAL, Partition
-from tir.fusion.torch_backend.report import Fallback, GraphReport, Report, failure_reason, warn_of_failure
+from tir.fusion.torch_backend.report import FAILED, Fallback, GraphReport, Report, failure_reason, warn_of_failure
 from tir.fusion.torch_backend.timing import TimedRun
 from tir.fusion.torch_backend.trace_cache import arithmetic_settings, traces_cached
 from tir.fusion.torch_backend.translation import IS_RECOMPUTED, Fusion
@@ -153,7 +153,8 @@ class _TracedGraph(OutputCode):  # type: ignore[misc]
         self._boxed_call = True  # On the instance, from which Dynamo's wrapper copies it.
 
     def __getstate__(self) -> dict[str, Any]:
-        require(isinstance(self._partition, Partition), "a graph that has failed may not fail in another process")
+        reasons = self._partition.fallbacks.values() if isinstance(self._partition, Partition) else [FAILED]
+        require(not any(each.startswith(FAILED) for each in reasons), "what has failed may not fail in another process")
         return self.__dict__
 
     def post_compile(self, *_: Any) -> None:

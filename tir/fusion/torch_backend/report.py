@@ -9,6 +9,8 @@ from typing import NamedTuple
 from tir.errors import TirError
 from tir.fusion.definition import FusionDefinition
 
+FAILED = "its graph failed in tir"
+
 
 class Fallback(NamedTuple):
     op: str
@@ -20,7 +22,7 @@ class Lap(NamedTuple):
     seconds: Callable[[], float]
 
 
-def failure_reason(error: Exception, event: str = "its graph failed in tir") -> str:
+def failure_reason(error: Exception, event: str = FAILED) -> str:
     cause = error.message if isinstance(error, TirError) else f"{type(error).__name__}: {error}"
     return f"{event}: " + cause.partition("\n")[0]
 

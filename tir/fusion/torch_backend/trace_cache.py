@@ -6,10 +6,12 @@ rest of a hit, and yet misses an edit of a custom op. Those files are not privat
 """
 
 import contextlib
+import math
 import pickle
+import threading
 import types
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +21,7 @@ from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
 
 from tir.fusion.torch_backend import pickling
 from tir.runtime.cache import DiskCache, key_of, open_cache
@@ -58,7 +61,7 @@ def _tracing_settings() -> list[Any]:
         (cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled),
         (torch._inductor.config.post_grad_fusion_options, torch.backends.opt_einsum.enabled),
-        torch.cuda.is_initialized() and torch.cuda.current_device(),
+        (torch.get_num_threads() > 1, torch.cuda.is_initialized() and torch.cuda.current_device()),
     ]
 
 
@@ -72,13 +75,22 @@ def traces_cached(module: GraphModule, inputs: Sequence[Any], options: Any) -> I
             entries = _Entries(cache, context, options)
             try:
                 stack.enter_context(config.patch(_CONFIG))
-                stack.enter_context(patch.object(autograd_cache, "autograd_cache_key", entries.key))
-                stack.enter_context(
-                    patch.multiple(autograd_cache.AOTAutogradCache, _lookup=entries.find, save=entries.save)
-                )
+                stack.enter_context(_replaced(autograd_cache, "autograd_cache_key", entries.key))
+                stack.enter_context(_replaced(autograd_cache.AOTAutogradCache, "_lookup", entries.find))
+                stack.enter_context(_replaced(autograd_cache.AOTAutogradCache, "save", entries.save))
             except AttributeError:  # Another version of torch has other names.
                 stack.close()
         yield
+
+
+def _replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+    """For this thread alone. Dynamo's lock does not keep another from saving a backward graph of Inductor's."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def either(*args: Any, **options: Any) -> Any:
+        return (stand_in if threading.get_ident() == thread else original)(*args, **options)
+
+    return patch.object(owner, name, either)
 
 
 def _is_plain(value: Any) -> bool:
@@ -111,29 +123,39 @@ def _is_torchs_own(node: Node) -> bool:
         return node.target.name() in _HIGHER_ORDER_OPS
     if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(node.target).startswith(("aten.", "prims."))
-    if node.op == "call_function":
-        is_named = isinstance(node.target, types.FunctionType | types.BuiltinFunctionType | type)
-        return is_named and str(node.target.__module__).partition(".")[0] in _PACKAGES
-    return bool(node.op != "call_module")
+    if node.op == "call_method":
+        method = getattr(torch.Tensor, node.target, None)
+        return isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType | None) or _is_known(method)
+    return _is_known(node.target) if node.op == "call_function" else bool(node.op != "call_module")
+
+
+def _is_known(function: Any) -> bool:
+    """With `functools.wraps`, a user's function takes the module of one of torch's, but not its globals."""
+    if not isinstance(function, types.FunctionType | types.BuiltinFunctionType | type):
+        return False
+    modules = function.__module__, getattr(function, "__globals__", {}).get("__name__", function.__module__)
+    return all(str(each).partition(".")[0] in _PACKAGES for each in modules)
 
 
 class _Entries:
     """The methods stand in for AOTAutograd's own. After an error in `key` or `find`, it goes on with no cache."""
 
     def __init__(self, cache: DiskCache, context: TracingContext, options: Any) -> None:
-        self._cache, self._context = cache, context
-        self._shared = options, context.fake_mode, context.fake_mode.shape_env
+        self._cache, self._context, self._shape_env = cache, context, context.fake_mode.shape_env
+        self._shared = options, context.fake_mode, self._shape_env
 
     def key(self, module: GraphModule, inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
         """`inputs` are fake, so a size that may vary is in the key as its symbol."""
-        self._sizes = [each.node for each in inputs if isinstance(each, torch.SymInt)]
+        self._sizes = [each for each in inputs if isinstance(each, torch.SymInt) and each.node.hint is not None]
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         storages: dict[int, int] = {}
         aliases = [storages.setdefault(each.untyped_storage()._cdata, at) for at, each in enumerate(tensors)]
         self._has_aliases = len(storages) < len(tensors)
         graphs = [(name, each.code, *map(_annotations, each.graph.nodes)) for name, each in module.named_modules()]
         gpus = [torch.cuda.get_device_name(each) for each in dict.fromkeys(x.device for x in tensors if x.is_cuda)]
-        settings = repr((arithmetic_settings(), _tracing_settings()))
+        # A trace relies on what Dynamo has found out about the sizes, and a hit has Dynamo guard on all of that too.
+        self._known_guards = [each.expr for each in self._shape_env.guards]
+        settings = repr((arithmetic_settings(), _tracing_settings(), self._known_guards, self._shape_env.var_to_range))
         return key_of("trace", graphs, [*map(_described, inputs)], aliases, gpus, settings), []
 
     def _stored(self, key: str) -> dict[str | None, bytes]:
@@ -142,9 +164,9 @@ class _Entries:
 
     def find(self, key: str, *_: Any, **__: Any) -> tuple[Any, bytes] | None:
         """AOTAutograd then has Dynamo guard on what the entry does."""
-        shape_env, hints = self._context.fake_mode.shape_env, [each.hint for each in self._sizes]
+        hints = [each.node.hint for each in self._sizes]
         for guards, data in self._stored(key).items():
-            if not guards or shape_env.evaluate_guards_expression(guards, hints):
+            if not guards or self._shape_env.evaluate_guards_expression(guards, hints):
                 entry = pickling.loads(data, self._shared)
                 self._context.fw_metadata = entry.runtime_metadata  # As a trace leaves it.
                 return entry, data
@@ -156,15 +178,19 @@ class _Entries:
             return  # They order ops with side effects, and the function that is made of an entry does not pass them.
         if self._has_aliases and any(each.mutates_data or each.mutates_metadata for each in traced.input_info):
             return  # The trace has added guards on how its inputs overlap, which no entry holds.
-        symbols = {symbol for each in self._sizes if each.hint is not None for symbol in each.expr.free_symbols}
+        held = {*self._known_guards, *(each.expr for each in self._shape_env.get_pruned_guards(self._sizes))}
+        if any(each.expr not in held for each in self._shape_env.guards):
+            return  # An entry lacks the guards on a symbol that is no input, or that the trace has replaced.
+        symbols = {symbol for each in self._sizes for symbol in each.node.expr.free_symbols}
         with contextlib.suppress(Exception):  # Each kind of object that cannot be pickled has an error of its own.
             entries = self._stored(key) | {entry.guards_expr: pickling.dumps(entry, self._shared, symbols)}
             self._cache.put(key, zlib.compress(pickle.dumps(dict(list(entries.items())[-_MAX_ENTRIES:])), level=1))
 
 
 def _annotations(node: Node) -> str:
-    """Among them are the user's lines, which errors show, and what is to be recomputed."""
-    return repr({key: each for key, each in node.meta.items() if key not in _UNKEYED})
+    """What its code does not show: the user's lines, for errors, what is to be recomputed, and the sign of a NaN."""
+    signs = map_aggregate((node.args, node.kwargs), lambda x: isinstance(x, float) and math.copysign(1, x))
+    return repr(({key: each for key, each in node.meta.items() if key not in _UNKEYED}, signs))
 
 
 def _described(value: Any) -> str:
