@@ -95,14 +95,14 @@ def _need_order(a: Access, b: Access) -> bool:
 
 
 def _copied_by(kernel: Seq, module: IRModule) -> list[Access]:
-    """What the kernel's asynchronous copies write. Any of it may arrive as late as a wait."""
+    """What the kernel's asynchronous copies read and write. They may do so as late as a wait."""
     if not any(call.op is mma.CP_ASYNC_WAIT for call in walk(kernel, Call)):
         return []
     finder = _Finder(module)
     issues = [attr for attr in walk(kernel, Attr) if attr.key == COLLECTIVE and attr.value == "issue"]
     accesses = [each for each in finder.find(rewrite(kernel, {Attr: _ungrouped})) if _is_copy(each.node)]
     accesses += [each for attr in issues for each in finder.find(attr)]
-    return [each._replace(node=kernel) for each in accesses if each.is_write]
+    return [each._replace(node=kernel) for each in accesses]
 
 
 def _ungrouped(attr: Attr) -> Stmt:

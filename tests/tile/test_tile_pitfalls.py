@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tir
 from tests.support import Runner, parse
 from tests.tile.programs import integers, product
 from tir.script import T
@@ -217,3 +218,87 @@ def test_a_variable_has_the_whole_result_of_a_parallel_loop(run):
     run(main, x, out := np.zeros_like(x), calls := np.ones(2, "int32"))
     assert ((2 * x.sum(1) + 1) * 1000 + x.argmax(1) * 2 + [0, 1] == out.T).all()
     assert calls.tolist() == [2, 2]
+
+
+def test_a_variable_is_shared_only_where_it_outlives_its_iteration(run):
+    @T.prim_func
+    def main(X: T.Buffer(200, "int32"), Y: T.Buffer(200, "int32"), Out: T.Buffer(2, "int32")):
+        with T.Kernel(1):
+            found, total, magnitude = T.int32(0), T.int32(0), T.int32(0)
+            for i in T.Parallel(200):
+                if i == 77:
+                    found = X[i] * 2
+                    X[i] = found
+            for i in T.Parallel(200):
+                if X[i] < 0:
+                    magnitude = -X[i]
+                else:
+                    magnitude = X[i]
+                Y[i] = magnitude
+                total += magnitude
+            if total < 0:
+                T.print(total)
+            if T.get_thread_binding() == 127:
+                Out[0], Out[1] = found, total
+
+    run(main, x := np.arange(200, dtype="int32") - 50, y := np.zeros_like(x), out := np.zeros(2, "int32"))
+    assert (y.tolist(), out.tolist()) == (abs(x).tolist(), [54, abs(x).sum()])
+    assert tir.build(main, "cuda-sim").device_source.count("i < 200") <= 1  # Only the first loop runs in order.
+
+
+def test_updates_that_collide_only_at_run_time_or_between_statements_lose_nothing(run):
+    @T.prim_func
+    def main(X: T.Buffer((16, 8), "int32"), Y: T.Buffer(100, "int32"), Z: T.Buffer(17, "int32"), hop: T.int32):
+        with T.Kernel(1):
+            for i, j in T.Parallel(16, 8):
+                Y[i * hop + j] += X[i, j]
+            for i in T.Parallel(16):
+                Z[i] += 1
+                Z[i + 1] += 2
+
+    run(main, np.ones((16, 8), "int32"), y := np.zeros(100, "int32"), z := np.zeros(17, "int32"), 4)
+    np.testing.assert_array_equal(y, np.bincount((np.arange(16)[:, None] * 4 + np.arange(8)).ravel(), minlength=100))
+    assert z.tolist() == [1, *[3] * 15, 2]
+
+
+def test_operations_read_their_operands_before_they_overwrite_them(run):
+    @T.prim_func
+    def main(X: T.Buffer((5, 300), "int32"), n: T.int32):
+        with T.Kernel(1):
+            s = T.alloc_shared(300, "int32")
+            T.copy(X[0, 0:n], X[0, 1 : n + 1])
+            T.copy(X[1, :], s)
+            T.clear(X[1, 1:300])
+            T.cumsum(s[0:299], s[1:300])
+            T.copy(s, X[2, :])
+            T.fill(s, s[2] + 1)
+            for i in T.Parallel(s[0] + 200):
+                s[i] = 0
+            T.copy(s, X[3, :])
+            for i in T.Parallel(1):
+                first = X[4, 0]
+                for j in T.Parallel(300):
+                    X[4 + i, j] -= first
+
+    x = np.random.default_rng(0).integers(1, 9, (5, 300), "int32")
+    expected, filler = np.zeros_like(x), x[1, 0] + x[1, 1] + 1
+    expected[0], expected[1, 0], expected[3, filler + 200 :] = [x[0, 0], *x[0, :299]], x[1, 0], filler
+    expected[2], expected[4] = [x[1, 0], *x[1, :299].cumsum()], x[4] - x[4, 0]
+    run(main, x, 299)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_all_threads_test_a_tensor_and_read_a_local_table_as_one(run):
+    @T.prim_func
+    def main(Flag: T.Buffer(1, "int32"), Y: T.Buffer(200, "int32")):
+        with T.Kernel(1):
+            table = T.alloc_local(4, "int32")
+            for k in range(4):
+                table[k] = k * k
+            if Flag[0] > 0:
+                Flag[0] = 0
+                for i in T.Parallel(200):
+                    T.atomic_add(Y[i], table[i % 4])
+
+    run(main, flag := np.ones(1, "int32"), y := np.zeros(200, "int32"))
+    assert (flag[0], y.tolist()) == (0, [0, 1, 4, 9] * 50)

@@ -1,7 +1,10 @@
 """What a tile kernel's statements mean, made explicit in the IR. The interpreter and the lowering start here."""
 
+import functools
+
+from tir.analysis.accesses import find_accesses
 from tir.analysis.jumps import loop_jumps
-from tir.analysis.parallel_updates import is_private, with_shared_scalars, without_dependences
+from tir.analysis.parallel_updates import is_private, with_shared_variables, without_dependences
 from tir.analysis.symbols import variables, variables_through_lets
 from tir.analysis.tile_kernels import (
     GroupRewriter, Nest, TileKernel, group_of, has_tile_work, is_within, mark_thread_groups,
@@ -11,16 +14,17 @@ from tir.arith import Analyzer, FactRewriter, simplify
 from tir.errors import TirError
 from tir.ir import (
     AddressOf, Allocate, Attr, Bind, Buffer, BufferLoad, BufferRegion, BufferStore, Call, DeclBuffer, Evaluate, Expr,
-    For, ForKind, If, Let, Node, Ramp, Rewriter, Seq, Stmt, Var, Visitor, While, allocate, indexing, intrinsics, mma,
-    new_buffer, ops, rewrite, seq, substitute, tiles, walk,
+    For, ForKind, FunctionCall, If, Let, Node, Ramp, Rewriter, Seq, Stmt, Var, Visitor, While, allocate, indexing,
+    intrinsics, mma, new_buffer, ops, rewrite, seq, substitute, tiles, walk,
 )  # fmt: skip
 from tir.ir.checks import has_checks, without_checks
 from tir.ir.function import RULE
 from tir.ir.node import N
-from tir.ir.stmt import heads_of
+from tir.ir.stmt import fixed, heads_of
 from tir.ir.tiles import Copy, Fill, Gemm, PermuteStorage, Reduce, TileOp, is_fragment, is_parallel
 
 _PARTIAL_TOTALS = 64
+_NEUTRAL_OPS = (intrinsics.BARRIER, intrinsics.PRINT, intrinsics.ASSUME, *tiles.PORTABLE_OPS)
 # These make the lanes of a warp agree. Around a tile operation, the warps are then taken to agree too.
 _BROADCASTS = (intrinsics.INTRINSICS["tvm_warp_shuffle"], *intrinsics.WARP_VOTES)
 
@@ -59,7 +63,30 @@ def canonical(kernel: TileKernel) -> TileKernel:
     own |= dict.fromkeys(_scalar_fragments(kernel), "local")
     kernel = _Canonicalizer(kernel.with_body(with_scope(kernel.body, own)), knows_groups=False).run()
     kernel = _Canonicalizer(mark_thread_groups(kernel), knows_groups=True).run()
-    return _with_fragments_for_each_group(kernel)
+    return _with_operands_named(_with_fragments_for_each_group(kernel))
+
+
+def _with_operands_named(kernel: TileKernel) -> TileKernel:
+    """Corners and values that are loaded become lets, so that the operation itself is analysable."""
+
+    def name(op: TileOp) -> Stmt:
+        lets: list[Stmt] = []
+        named = functools.partial(fixed, name="operand", lets=lets)
+
+        def at_named_corner(region: BufferRegion) -> BufferRegion:
+            return region.replace(ranges=tuple(each.replace(start=named(each.start)) for each in region.ranges))
+
+        changes: dict[str, Node | tuple[Node, ...]] = {}
+        for field, _, _ in op.child_fields:
+            if isinstance(part := getattr(op, field), BufferRegion):
+                changes[field] = at_named_corner(part)
+            elif isinstance(part, tuple):
+                changes[field] = tuple(map(at_named_corner, part))
+            elif isinstance(part, Expr) and not part.dtype.is_handle:
+                changes[field] = named(part)
+        return seq(lets, op.replace(**changes))
+
+    return kernel.with_body(rewrite(kernel.body, {TileOp: name}))
 
 
 def _scalar_fragments(kernel: TileKernel) -> set[Var]:
@@ -76,7 +103,9 @@ class _Canonicalizer(GroupRewriter):
         super().__init__(kernel)
         self._uniformity = Uniformity(kernel.joined(), within_groups=True) if knows_groups else None
         self._is_automatic = RULE in kernel.region.attrs  # Such a kernel has proved its own independence.
-        self._acts_as_one = not (knows_groups or self._is_automatic or kernel.tells_threads_apart())
+        # The threads of a program that only names them in tests, if at all, hold the same values.
+        self._are_alike = not (knows_groups or self._is_automatic or _computes_by_threads(kernel))
+        self._acts_as_one = self._are_alike and variables(kernel.thread).isdisjoint(walk(kernel.body, Var))
 
     def visit_tile_op(self, op: TileOp) -> Stmt:
         scopes = [[region.buffer.scope() for region in regions] for regions in (op.reads, op.writes)]
@@ -103,10 +132,12 @@ class _Canonicalizer(GroupRewriter):
             what = "a barrier" if isinstance(wrong, Call) else f"`{type(wrong).__name__.lower()}`"
             raise TirError(f"the iterations of T.Parallel are independent, so it cannot hold {what}", wrong)
         nest = nest._replace(body=seq(serially(nest.body)))
-        if is_private(nest):
+        if is_private(nest, self._acts_as_one):
             return nest.around(nest.body, ForKind.SERIAL)
-        before, nest, after = with_shared_scalars(nest) if self._acts_as_one else ([], nest, [])
-        return seq(before, without_dependences(nest, trusts_indices=self._is_automatic), after)
+        lets: list[Stmt] = []
+        nest = nest._replace(loops=[each.replace(stop=fixed(each.stop, "extent", lets)) for each in nest.loops])
+        before, nest, after = with_shared_variables(nest, self.kernel.body) if self._are_alike else ([], nest, [])
+        return seq(lets, before, without_dependences(nest, trusts_indices=self._is_automatic), after)
 
     def visit_buffer_store(self, store: BufferStore) -> Stmt:
         """If every thread updated a tensor's element, the later ones could see the new value."""
@@ -144,6 +175,18 @@ class _Canonicalizer(GroupRewriter):
         raise TirError("the threads may go different ways here, and must reach a tile operation together", old, hint)
 
 
+def _computes_by_threads(kernel: TileKernel) -> bool:
+    """Whether it uses a thread's index as a value, or can combine what its threads hold, as with a shuffle."""
+    untested = rewrite(kernel.body, {If: lambda branch: seq(branch.then_body, branch.else_body)})
+    outside = rewrite(kernel.body, {For: lambda loop: seq() if is_parallel(loop) else loop})
+
+    def is_neutral(call: Expr) -> bool:
+        return not call.has_effect or (isinstance(call, Call) and call.op in _NEUTRAL_OPS)
+
+    is_indexed = not variables(kernel.thread).isdisjoint(walk(untested, Var))
+    return is_indexed or not all(map(is_neutral, walk(outside, Call, FunctionCall)))
+
+
 def _with_operands_on_chip(gemm: Gemm) -> Stmt:
     before: list[Stmt] = []
     after: list[Stmt] = []
@@ -159,12 +202,13 @@ def _with_operands_on_chip(gemm: Gemm) -> Stmt:
 
 
 def _merged(loop: For) -> Nest:
-    """Lets between two parallel loops move into the inner one."""
+    """Lets between two parallel loops move into the inner one, unless that writes what they read."""
     nest = Nest.of(loop)
     *lets, last = nest.body.stmts or (seq(),)
     if lets and is_parallel(last) and all(isinstance(each, Bind) and not each.has_effect for each in lets):
         inner = _merged(last)
-        if inner.shape is not None:
+        written = {each.root for each in find_accesses(last) if each.is_write}
+        if inner.shape is not None and written.isdisjoint(each.root for each in find_accesses(seq(lets))):
             return Nest(nest.loops + inner.loops, seq(lets, inner.body))
     return nest
 

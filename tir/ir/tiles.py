@@ -20,7 +20,7 @@ from tir.ir.expr import Expr, Let, Var, require_bool, require_same_type
 from tir.ir.intrinsics import ATOMIC_ADD
 from tir.ir.node import HAS_EFFECT, READS_MEMORY, Attributes, Binds, Node, Scoped, node
 from tir.ir.stmt import (
-    Bind, BufferStore, DeviceRegion, Evaluate, For, ForKind, Reducer, Seq, Stmt, allocate, seq, serial_loop,
+    Bind, BufferStore, DeviceRegion, Evaluate, For, ForKind, If, Reducer, Seq, Stmt, allocate, seq, serial_loop,
 )  # fmt: skip
 
 FRAGMENT = "local.fragment"
@@ -204,7 +204,20 @@ class Copy(TileOp):
                 return Evaluate(ops.call(ATOMIC_ADD, AddressOf(store.buffer, store.indices), store.value))
             return store
 
-        return loop_nest(shape, move)
+        if source is not self.dst.buffer:
+            return loop_nest(shape, move)
+        # No temporary can have a run-time size. Where the regions overlap, one thread copies as memmove does.
+        pairs = zip(self.src.ranges, self.dst.ranges, strict=True)
+        bounds = [ops.promote(a.start, a.extent, b.start, b.extent) for a, b in pairs]
+        overlaps = ops.all_of(test for a, m, b, n in bounds for test in (a < b + n, b < a + m))
+        offsets = [indexing.flat_offset(source, [each.start for each in own.ranges]) for own in (self.src, self.dst)]
+        is_backwards = ops.less(*ops.promote(*offsets))
+
+        def in_order(*at: Expr) -> Stmt:
+            return move(*(ops.if_then_else(is_backwards, size - 1 - i, i) for i, size in zip(at, shape, strict=True)))
+
+        alone = loop_nest((), lambda: loop_nest(shape, in_order, ForKind.SERIAL))
+        return If(overlaps, seq(alone), seq(loop_nest(shape, move)))
 
 
 @node
@@ -516,6 +529,10 @@ class Scan(TileOp):
         if self.axis not in axes:
             return Copy(self.src, self.dst).at(self).plain()
         position, shape = axes.index(self.axis), extents(self.src)
+        if self.src.buffer.data is self.dst.buffer.data and not structural_equal(self.src, self.dst):
+            # The regions may overlap, so the source is first moved to where it is scanned in place.
+            in_place = self.replace(src=self.dst, axis=long_axes(self.dst)[position])
+            return seq(Copy(self.src, self.dst).at(self).plain(), in_place.plain())
         total = new_buffer("total", self.dst.buffer.dtype.compute_type, (), "local")
 
         def row(*others: Expr) -> Stmt:

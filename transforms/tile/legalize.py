@@ -1,6 +1,5 @@
 """Reduce tile kernels to what the later passes handle, and state what each may assume of its arguments."""
 
-import functools
 import math
 
 from tir.analysis.calls import is_only_called_from_python
@@ -19,7 +18,6 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.checks import has_checks
 from tir.ir.function import CLUSTER, MIN_BLOCKS, RULE
-from tir.ir.stmt import fixed
 from tir.ir.target import Gpu
 from tir.ir.tiles import DISABLE_TMA, Copy, Fill, Gemm, Reduce, Scan, TileOp, is_fragment, is_parallel
 from tir.transforms.base import prim_func_pass
@@ -49,9 +47,7 @@ def LegalizeTileOps(func: PrimFunc, mod: IRModule) -> PrimFunc:
         return func
     gpu, is_entry = func.target.gpu if func.target else None, is_only_called_from_python(func, mod)
     func = _with_multiprocessors_named(func, gpu)
-    func = rewrite_tile_kernels(
-        func, lambda kernel, _: _with_operands_named(canonical(_portable(kernel, gpu))).joined()
-    )
+    func = rewrite_tile_kernels(func, lambda kernel, _: canonical(_portable(kernel, gpu)).joined())
     func = with_checks(func, func.target, is_entry, mod)
     if gpu is None:
         return func
@@ -101,29 +97,6 @@ def _portable(kernel: TileKernel, gpu: Gpu | None) -> TileKernel:
         Evaluate: lambda stmt: seq() if is_needless(stmt) else stmt,
     }
     return kernel.with_body(rewrite(kernel.body, handlers))
-
-
-def _with_operands_named(kernel: TileKernel) -> TileKernel:
-    """Corners and values that are loaded become lets, so that the operation itself is analysable."""
-
-    def name(op: TileOp) -> Stmt:
-        lets: list[Stmt] = []
-        named = functools.partial(fixed, name="operand", lets=lets)
-
-        def at_named_corner(region: BufferRegion) -> BufferRegion:
-            return region.replace(ranges=tuple(each.replace(start=named(each.start)) for each in region.ranges))
-
-        changes: dict[str, Node | tuple[Node, ...]] = {}
-        for field, _, _ in op.child_fields:
-            if isinstance(part := getattr(op, field), BufferRegion):
-                changes[field] = at_named_corner(part)
-            elif isinstance(part, tuple):
-                changes[field] = tuple(map(at_named_corner, part))
-            elif isinstance(part, Expr) and not part.dtype.is_handle:
-                changes[field] = named(part)
-        return seq(lets, op.replace(**changes))
-
-    return kernel.with_body(rewrite(kernel.body, {TileOp: name}))
 
 
 def _without_global_views(kernel: TileKernel) -> tuple[list[Stmt], TileKernel]:

@@ -18,7 +18,7 @@ from tir.ir import (
 )  # fmt: skip
 from tir.ir.function import MIN_BLOCKS, RULE
 from tir.ir.layout import CHUNK_BYTES, SWIZZLE_ROWS
-from tir.ir.stmt import UNROLL_LATE
+from tir.ir.stmt import UNROLL_LATE, heads_of
 from tir.ir.target import WARP_SIZE, Gpu
 from tir.ir.tiles import (
     BUSY_THREADS, DISJOINT_STORES, PLAIN_ACCESSES, SHARED_OFFSET, TILE_KERNEL, TILE_RULE, Copy, Gemm, Reduce, Scan,
@@ -148,10 +148,14 @@ class _Lowerer(GroupRewriter):
         """The tensors that this kernel writes, and that more than one of its operations may access."""
         counts: dict[Var, int] = {}
 
+        is_collective = not self.kernel.tells_threads_apart()  # Then each thread runs the same scalar code.
+
         def count(body: Seq, weight: int) -> None:
             for stmt in body:
-                if has_tile_work(stmt) and isinstance(stmt, For | While | If | Attr) and not is_parallel(stmt):
-                    for part in (getattr(stmt, name, None) for name in ("body", "then_body", "else_body")):
+                is_opened = (isinstance(stmt, If) and is_collective) or has_tile_work(stmt)
+                if is_opened and isinstance(stmt, For | While | If | Attr) and not is_parallel(stmt):
+                    heads = seq(() if isinstance(stmt, Attr) else map(Evaluate, heads_of(stmt)))
+                    for part in (heads, *(getattr(stmt, name, None) for name in ("body", "then_body", "else_body"))):
                         count(part or seq(), 2 if isinstance(stmt, For | While) else weight)
                 elif not isinstance(stmt, Copy):
                     counts.update({root: counts.get(root, 0) + weight for root in self._effects.of(stmt).roots})
