@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import statistics
@@ -18,6 +19,7 @@ from unittest import mock
 os.environ["TIR_CACHE_DIR"] = "off"
 
 _HEAD_START = 1_000_000  # Cycles of the GPU, in which even a slow host has launched what is timed.
+_HELD_SHARE = 0.4  # Of the GPU's memory, for the jobs that wait to be timed. The rest is for their references.
 
 Trial = dict[str, Callable[[], float]]  # Candidates by name.
 
@@ -65,7 +67,7 @@ def host_time(
 def _l2_flush_buffer() -> Any:
     import torch
 
-    return torch.empty(768 << 20, dtype=torch.uint8, device="cuda")
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
 
 def device_time(function: Callable[[], Any]) -> Callable[[], float]:
@@ -85,22 +87,27 @@ def device_time(function: Callable[[], Any]) -> Callable[[], float]:
     return trial
 
 
+class _Shared(NamedTuple):
+    ready: Any  # A barrier.
+    turn: Any  # A lock.
+    results: Any
+    unfinished: Any  # The number of jobs.
+
+
 def interleaved(
     prepare: Callable[..., Trial], jobs: Sequence[tuple[Any, ...]], rounds: int = 21
 ) -> list[dict[str, float] | str]:
     """The medians of each job's candidates, or its error. Processes compile in parallel, and time one at a time."""
     context = multiprocessing.get_context("spawn")
     count = min(len(jobs), len(os.sched_getaffinity(0)))
-    ready, turn, results = context.Barrier(count), context.Lock(), context.Queue()
+    shared = _Shared(context.Barrier(count), context.Lock(), context.Queue(), context.Value("i", len(jobs)))
     numbered = list(enumerate(jobs))
     # Neighbouring jobs go to one process, where they can share a build.
     shares = [numbered[len(jobs) * at // count : len(jobs) * (at + 1) // count] for at in range(count)]
-    workers = [
-        context.Process(target=_work, args=(prepare, own, rounds, ready, turn, results), daemon=True) for own in shares
-    ]
+    workers = [context.Process(target=_work, args=(prepare, own, rounds, shared), daemon=True) for own in shares]
     for worker in workers:
         worker.start()
-    outcomes = sorted(results.get(timeout=900) for _ in jobs)
+    outcomes = sorted(shared.results.get(timeout=900) for _ in jobs)
     for worker in workers:
         worker.join()  # Or the next barrier would get the memory of this one, at which they may still wait.
     return [outcome for _, outcome in outcomes]
@@ -110,7 +117,7 @@ class _WantsToTune(Exception):
     pass
 
 
-def _compile_without_tuning(trial: Trial) -> None:
+def _compiled_without_tuning(trial: Trial) -> Trial:
     """torch.compile times several versions of a kernel in its first call, which must wait for an idle GPU."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -118,32 +125,52 @@ def _compile_without_tuning(trial: Trial) -> None:
         for candidate in trial.values():
             with contextlib.suppress(_WantsToTune):
                 candidate()
+    return trial
 
 
-def _work(prepare: Callable[..., Trial], jobs: list[Any], rounds: int, ready: Any, turn: Any, results: Any) -> None:
+def _work(prepare: Callable[..., Trial], jobs: list[Any], rounds: int, shared: _Shared) -> None:
+    """In waves: all processes prepare as many jobs as their share of the GPU's memory holds, and then time them."""
     import torch
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     # Past its limit of shapes for one function, torch.compile would run the eager code and seem slow.
     torch._dynamo.config.recompile_limit = 2 * len(jobs) + 8
+    room = _HELD_SHARE * torch.cuda.get_device_properties().total_memory / shared.ready.parties
+
+    def finish(number: int, outcome: dict[str, float] | str) -> None:
+        shared.results.put((number, outcome))
+        with shared.unfinished.get_lock():
+            shared.unfinished.value -= 1
 
     @contextlib.contextmanager
     def reporting_errors(number: int) -> Iterator[None]:
         try:
             yield
         except Exception:
-            results.put((number, traceback.format_exc(limit=-2)))
+            finish(number, traceback.format_exc(limit=-2))
 
-    trials = {}
-    for number, job in jobs:
-        with reporting_errors(number):
-            _compile_without_tuning(trial := prepare(*job))
-            trials[number] = trial
+    def release() -> None:
+        gc.collect()
         # After a kernel's fault this fails too, and the other processes would wait for this one for ever.
         with contextlib.suppress(RuntimeError):
-            torch.cuda.empty_cache()  # The references in float64 are large, and all processes share one GPU.
-    ready.wait()
-    for number, trial in trials.items():
-        with turn, reporting_errors(number):
-            results.put((number, dict(zip(trial, medians(list(trial.values()), rounds), strict=True))))
-    ready.wait()  # A process that ends holds up the driver for the others.
+            torch.cuda.empty_cache()
+
+    while True:
+        trials, held = dict[int, Trial](), torch.cuda.memory_allocated()
+        while jobs and torch.cuda.memory_allocated() - held < room:
+            number, job = jobs.pop(0)
+            with reporting_errors(number):
+                trials[number] = _compiled_without_tuning(prepare(*job))
+            release()
+        shared.ready.wait()
+        for number, trial in trials.items():
+            with shared.turn, reporting_errors(number):
+                finish(number, dict(zip(trial, medians(list(trial.values()), rounds), strict=True)))
+        trials.clear()
+        trial = {}
+        shared.ready.wait()  # Freeing memory, or ending, holds up the driver for the others.
+        is_over = not shared.unfinished.value
+        shared.ready.wait()  # All have seen the same count, before the next wave can change it.
+        if is_over:
+            return
+        release()

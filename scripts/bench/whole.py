@@ -25,8 +25,7 @@ SCRIPTS = (
 
 def measure(seed: int, draws: int) -> Iterator[Figure]:
     listed = {each: "Odd and symbolic" if each.speedup == 0.9 else "Loops" for each in gpu_kernels.cases()}
-    yield from of_loops(listed)
-    yield from of_loops(dict.fromkeys(gpu_kernels.short_rows(), "Short rows"))  # With the others they take 80 GB.
+    yield from of_loops(dict.fromkeys(gpu_kernels.short_rows(), "Short rows") | listed)
     yield from of_fusions("Fusions", fusions.MEMORY_BOUND + fusions.OF_MODELS)
     yield from of_gemms({"Tensor cores": tensor_cores.cases()})
     yield from random_shapes.measure(seed, draws)
