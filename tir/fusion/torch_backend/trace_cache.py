@@ -61,7 +61,7 @@ def _tracing_settings() -> list[Any]:
         (cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled),
         (torch._inductor.config.post_grad_fusion_options, torch.backends.opt_einsum.enabled),
-        (torch.get_num_threads() > 1, torch.cuda.is_initialized() and torch.cuda.current_device()),
+        torch.cuda.is_initialized() and torch.cuda.current_device(),
     ]
 
 
@@ -156,7 +156,8 @@ class _Entries:
         # A trace relies on what Dynamo has found out about the sizes, and a hit has Dynamo guard on all of that too.
         self._known_guards = [each.expr for each in self._shape_env.guards]
         settings = repr((arithmetic_settings(), _tracing_settings(), self._known_guards, self._shape_env.var_to_range))
-        return key_of("trace", graphs, [*map(_described, inputs)], aliases, gpus, settings), []
+        is_threaded = torch.get_num_threads() > 1 and any(each.is_cpu for each in tensors)  # CPU convolutions ask.
+        return key_of("trace", graphs, [*map(_described, inputs)], aliases, gpus, settings, is_threaded), []
 
     def _stored(self, key: str) -> dict[str | None, bytes]:
         """By their guards, as a Python expression, with the latest last."""
