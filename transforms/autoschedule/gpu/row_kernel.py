@@ -43,12 +43,15 @@ class RowKernel:
         pointers = [load.place.buffer.data for load in graph.loads.values() if is_whole(graph, load)]
         # A lone block would leave its multiprocessor idle while it waits for its rows, so it is to spare registers.
         resident = self._resident if config.home is Home.SHARED else min(self._resident, MAX_THREADS // config.threads)
+        # A few more registers than planned would cost a large block, or one that only reads a long row, a whole wave.
+        is_streamed = config.home is Home.MEMORY and not (rows.shape.is_outer or split or self._element_stores)
+        is_large = config.threads >= MAX_THREADS // 4 if is_streamed else config.threads > MAX_THREADS // 4
         attrs: dict[str, Attribute] = {
             PLAIN_STORES: not (rows.shape.is_outer or only_reduces),  # Whole ones would pin the order of the code.
             READ_ONCE: self._read_once() if only_reduces else (),
             # This mostly combines partial results, and is over so soon that the gap before it counts.
             STARTS_EARLY: only_reduces and not any(each in self._work.arguments for each in pointers),
-            MIN_BLOCKS: config.threads > MAX_THREADS // 4 and resident > 1 and resident,
+            MIN_BLOCKS: is_large and resident > 1 and resident,
             CLUSTER: config.cluster > 1 and config.cluster,
             tiles.BUSY_THREADS: busy,
             OWN_BARRIERS: rows.has_own_barriers,
