@@ -37,7 +37,7 @@ OURS, PEERS, REFERENCE = ("tir", "tir-graphs"), ("eager", "inductor", "inductor-
 BACKENDS = (*PEERS, *OURS, REFERENCE)
 CACHES = ("TIR_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 SAMPLE = 1 << 16  # Of a step's values, for the comparison with the reference.
-WARM_UP, ROUNDS = 5, 7
+WARM_UP, ROUNDS = 3, 7
 # A round has more calls of a short step, since the GPU is idle until the first has been launched.
 ROUND_SECONDS, MIN_CALLS, MAX_CALLS = 0.05, 5, 25
 
@@ -107,7 +107,8 @@ def timed(step: Any, calls: int, wait: Any) -> tuple[float, float]:
 
 def step_times(step: Any, wait: Any) -> tuple[float, float]:
     calls = min(max(int(ROUND_SECONDS / timed(step, WARM_UP, wait)[1]), MIN_CALLS), MAX_CALLS)
-    seconds = statistics.median(timed(step, calls, wait)[1] for _ in range(ROUNDS))
+    # The fastest round counts, since the first call of another process may use the GPU during any one of them.
+    seconds = min(timed(step, calls, wait)[1] for _ in range(ROUNDS))
     return seconds, statistics.median(timed(step, 1, wait)[0] for _ in range(ROUNDS))
 
 

@@ -49,8 +49,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     random_shapes.add_options(parser)
     options, failed = parser.parse_args(), []
-    # The GPU's memory holds about ten models at once.
-    processes = min(len(os.sched_getaffinity(0)), 10)
+    # Each compiles on two cores, and the GPU's memory holds about eight models at once.
+    processes = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
     arguments = {"tilelang_examples": [options.tilelang], "models": ["--processes", str(processes)]}
     for part in (each for each in options.parts if options.tilelang or each != "tilelang_examples"):
         print(f"\n== {part}", flush=True)
