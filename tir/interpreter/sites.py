@@ -53,11 +53,8 @@ class IndexSplitter:
         return SplitIndex(next(parts), next(parts), frozenset(steady.terms.items()), list(inputs))
 
     def _form(self, expr: Expr) -> Affine:
-        own = collect(expr, self._numbers)
-        form = Affine({}, own.constant)
-        for atom, coefficient in own.terms.items():
-            form = form.plus(self._forms.get(self._numbers.exprs[atom]) or Affine({atom: 1}), coefficient)
-        return form
+        own, exprs = collect(expr, self._numbers), self._numbers.exprs
+        return own.substituted(lambda atom: self._forms.get(exprs[atom]) or Affine({atom: 1}))
 
     def _inputs_of(self, expr: Expr) -> dict[Var, None]:
         if expr not in self._inputs:
